@@ -1,0 +1,96 @@
+"""Steady flow through a porous rod."""
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from numpy.typing import ArrayLike
+
+from numpyro_coarea.pde.checks import as_count, as_floats
+from numpyro_coarea.pde.forward_model import ForwardModel, Solver
+from numpyro_coarea.pde.grid import Grid, GridFunction, tabulate
+from numpyro_coarea.pde.sensors import PointSensors
+from numpyro_coarea.pde.spectral_field import PowerLawField
+
+# With more sensors than this, one cumulative sum is cheaper than a sum for each.
+_MAX_DIRECT_SENSORS = 16
+
+
+class Darcy1DSolver(Solver):
+    """Maps log κ at the midpoints to u at the nodes, where −(κu′)′ = source and u(0) = u(1) = 0.
+
+    The three-point scheme sums in closed form. The flux κu′ in a cell is c − F, with F the source
+    accumulated from the left; u is the running sum of h(c − F)/κ; and u(1) = 0 fixes c.
+    """
+
+    input_grid: Grid = eqx.field(static=True)
+    output_grid: Grid = eqx.field(static=True)
+    accumulated_source: tuple[float, ...] = eqx.field(static=True, repr=False)
+
+    def __init__(self, num_cells: int, source: GridFunction) -> None:
+        self.input_grid = Grid(num_cells, points="midpoints")
+        self.output_grid = Grid(num_cells)
+        interior = tabulate("source", source, self.output_grid)[1:-1]
+        accumulated = np.cumulative_sum(interior, include_initial=True) / num_cells
+        # c absorbs any constant, and centring leaves the least to cancel.
+        self.accumulated_source = tuple((accumulated - accumulated.mean()).tolist())
+
+    def __call__(self, log_permeability: ArrayLike) -> Array:
+        resistance = self._resistance(log_permeability)
+        accumulated = jnp.asarray(np.array(self.accumulated_source), resistance.dtype)
+        flux = (resistance * accumulated).sum() / resistance.sum() - accumulated
+        rises = resistance * flux / resistance.size
+        # The product keeps a failure visible at the boundary too.
+        boundary = 0 * rises.sum(keepdims=True)
+        return jnp.concatenate([boundary, jnp.cumsum(rises[:-1]) + boundary, boundary])
+
+    def read(self, sensors: PointSensors, log_permeability: ArrayLike) -> Array:
+        """`sensors(self(log_permeability))`, with every sum taken in one matrix product."""
+        resistance = self._resistance(log_permeability)
+        num_cells = resistance.size
+        ends = np.append(sensors.locations, 1.0)
+        lengths = np.clip(ends[:, None] * num_cells - np.arange(num_cells), 0, 1) / num_cells
+        weights = np.concatenate([lengths, lengths * np.array(self.accumulated_source)])
+        sums = jnp.matmul(jnp.asarray(weights, resistance.dtype), resistance, precision="highest")
+        count = len(sensors.locations)
+        plain, plain_total, loaded, loaded_total = jnp.split(
+            sums, [count, count + 1, -1 % sums.size]
+        )
+        return plain * (loaded_total / plain_total) - loaded
+
+    def _resistance(self, log_permeability: ArrayLike) -> Array:
+        return jnp.exp(-as_floats("log-permeability", log_permeability, self.input_grid.shape))
+
+
+class Darcy1D(ForwardModel):
+    """Readings of u, where −(κu′)′ = source, u(0) = u(1) = 0 and log κ = Σ θₖ (1.2/k) cos kπx.
+
+    Args:
+        num_modes: The number of coefficients θ. It must be below `num_cells`.
+        num_cells: The number of cells. κ is taken at their midpoints and u at their ends.
+        source: A number, values at the nodes, or a function of x.
+        locations: Where the sensors are.
+    """
+
+    def __init__(
+        self,
+        num_modes: int = 8,
+        *,
+        num_cells: int = 48,
+        source: GridFunction = 1.0,
+        locations: ArrayLike = (0.25, 0.5, 0.75),
+    ) -> None:
+        solver = Darcy1DSolver(num_cells, source)
+        num_modes = as_count("num_modes", num_modes)
+        field = PowerLawField(solver.input_grid, "neumann", num_modes, scale=1.2, decay=1.0)
+        field.check_resolved()
+        super().__init__(field, solver, PointSensors(solver.output_grid, locations))
+
+    def __call__(self, coefficients: ArrayLike) -> Array:
+        """The sensors' readings."""
+        match self.solver, self.sensors:
+            case Darcy1DSolver() as solver, PointSensors() as sensors if (
+                len(sensors.locations) <= _MAX_DIRECT_SENSORS
+            ):
+                return solver.read(sensors, self.field(coefficients))
+        return super().__call__(coefficients)

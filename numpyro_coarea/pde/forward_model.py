@@ -1,0 +1,67 @@
+"""A field, a solver and sensors joined into one map from coefficients to readings."""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import equinox as eqx
+import jax
+from jax import Array
+from numpy.typing import ArrayLike
+
+from numpyro_coarea.pde.grid import Grid
+from numpyro_coarea.pde.sensors import PointSensors
+from numpyro_coarea.pde.spectral_field import SpectralField
+
+Part: TypeAlias = Callable[[Any], Array]
+
+
+class Solver(eqx.Module):
+    """Maps values on `input_grid` to a solution on `output_grid`, or to NaN if it fails."""
+
+    input_grid: eqx.AbstractVar[Grid]
+    output_grid: eqx.AbstractVar[Grid]
+
+
+class ForwardModel(eqx.Module):
+    """Maps coefficients to `sensors(solver(field(coefficients)))`.
+
+    Each part is any JAX function or equinox module of one argument.
+    """
+
+    field: Part
+    solver: Part
+    sensors: Part
+
+    def __init__(self, field: Part, solver: Part, sensors: Part) -> None:
+        self.field = _as_pytree("field", field)
+        self.solver = _as_pytree("solver", solver)
+        self.sensors = _as_pytree("sensors", sensors)
+        # Shapes alone cannot tell midpoints from periodic points.
+        if isinstance(solver, Solver):
+            if isinstance(field, SpectralField):
+                _check_same_grid("field", field.grid, "input_grid", solver.input_grid)
+            if isinstance(sensors, PointSensors):
+                _check_same_grid("sensors", sensors.grid, "output_grid", solver.output_grid)
+
+    def __call__(self, coefficients: ArrayLike) -> Array:
+        """The sensors' readings."""
+        return self.sensors(self.solve(coefficients))
+
+    def solve(self, coefficients: ArrayLike) -> Array:
+        """The whole solution."""
+        return self.solver(self.field(coefficients))
+
+
+def _as_pytree(name: str, part: Part) -> Part:
+    if not callable(part):
+        raise ValueError(f"{name} must be callable, got {type(part).__name__}.")
+    # A bare function would be a leaf, which jax.jit refuses in an argument.
+    return jax.tree_util.Partial(part) if jax.tree_util.all_leaves([part]) else part
+
+
+def _check_same_grid(name: str, grid: Grid, attribute: str, expected: Grid) -> None:
+    if grid != expected:
+        raise ValueError(
+            f"The solver works on {expected}, but the {name} on {grid}. "
+            f"Build the {name} on solver.{attribute}."
+        )

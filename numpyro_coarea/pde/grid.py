@@ -1,0 +1,62 @@
+"""Uniform grids on the unit interval and the unit square."""
+
+from collections.abc import Callable
+from typing import Any, Literal, TypeAlias, get_args
+
+import equinox as eqx
+import numpy as np
+from numpy.typing import ArrayLike
+
+from numpyro_coarea.pde.checks import as_count, check_choice
+
+Points: TypeAlias = Literal["nodes", "midpoints", "periodic"]
+GridFunction: TypeAlias = ArrayLike | Callable[..., Any]
+
+
+class Grid(eqx.Module):
+    """Where values live on [0, 1] or [0, 1]². Axis 0 of an array is x, and axis 1 is y.
+
+    Args:
+        num_cells: The number n of cells along each axis.
+        ndim: 1 or 2.
+        points: `"nodes"` are i/n for i = 0…n, `"midpoints"` are (i + ½)/n for i < n, and
+            `"periodic"` are i/n for i < n, with 1 the same point as 0.
+    """
+
+    num_cells: int = eqx.field(static=True)
+    ndim: int = eqx.field(static=True)
+    points: Points = eqx.field(static=True)
+
+    def __init__(self, num_cells: int, ndim: int = 1, points: Points = "nodes") -> None:
+        self.num_cells = as_count("num_cells", num_cells, minimum=2)
+        self.ndim = as_count("ndim", ndim)
+        if self.ndim > 2:
+            raise ValueError(f"ndim must be 1 or 2, got {ndim}.")
+        check_choice("points", points, get_args(Points))
+        self.points = points
+
+    @property
+    def axis(self) -> np.ndarray:
+        """The positions of the points along one axis."""
+        indices = np.arange(self.num_cells + (self.points == "nodes"))
+        return (indices + (0.5 if self.points == "midpoints" else 0)) / self.num_cells
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of an array of values."""
+        return (self.axis.size,) * self.ndim
+
+    @property
+    def coordinates(self) -> tuple[np.ndarray, ...]:
+        """`(x,)` or `(x, y)` at every point, each of this grid's shape."""
+        return tuple(np.meshgrid(*[self.axis] * self.ndim, indexing="ij"))
+
+
+def tabulate(name: str, function: GridFunction, grid: Grid) -> np.ndarray:
+    """Evaluate a number, an array of values or a function of the coordinates on `grid`."""
+    values = np.array(function(*grid.coordinates) if callable(function) else function, float)
+    if values.shape not in {(), grid.shape}:
+        raise ValueError(f"{name} must be one number or of shape {grid.shape}, got {values.shape}.")
+    if not np.isfinite(values).all():
+        raise ValueError(f"{name} must be finite at every point of the grid.")
+    return np.full(grid.shape, values)
