@@ -1,8 +1,27 @@
 """Differentiable forward models: random fields, PDE solvers and sensors."""
 
+from numpyro_coarea.pde.advection import Advection2D
+from numpyro_coarea.pde.allen_cahn import AllenCahn2D
+from numpyro_coarea.pde.burgers1d import Burgers1D
 from numpyro_coarea.pde.darcy1d import Darcy1D
+from numpyro_coarea.pde.darcy2d import Darcy2D
 from numpyro_coarea.pde.forward_model import ForwardModel
+from numpyro_coarea.pde.gaussian_field import GaussianField
 from numpyro_coarea.pde.grid import Grid
+from numpyro_coarea.pde.navier_stokes import NavierStokes2D
+from numpyro_coarea.pde.poisson_benchmark import PoissonBenchmark
 from numpyro_coarea.pde.sensors import PointSensors
 
-__all__ = ["Darcy1D", "ForwardModel", "Grid", "PointSensors"]
+__all__ = [
+    "Advection2D",
+    "AllenCahn2D",
+    "Burgers1D",
+    "Darcy1D",
+    "Darcy2D",
+    "ForwardModel",
+    "GaussianField",
+    "Grid",
+    "NavierStokes2D",
+    "PointSensors",
+    "PoissonBenchmark",
+]

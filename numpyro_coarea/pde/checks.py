@@ -6,6 +6,7 @@ from collections.abc import Collection
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 
@@ -21,6 +22,17 @@ def as_floats(name: str, values: Any, shape: tuple[int, ...]) -> Array:
     if not jnp.issubdtype(array.dtype, jnp.floating):
         return array.astype(float)
     return array.astype(jnp.promote_types(array.dtype, jnp.float32))
+
+
+def as_fixed_array(name: str, values: Any) -> np.ndarray:
+    """Return `values` as a finite float64 NumPy array."""
+    try:
+        array = np.asarray(values).astype(float, casting="same_kind")
+    except (TypeError, ValueError):
+        raise ValueError(f"{name} must be fixed real numbers, got {values!r}.") from None
+    if not np.isfinite(array).all():
+        raise ValueError(f"{name} must be finite, got {array[~np.isfinite(array)][0]}.")
+    return array
 
 
 def as_count(name: str, value: Any, minimum: int = 1) -> int:
@@ -59,10 +71,10 @@ def check_choice(name: str, value: str, choices: Collection[str]) -> None:
         raise ValueError(f"{name} must be one of {tuple(choices)}, got {value!r}.")
 
 
-def nan_unless(succeeded: Array, values: Array) -> Array:
+def nan_unless(succeeded: Array | bool, values: Array) -> Array:
     """Return `values`, or NaN where a solve failed or overflowed anywhere.
 
     A product, because `jnp.where` would report the derivatives of a failure as zero.
     """
-    succeeded = succeeded & jnp.isfinite(values).all()
+    succeeded = jnp.isfinite(values).all() & succeeded
     return values * jnp.where(succeeded, 1, jnp.nan).astype(values.dtype)

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from numpyro_coarea.pde.checks import as_count, as_floats
 from numpyro_coarea.pde.forward_model import ForwardModel, Solver
-from numpyro_coarea.pde.grid import Grid, GridFunction, tabulate
+from numpyro_coarea.pde.grid import Grid, GridFunction, Table
 from numpyro_coarea.pde.sensors import PointSensors
 from numpyro_coarea.pde.spectral_field import PowerLawField
 
@@ -25,19 +25,16 @@ class Darcy1DSolver(Solver):
 
     input_grid: Grid = eqx.field(static=True)
     output_grid: Grid = eqx.field(static=True)
-    accumulated_source: tuple[float, ...] = eqx.field(static=True, repr=False)
+    source: Table = eqx.field(static=True, repr=False)
 
     def __init__(self, num_cells: int, source: GridFunction) -> None:
         self.input_grid = Grid(num_cells, points="midpoints")
         self.output_grid = Grid(num_cells)
-        interior = tabulate("source", source, self.output_grid)[1:-1]
-        accumulated = np.cumulative_sum(interior, include_initial=True) / num_cells
-        # c absorbs any constant, and centring leaves the least to cancel.
-        self.accumulated_source = tuple((accumulated - accumulated.mean()).tolist())
+        self.source = Table.of("source", source, self.output_grid)
 
     def __call__(self, log_permeability: ArrayLike) -> Array:
         resistance = self._resistance(log_permeability)
-        accumulated = jnp.asarray(np.array(self.accumulated_source), resistance.dtype)
+        accumulated = jnp.asarray(self._accumulated_source(), resistance.dtype)
         flux = (resistance * accumulated).sum() / resistance.sum() - accumulated
         rises = resistance * flux / resistance.size
         # The product keeps a failure visible at the boundary too.
@@ -50,13 +47,19 @@ class Darcy1DSolver(Solver):
         num_cells = resistance.size
         ends = np.append(sensors.locations, 1.0)
         lengths = np.clip(ends[:, None] * num_cells - np.arange(num_cells), 0, 1) / num_cells
-        weights = np.concatenate([lengths, lengths * np.array(self.accumulated_source)])
+        weights = np.concatenate([lengths, lengths * self._accumulated_source()])
         sums = jnp.matmul(jnp.asarray(weights, resistance.dtype), resistance, precision="highest")
         count = len(sensors.locations)
         plain, plain_total, loaded, loaded_total = jnp.split(
             sums, [count, count + 1, -1 % sums.size]
         )
         return plain * (loaded_total / plain_total) - loaded
+
+    def _accumulated_source(self) -> np.ndarray:
+        loads = self.source.values[1:-1] / self.output_grid.num_cells
+        accumulated = np.cumulative_sum(loads, include_initial=True)
+        # c absorbs any constant, and centring leaves the least to cancel.
+        return accumulated - accumulated.mean()
 
     def _resistance(self, log_permeability: ArrayLike) -> Array:
         return jnp.exp(-as_floats("log-permeability", log_permeability, self.input_grid.shape))

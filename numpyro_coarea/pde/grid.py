@@ -1,13 +1,14 @@
 """Uniform grids on the unit interval and the unit square."""
 
 from collections.abc import Callable
-from typing import Any, Literal, TypeAlias, get_args
+from typing import Any, Literal, NamedTuple, Self, TypeAlias, get_args
 
 import equinox as eqx
+import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
-from numpyro_coarea.pde.checks import as_count, check_choice
+from numpyro_coarea.pde.checks import as_count, as_fixed_array, check_choice
 
 Points: TypeAlias = Literal["nodes", "midpoints", "periodic"]
 GridFunction: TypeAlias = ArrayLike | Callable[..., Any]
@@ -52,11 +53,26 @@ class Grid(eqx.Module):
         return tuple(np.meshgrid(*[self.axis] * self.ndim, indexing="ij"))
 
 
-def tabulate(name: str, function: GridFunction, grid: Grid) -> np.ndarray:
-    """Evaluate a number, an array of values or a function of the coordinates on `grid`."""
-    values = np.array(function(*grid.coordinates) if callable(function) else function, float)
-    if values.shape not in {(), grid.shape}:
-        raise ValueError(f"{name} must be one number or of shape {grid.shape}, got {values.shape}.")
-    if not np.isfinite(values).all():
-        raise ValueError(f"{name} must be finite at every point of the grid.")
-    return np.full(grid.shape, values)
+class Table(NamedTuple):
+    """Fixed values on a grid, held as bytes so that they can be a static field."""
+
+    content: bytes
+    shape: tuple[int, ...]
+
+    @classmethod
+    def of(cls, name: str, function: GridFunction, grid: Grid) -> Self:
+        """Tabulate a number, an array of values or a function of the coordinates."""
+        # A model that is being traced may build a solver, and its function may use jax.numpy.
+        with jax.ensure_compile_time_eval():
+            values = function(*grid.coordinates) if callable(function) else function
+        values = as_fixed_array(name, values)
+        if values.shape not in {(), grid.shape}:
+            raise ValueError(
+                f"{name} must be one number or have shape {grid.shape}, got {values.shape}."
+            )
+        return cls(np.full(grid.shape, values).tobytes(), grid.shape)
+
+    @property
+    def values(self) -> np.ndarray:
+        """A read-only float64 array."""
+        return np.frombuffer(self.content).reshape(self.shape)

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
 
-from numpyro_coarea.pde.checks import as_floats
+from numpyro_coarea.pde.checks import as_fixed_array, as_floats
 from numpyro_coarea.pde.grid import Grid
 
 
@@ -26,7 +26,7 @@ class PointSensors(eqx.Module):
     def __init__(self, grid: Grid, locations: ArrayLike) -> None:
         if not isinstance(grid, Grid):
             raise ValueError(f"grid must be a Grid, got {grid!r}.")
-        points = np.asarray(locations, float)
+        points = as_fixed_array("locations", locations)
         if grid.ndim == 1 and points.ndim == 1:
             points = points[:, None]
         if points.shape[1:] != (grid.ndim,) or points.size == 0:

@@ -22,7 +22,7 @@ _MAX_DENSE_ENTRIES = 2**16
 
 
 class SpectralField(eqx.Module):
-    """Maps coefficients θ to the values of Σ θₖ aₖ eₖ, with amplitudes a and orthonormal modes e."""
+    """Maps coefficients θ to values of Σ θₖ aₖ eₖ, with amplitudes a and orthonormal modes e."""
 
     grid: eqx.AbstractVar[Grid]
     boundary: eqx.AbstractVar[basis.Boundary]
