@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
 
-from numpyro_coarea.pde.checks import as_finite, nan_unless
+from numpyro_coarea.pde.checks import as_finite, nan_on_failure
 from numpyro_coarea.pde.evolution import EvolutionSolver, InitialValueModel
 
 
@@ -40,7 +40,7 @@ class Advection2DSolver(EvolutionSolver):
         gain = 1 - np.sum(np.abs(courant) * (1 - upwind_shift), axis=0)
         spectrum = jnp.fft.rfft2(initial)
         spectrum *= jnp.asarray(gain**self.num_steps, spectrum.dtype)
-        return nan_unless(True, jnp.fft.irfft2(spectrum, initial.shape))
+        return nan_on_failure(jnp.fft.irfft2(spectrum, initial.shape))
 
 
 class Advection2D(InitialValueModel):

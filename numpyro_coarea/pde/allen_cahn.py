@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from numpy.typing import ArrayLike
 
-from numpyro_coarea.pde.checks import as_positive, nan_unless
+from numpyro_coarea.pde.checks import as_positive, nan_on_failure
 from numpyro_coarea.pde.evolution import EvolutionSolver, InitialValueModel
 
 Height = TypeVar("Height", float, Array)
@@ -49,7 +49,8 @@ class AllenCahn2DSolver(EvolutionSolver):
 
         final, _ = lax.scan(step, initial, length=self.num_steps)
         height = jnp.abs(initial).max()
-        return nan_unless((height <= 1) | (self.time_step <= self._step_limit(height)), final)
+        stable = (height <= 1) | (self.time_step <= self._step_limit(height))
+        return nan_on_failure(final, stable)
 
 
 class AllenCahn2D(InitialValueModel):

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from numpy.typing import ArrayLike
 
-from numpyro_coarea.pde.checks import as_count, as_floats, as_positive, nan_unless
+from numpyro_coarea.pde.checks import as_count, as_floats, as_positive, nan_on_failure
 from numpyro_coarea.pde.forward_model import ForwardModel, Solver
 from numpyro_coarea.pde.grid import Grid
 from numpyro_coarea.pde.sensors import PointSensors
@@ -38,7 +38,7 @@ class Burgers1DSolver(Solver):
         num_cells = self.input_grid.num_cells
         speed = 2 * self.viscosity * num_cells
         peclet = _newton(forcing[1:-1] * (2 / (num_cells * speed**2)))
-        return nan_unless(jnp.abs(peclet).max() <= 1, speed * jnp.pad(peclet, 1))
+        return nan_on_failure(speed * jnp.pad(peclet, 1), jnp.abs(peclet).max() <= 1)
 
 
 @jax.custom_jvp
@@ -58,7 +58,7 @@ def _newton(load: Array) -> Array:
 
     start = jnp.zeros_like(load), jnp.array(jnp.inf, load.dtype), jnp.array(0)
     v, step_size, _ = lax.while_loop(is_unfinished, improve, start)
-    return nan_unless(step_size <= tolerance * jnp.abs(v).max(), v)
+    return nan_on_failure(v, step_size <= tolerance * jnp.abs(v).max())
 
 
 @_newton.defjvp

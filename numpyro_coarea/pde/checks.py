@@ -71,7 +71,7 @@ def check_choice(name: str, value: str, choices: Collection[str]) -> None:
         raise ValueError(f"{name} must be one of {tuple(choices)}, got {value!r}.")
 
 
-def nan_unless(succeeded: Array | bool, values: Array) -> Array:
+def nan_on_failure(values: Array, succeeded: Array | bool = True) -> Array:
     """Return `values`, or NaN where a solve failed or overflowed anywhere.
 
     A product, because `jnp.where` would report the derivatives of a failure as zero.

@@ -1,12 +1,13 @@
 """Steady flow through a porous rod."""
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
 
-from numpyro_coarea.pde.checks import as_count, as_floats
+from numpyro_coarea.pde.checks import as_count, as_floats, nan_on_failure
 from numpyro_coarea.pde.forward_model import ForwardModel, Solver
 from numpyro_coarea.pde.grid import Grid, GridFunction, Table
 from numpyro_coarea.pde.sensors import PointSensors
@@ -33,36 +34,35 @@ class Darcy1DSolver(Solver):
         self.source = Table.of("source", source, self.output_grid)
 
     def __call__(self, log_permeability: ArrayLike) -> Array:
-        resistance = self._resistance(log_permeability)
-        accumulated = jnp.asarray(self._accumulated_source(), resistance.dtype)
-        flux = (resistance * accumulated).sum() / resistance.sum() - accumulated
-        rises = resistance * flux / resistance.size
-        # The product keeps a failure visible at the boundary too.
-        boundary = 0 * rises.sum(keepdims=True)
-        return jnp.concatenate([boundary, jnp.cumsum(rises[:-1]) + boundary, boundary])
+        return self._solve(as_floats("log-permeability", log_permeability, self.input_grid.shape))
 
-    def read(self, sensors: PointSensors, log_permeability: ArrayLike) -> Array:
+    @jax.jit(inline=True)
+    def read(self, sensors: PointSensors, log_permeability: Array) -> Array:
         """`sensors(self(log_permeability))`, with every sum taken in one matrix product."""
-        resistance = self._resistance(log_permeability)
-        num_cells = resistance.size
+        log_permeability = as_floats("log-permeability", log_permeability, self.input_grid.shape)
+        resistance = jnp.exp(-log_permeability)
+        num_cells, count = resistance.size, len(sensors.locations)
         ends = np.append(sensors.locations, 1.0)
+        # How much of each cell lies to the left of each sensor, and of the right end.
         lengths = np.clip(ends[:, None] * num_cells - np.arange(num_cells), 0, 1) / num_cells
         weights = np.concatenate([lengths, lengths * self._accumulated_source()])
         sums = jnp.matmul(jnp.asarray(weights, resistance.dtype), resistance, precision="highest")
-        count = len(sensors.locations)
-        plain, plain_total, loaded, loaded_total = jnp.split(
-            sums, [count, count + 1, -1 % sums.size]
-        )
+        plain, plain_total, loaded, loaded_total = jnp.split(sums, np.cumsum([count, 1, count]))
         return plain * (loaded_total / plain_total) - loaded
+
+    @jax.jit
+    def _solve(self, log_permeability: Array) -> Array:
+        resistance = jnp.exp(-log_permeability)
+        accumulated = jnp.asarray(self._accumulated_source(), resistance.dtype)
+        flux = (resistance * accumulated).sum() / resistance.sum() - accumulated
+        rises = resistance * flux / resistance.size
+        return nan_on_failure(jnp.pad(jnp.cumsum(rises[:-1]), 1))
 
     def _accumulated_source(self) -> np.ndarray:
         loads = self.source.values[1:-1] / self.output_grid.num_cells
         accumulated = np.cumulative_sum(loads, include_initial=True)
         # c absorbs any constant, and centring leaves the least to cancel.
         return accumulated - accumulated.mean()
-
-    def _resistance(self, log_permeability: ArrayLike) -> Array:
-        return jnp.exp(-as_floats("log-permeability", log_permeability, self.input_grid.shape))
 
 
 class Darcy1D(ForwardModel):

@@ -61,7 +61,7 @@ class Darcy2D(ForwardModel):
         source: A number, values at the nodes, or a function of x and y.
         locations: Where the sensors are.
         method: `"cholesky"` factorises once for the solution and all its derivatives. `"cg"`
-            iterates without a matrix, for grids whose n³ factor would not fit in memory.
+            iterates without a matrix, which saves time and memory on large grids.
     """
 
     def __init__(

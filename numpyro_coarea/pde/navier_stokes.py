@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 from numpy.typing import ArrayLike
 
-from numpyro_coarea.pde.checks import as_positive, nan_unless
+from numpyro_coarea.pde.checks import as_positive, nan_on_failure
 from numpyro_coarea.pde.evolution import EvolutionSolver, InitialValueModel
 from numpyro_coarea.pde.grid import GridFunction, Table
 
@@ -68,7 +68,7 @@ class NavierStokes2DSolver(EvolutionSolver):
         speed_limit = min(
             (bound / self.time_step) ** (1 / power) for power, bound in self._stability_bounds()
         )
-        return nan_unless(speeds.max() <= speed_limit, jnp.fft.irfft2(final, initial.shape))
+        return nan_on_failure(jnp.fft.irfft2(final, initial.shape), speeds.max() <= speed_limit)
 
     def _multipliers(self) -> tuple[np.ndarray, ...]:
         """In Fourier space: ω to q and ∇ω, a step's weights for ω and q·∇ω, and its forcing."""

@@ -6,10 +6,10 @@ from typing import Literal, NamedTuple, TypeAlias
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.scipy.linalg import cho_factor, cho_solve
+from jax.scipy.linalg import cho_solve
 from jax.scipy.sparse.linalg import cg
 
-from numpyro_coarea.pde.checks import nan_unless
+from numpyro_coarea.pde.checks import nan_on_failure
 
 Method: TypeAlias = Literal["cholesky", "cg"]
 Inverse: TypeAlias = Callable[[Array], Array]
@@ -59,49 +59,50 @@ def solve(network: Network, load: Array, method: Method) -> Array:
     # Extreme contrast leaves finite values with no correct digit, and shows as an imbalance.
     imbalance = jnp.linalg.norm(constant.outflow(lax.stop_gradient(interior)) - load)
     balanced = imbalance <= jnp.finfo(load.dtype).eps ** 0.25 * jnp.linalg.norm(load)
-    return nan_unless(balanced, jnp.pad(interior, 1))
+    return nan_on_failure(jnp.pad(interior, 1), balanced)
 
 
-class _Coupling(NamedTuple):
-    """The symmetric tridiagonal conductances between two neighbouring rows of nodes."""
+class _Block(NamedTuple):
+    """A symmetric tridiagonal block, which ties a row of nodes to itself or to a neighbour."""
 
-    straight: Array
-    slanted: Array | None
+    diagonal: Array
+    beside: Array | None
 
     def times(self, operand: Array) -> Array:
         """The product with a vector, or with each row of a matrix."""
-        product = jnp.broadcast_to(self.straight, operand.shape) * operand
-        if self.slanted is not None:
-            slanted = jnp.broadcast_to(self.slanted, operand[..., 1:].shape)
-            product = product.at[..., 1:].add(slanted * operand[..., :-1])
-            product = product.at[..., :-1].add(slanted * operand[..., 1:])
+        product = jnp.broadcast_to(self.diagonal, operand.shape) * operand
+        if self.beside is not None:
+            beside = jnp.broadcast_to(self.beside, operand[..., 1:].shape)
+            rows = [(0, 0)] * (operand.ndim - 1)
+            product += jnp.pad(beside * operand[..., :-1], [*rows, (1, 0)])
+            product += jnp.pad(beside * operand[..., 1:], [*rows, (0, 1)])
         return product
 
 
 def _block_cholesky(network: Network) -> Inverse:
     """Eliminate one row of nodes at a time: O(n⁴) once, then O(n³) for each right side."""
     across = None if network.across is None else network.across[:, 1:-1]
-    couplings = _Coupling(network.along_x, across)
+    couplings = _Block(network.along_x, across)
     to_previous = jax.tree.map(lambda band: band[:-1], couplings)
     to_next = jax.tree.map(lambda band: band[1:], couplings)
     identity = jnp.eye(len(network.along_y), dtype=network.along_y.dtype)
 
-    def eliminate(previous: Array, row: tuple[Array, Array, _Coupling]) -> tuple[Array, Array]:
+    def eliminate(previous: Array, row: tuple[Array, Array, _Block]) -> tuple[Array, Array]:
         diagonal, within, coupling = row
-        block = jnp.diag(diagonal) - jnp.diag(within, 1) - jnp.diag(within, -1)
-        schur = block - coupling.times(coupling.times(previous).T)
-        inverse = cho_solve(cho_factor(schur, lower=True), identity)
+        schur = _Block(diagonal, -within).times(identity)
+        schur -= coupling.times(coupling.times(previous).T)
+        inverse = cho_solve((lax.linalg.cholesky(schur, symmetrize_input=False), True), identity)
         return inverse, inverse
 
     rows = (network.diagonal(), network.along_y[:, 1:-1], to_previous)
     _, inverses = lax.scan(eliminate, jnp.zeros_like(identity), rows)
 
-    def descend(previous: Array, row: tuple[Array, _Coupling, Array]) -> tuple[Array, Array]:
+    def descend(previous: Array, row: tuple[Array, _Block, Array]) -> tuple[Array, Array]:
         inverse, coupling, load = row
         partial = jnp.matmul(inverse, load + coupling.times(previous), precision="highest")
         return partial, partial
 
-    def ascend(following: Array, row: tuple[Array, _Coupling, Array]) -> tuple[Array, Array]:
+    def ascend(following: Array, row: tuple[Array, _Block, Array]) -> tuple[Array, Array]:
         inverse, coupling, partial = row
         values = partial + jnp.matmul(inverse, coupling.times(following), precision="highest")
         return values, values
@@ -135,6 +136,6 @@ def _conjugate_gradients(network: Network) -> Inverse:
         rounding = 100 * precision.eps * jnp.linalg.norm(diagonal * values)
         allowed = 10 * tolerance * jnp.linalg.norm(load) + rounding
         converged = jnp.linalg.norm(network.outflow(values) - load) <= allowed
-        return nan_unless(converged, scale * values)
+        return nan_on_failure(scale * values, converged)
 
     return iterate

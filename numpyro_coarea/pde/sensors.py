@@ -3,6 +3,7 @@
 import itertools
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -46,11 +47,14 @@ class PointSensors(eqx.Module):
 
     def __call__(self, values: ArrayLike) -> Array:
         """One reading for each location."""
-        values = as_floats("values", values, self.grid.shape)
-        indices, weights = self.stencils()
+        return self._interpolate(as_floats("values", values, self.grid.shape))
+
+    @jax.jit(inline=True)
+    def _interpolate(self, values: Array) -> Array:
+        indices, weights = self._stencils()
         return (values.ravel()[indices] * jnp.asarray(weights, values.dtype)).sum(axis=1)
 
-    def stencils(self) -> tuple[np.ndarray, np.ndarray]:
+    def _stencils(self) -> tuple[np.ndarray, np.ndarray]:
         """For each sensor, the flat indices of the points around it, and their weights."""
         grid = self.grid
         positions = (np.array(self.locations) - grid.axis[0]) * grid.num_cells

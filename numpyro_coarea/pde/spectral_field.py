@@ -18,7 +18,7 @@ from numpyro_coarea.pde.checks import as_floats
 from numpyro_coarea.pde.grid import Grid
 
 # The largest basis matrix whose product is cheaper than an FFT.
-_MAX_DENSE_ENTRIES = 2**16
+_MAX_DENSE_ENTRIES = 2**15
 
 
 class SpectralField(eqx.Module):
@@ -60,15 +60,7 @@ class SpectralField(eqx.Module):
         """The coefficients of the field nearest to `values` in L²: the inverse of a call."""
         values = as_floats("values", values, self.grid.shape)
         self.check_resolved()
-        weights = np.full(self.grid.axis.size, 1 / self.grid.num_cells)
-        if self.grid.points == "nodes":
-            weights[[0, -1]] /= 2
-        quadrature = functools.reduce(np.multiply.outer, [weights] * self.grid.ndim)
-        norms = basis.squared_norms(self.boundary, self.wavenumbers, self.grid).prod(axis=1)
-
-        transpose = jax.linear_transpose(self, jnp.zeros(self.num_modes, values.dtype))
-        (overlaps,) = transpose(values * jnp.asarray(quadrature, values.dtype))
-        return overlaps / jnp.asarray(norms * self.amplitudes**2, values.dtype)
+        return self._project(values)
 
     def on(self, grid: Grid) -> Self:
         """The same map from coefficients to functions, evaluated on another grid."""
@@ -89,6 +81,18 @@ class SpectralField(eqx.Module):
                 f"wavenumbers reach {np.abs(self.wavenumbers).max()}. "
                 "Raise num_cells or lower num_modes."
             )
+
+    @jax.jit
+    def _project(self, values: Array) -> Array:
+        weights = np.full(self.grid.axis.size, 1 / self.grid.num_cells)
+        if self.grid.points == "nodes":
+            weights[[0, -1]] /= 2
+        quadrature = functools.reduce(np.multiply.outer, [weights] * self.grid.ndim)
+        norms = basis.squared_norms(self.boundary, self.wavenumbers, self.grid).prod(axis=1)
+
+        transpose = jax.linear_transpose(self, jnp.zeros(self.num_modes, values.dtype))
+        (overlaps,) = transpose(values * jnp.asarray(quadrature, values.dtype))
+        return overlaps / jnp.asarray(norms * self.amplitudes**2, values.dtype)
 
     @jax.jit(inline=True)
     def _sum_directly(self, coefficients: Array) -> Array:
