@@ -1,0 +1,1 @@
+"""Inference on NumPyro models with constraint sites."""

@@ -1,0 +1,216 @@
+"""CoCoS, the NumPyro face of the samplers in `manifold`."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any, Literal
+
+import jax
+import numpy as np
+from jax import Array
+from numpyro import handlers
+from numpyro.infer import init_to_uniform
+from numpyro.infer.mcmc import MCMCKernel
+from numpyro.infer.util import constrain_fn
+from numpyro.util import is_prng_key
+
+from numpyro_coarea.errors import ConstraintError, ConstraintWarning
+from numpyro_coarea.infer.blueprint import Blueprint, as_sampled
+from numpyro_coarea.infer.chain import Chain, CoCoSState
+from numpyro_coarea.infer.host import each, is_traced
+from numpyro_coarea.infer.options import Options
+from numpyro_coarea.infer.problem import Problem, Request
+from numpyro_coarea.infer.program import trace_program
+from numpyro_coarea.infer.refusals import precision_hint
+from numpyro_coarea.infer.starts import flat_params
+from numpyro_coarea.infer.workspace import Workspace, identity
+from numpyro_coarea.manifold.adaptation import Schedule
+from numpyro_coarea.manifold.surface import Surface
+
+FROZEN_AFTER = 100  # iterations without a move
+_MIN_POOLED_CHAINS = 16
+_AXIS = "cocos_chains"
+
+
+class CoCoS(MCMCKernel):
+    """MCMC on the surface where a model's constraints hold, weighted by the co-area factor.
+
+    Args:
+        model: a NumPyro model with at least one constraint site.
+        proposal: "nuts", "hmc" or "random_walk".
+        step_size: the first step size, or the only one if it is not adapted.
+        inverse_mass_matrix: the first diagonal, over the unconstrained latents in the order of
+            their sorted names. By default it is taken from the prior.
+        adapt_step_size: whether warm-up tunes the step size.
+        adapt_mass_matrix: whether warm-up tunes the diagonal.
+        target_accept_prob: by default 0.8, or 0.35 for the random walk.
+        trajectory_length: the mean length of an "hmc" trajectory.
+        num_steps: a fixed number of steps for "hmc", in place of a jittered length.
+        max_tree_depth: the most doublings that "nuts" may make.
+        init_strategy: where the search for a start begins. Any but the default is only projected.
+        forward_mode_differentiation: try forward mode first. It is found anyway when it is needed.
+    """
+
+    def __init__(
+        self,
+        model: Callable,
+        *,
+        proposal: Literal["nuts", "hmc", "random_walk"] = "nuts",
+        step_size: float = 1.0,
+        inverse_mass_matrix: Any = None,
+        adapt_step_size: bool = True,
+        adapt_mass_matrix: bool = True,
+        target_accept_prob: float | None = None,
+        trajectory_length: float | None = None,
+        num_steps: int | None = None,
+        max_tree_depth: int = 10,
+        init_strategy: Callable = init_to_uniform,
+        forward_mode_differentiation: bool = False,
+    ) -> None:
+        if not callable(model):
+            raise ConstraintError(f"CoCoS takes a model function, not {type(model).__name__}.")
+        self._model = model
+        self._options = Options(
+            proposal=proposal,
+            step_size=step_size,
+            inverse_mass_matrix=inverse_mass_matrix,
+            adapt_step_size=adapt_step_size,
+            adapt_mass_matrix=adapt_mass_matrix,
+            target_accept_prob=target_accept_prob,
+            trajectory_length=trajectory_length,
+            num_steps=num_steps,
+            max_tree_depth=max_tree_depth,
+        )
+        self._init_strategy = init_strategy
+        self._prefer_forward = forward_mode_differentiation
+        self._max_tree_depth = max_tree_depth if proposal == "nuts" else None  # ArviZ reads it
+        self._reset()
+
+    @property
+    def model(self) -> Callable:
+        return self._model
+
+    @property
+    def sample_field(self) -> str:
+        return "z"
+
+    @property
+    def default_fields(self) -> tuple[str, ...]:
+        return (
+            "z",
+            "diverging",
+            "potential_energy",
+            "energy",
+            "accept_prob",
+            "num_steps",
+            "adapt_state.step_size",
+            "half_log_det",
+        )
+
+    def init(
+        self,
+        rng_key: Array,
+        num_warmup: int,
+        init_params: Any = None,
+        model_args: tuple = (),
+        model_kwargs: dict | None = None,
+    ) -> CoCoSState:
+        batch = () if is_prng_key(rng_key) else (len(rng_key),)
+        first = jax.tree.map(lambda leaf: leaf[0], init_params) if batch else init_params
+        problem = self._workspace.problem_for(self._request(model_args, model_kwargs, first))
+        given = None if init_params is None else flat_params(problem.blueprint, init_params, batch)
+        if batch:
+            position = each(lambda pair: problem.start_of_chain(*pair), (rng_key, given))
+        else:
+            position = problem.start_of_chain(rng_key, given)
+
+        # The search ran at the prior's scale, and the chain may have been given another.
+        surface = self._surface(problem)
+        scale = self._options.scale(problem.blueprint, surface.scale)
+        surface, position = replace(surface, scale=scale), _rescaled(position, surface, scale)
+        step_size = np.asarray(self._options.step_size, position.dtype)
+        init, _ = self._compiled(problem.blueprint, batch)
+        return init(surface, position, step_size, Schedule.of(num_warmup), rng_key)
+
+    def sample(self, state: CoCoSState, model_args: tuple, model_kwargs: dict | None) -> CoCoSState:
+        problem, request = self._workspace.problem, self._request(model_args, model_kwargs, None)
+        if problem is None:
+            raise ConstraintError("CoCoS.sample was called before `init`. Run it through MCMC.")
+        surface = self._surface(problem)
+        if identity(request) != identity(problem.request):
+            self._workspace.has_compiled_for_any_data |= is_traced((model_args, model_kwargs))
+            inputs = request.args, request.kwargs
+            program = trace_program(request.model, *inputs, problem.blueprint, takes_data=False)
+            potential_fn, rows_fn = program.bind(*inputs)
+            surface = replace(surface, potential_fn=potential_fn, rows_fn=rows_fn)
+        _require_same_shape(state, problem)
+        _, step = self._compiled(problem.blueprint, state.i.shape)
+        return step(surface, state)  # If a solver throws: give it throw=False, and return NaN.
+
+    def postprocess_fn(self, model_args: tuple, model_kwargs: dict | None) -> Callable:
+        model = handlers.seed(as_sampled(self._model), 0)
+        inputs = model_args, model_kwargs or {}
+        return partial(constrain_fn, model, *inputs, return_deterministic=True)
+
+    def get_diagnostics_str(self, state: CoCoSState) -> str:
+        steps, size, accepted, stuck = jax.device_get(
+            (state.num_steps, state.adapt_state.step_size, state.mean_accept_prob, state.num_stuck)
+        )
+        if stuck == FROZEN_AFTER:
+            warnings.warn(
+                f"A CoCoS chain has not moved for {stuck} iterations. Call "
+                f"numpyro_coarea.diagnose(mcmc) for the cause.{precision_hint(size.dtype)}",
+                ConstraintWarning,
+                stacklevel=2,
+            )
+        return f"{steps} steps of size {size:.2e}. acc. prob={accepted:.2f}"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {k: v for k, v in self.__dict__.items() if k not in ("_workspace", "_functions")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        self._reset()
+
+    def _reset(self) -> None:
+        self._workspace = Workspace()
+        self._functions: dict[tuple, tuple[Callable, Callable]] = {}
+
+    def _request(self, args: tuple, kwargs: dict | None, init_params: Any) -> Request:
+        model = as_sampled(self._model)
+        return Request(
+            model, tuple(args), kwargs or {}, self._init_strategy, init_params, self._prefer_forward
+        )
+
+    def _surface(self, problem: Problem) -> Surface:
+        """The law to sample. The baselines change it."""
+        return problem.surface
+
+    def _compiled(self, blueprint: Blueprint, batch: tuple[int, ...]) -> tuple[Callable, Callable]:
+        """`Chain.init` and `Chain.step`, traced once however many chains and runs use them."""
+        if (blueprint, batch) not in self._functions:
+            axis = _AXIS if batch and batch[0] >= _MIN_POOLED_CHAINS else None
+            chain = Chain(blueprint, self._options.transition(axis), self._options.adaptation(axis))
+            init: Callable = partial(Chain.init, chain)
+            step: Callable = partial(Chain.step, chain)
+            if batch:
+                init = jax.vmap(init, (None, 0, None, None, 0))
+                step = jax.vmap(step, (None, 0), axis_name=_AXIS)
+            self._functions[blueprint, batch] = jax.jit(init), jax.jit(step)
+        return self._functions[blueprint, batch]
+
+
+def _rescaled(position: Any, surface: Surface, scale: Any) -> Any:
+    module: Any = jax.numpy if is_traced((surface.scale, scale)) else np
+    return position * module.pad(surface.scale / scale, (0, surface.num_lifted), constant_values=1)
+
+
+def _require_same_shape(state: CoCoSState, problem: Problem) -> None:
+    blueprint = problem.blueprint
+    expected = blueprint.num_latents + blueprint.num_lifted, blueprint.num_rows
+    if (state.point.position.shape[-1], state.rounding.shape[-1]) != expected:
+        raise ConstraintError(
+            f"{blueprint.site_names()}: these data have other rows than those of the warm-up. "
+            "Set `mcmc.post_warmup_state = None`, so that `run` warms up again."
+        )

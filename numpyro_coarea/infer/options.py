@@ -1,0 +1,95 @@
+"""CoCoS's tuning arguments: checked once, and turned into a transition and its adaptation."""
+
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from numpyro_coarea.errors import ConstraintError
+from numpyro_coarea.infer.blueprint import Blueprint
+from numpyro_coarea.manifold.adaptation import Adaptation
+from numpyro_coarea.manifold.transitions import Hamiltonian, NoUTurn, RandomWalk, Transition
+
+_PROPOSALS = ("nuts", "hmc", "random_walk")
+# A split step of size h turns a unit Gaussian through asin(h), so h stays below one.
+_MAX_SPLIT_STEP = 0.95
+
+
+@dataclass(frozen=True)
+class Options:
+    proposal: str
+    step_size: float
+    inverse_mass_matrix: Any
+    adapt_step_size: bool
+    adapt_mass_matrix: bool
+    target_accept_prob: float | None
+    trajectory_length: float | None
+    num_steps: int | None
+    max_tree_depth: int
+
+    def __post_init__(self) -> None:
+        target, length, steps = self.target_accept_prob, self.trajectory_length, self.num_steps
+        requirements = {
+            "proposal": (self.proposal in _PROPOSALS, f"one of {_PROPOSALS}"),
+            "step_size": (0 < self.step_size < np.inf, "positive"),
+            "target_accept_prob": (target is None or 0 < target < 1, "between 0 and 1"),
+            "max_tree_depth": (_is_count(self.max_tree_depth), "a positive integer"),
+            "trajectory_length": (
+                length is None or (self.proposal == "hmc" and 0 < length < np.inf),
+                "positive, and used with proposal='hmc'",
+            ),
+            "num_steps": (
+                steps is None or (self.proposal == "hmc" and _is_count(steps) and length is None),
+                "a positive integer, used with proposal='hmc' and no trajectory_length",
+            ),
+        }
+        for name, (is_met, requirement) in requirements.items():
+            if not is_met:
+                raise ConstraintError(
+                    f"`{name}` must be {requirement}: got {getattr(self, name)!r}."
+                )
+
+    @property
+    def is_split(self) -> bool:
+        """Splitting pays only if the scales are right, so it goes with their adaptation."""
+        return self.adapt_mass_matrix and self.proposal != "random_walk"
+
+    def transition(self, axis_name: str | None) -> Transition:
+        if self.proposal == "nuts":
+            return NoUTurn(self.max_tree_depth, self.is_split)
+        if self.proposal == "hmc":
+            length = self.trajectory_length or Hamiltonian.trajectory_length
+            return Hamiltonian(length, self.num_steps, self.is_split, axis_name)
+        return RandomWalk()
+
+    def adaptation(self, axis_name: str | None) -> Adaptation:
+        return Adaptation(
+            target_acceptance=self.target_accept_prob or self.transition(None).target_acceptance,
+            max_step_size=_MAX_SPLIT_STEP if self.is_split else np.inf,
+            adapt_step_size=self.adapt_step_size,
+            adapt_scale=self.adapt_mass_matrix,
+            axis_name=axis_name,
+        )
+
+    def scale(self, blueprint: Blueprint, from_prior: Any) -> Any:
+        """The latents' first scale. With no adaptation and no matrix it is one, as in NUTS."""
+        given = self.inverse_mass_matrix
+        if given is None:
+            return (
+                from_prior
+                if self.adapt_mass_matrix
+                else np.ones(from_prior.shape, from_prior.dtype)
+            )
+        names = tuple(site.name for site in blueprint.latents)
+        diagonal = np.asarray(given.get(names, ()) if isinstance(given, dict) else given, float)
+        if diagonal.shape != from_prior.shape or not np.all((diagonal > 0) & (diagonal < np.inf)):
+            raise ConstraintError(
+                f"`inverse_mass_matrix` must be a diagonal: {blueprint.num_latents} positive "
+                f"numbers for the unconstrained values of {names}. It has shape {diagonal.shape}."
+            )
+        return np.sqrt(diagonal).astype(from_prior.dtype)
+
+
+def _is_count(value: Any) -> bool:
+    return isinstance(value, Integral) and int(value) > 0

@@ -1,0 +1,120 @@
+"""What the measurements at a start rule out, each with its cause and a next step. NumPy only."""
+
+import warnings
+
+import numpy as np
+
+from numpyro_coarea.errors import ConstraintError, ConstraintWarning
+from numpyro_coarea.infer.blueprint import Blueprint
+from numpyro_coarea.manifold.probes import Reading, dependence
+from numpyro_coarea.manifold.start import Start
+from numpyro_coarea.manifold.surface import COARSEST_TOLERANCE
+
+# Relative errors of the Jacobian: adaptive solvers at loose tolerances reach the first.
+_DOUBTFUL_SLOPE, _WRONG_SLOPE = 2e-3, 3e-2
+
+
+def require_finite(blueprint: Blueprint, start: Start) -> None:
+    if np.isfinite(start.distance):
+        return
+    culprit = "its value, or the model's log density,"
+    if np.isfinite(start.residual).all():
+        culprit = "its gradient"
+    raise ConstraintError(
+        f"{blueprint.site_names()}: {culprit} is NaN or infinite at every start that was tried. "
+        "Check the model's other inputs for NaN, or give a point where it works with "
+        f"init_strategy=init_to_value(values=...).{precision_hint(start.distance.dtype)}"
+    )
+
+
+def require_right_jacobian(blueprint: Blueprint, errors: np.ndarray) -> None:
+    worst = int(np.argmax(errors))
+    message = (
+        f"Row {blueprint.row_names([worst])}: the Jacobian differs from a finite difference by "
+        f"{errors[worst]:.1%}. It is part of the density, so its error biases the posterior. Check "
+        "any custom derivative or stop_gradient, or tighten the solver's tolerances."
+    )
+    if errors[worst] > _WRONG_SLOPE:
+        raise ConstraintError(message)
+    if errors[worst] > _DOUBTFUL_SLOPE:
+        warnings.warn(message, ConstraintWarning, stacklevel=2)
+
+
+def redundant_rows(
+    blueprint: Blueprint, jacobians: list[np.ndarray], residual: np.ndarray, rounding: np.ndarray
+) -> list[int]:
+    """Hard rows that are one fixed combination of earlier ones at all the given points."""
+    eps = np.finfo(residual.dtype).eps
+    size = blueprint.num_hard
+    usable = [np.asarray(each[:size], float) for each in jacobians if np.isfinite(each).all()]
+    rows = np.hstack([each / max(np.abs(each).max(), np.finfo(float).tiny) for each in usable])
+    if len(constant := np.flatnonzero(~rows.any(axis=1))):
+        raise ConstraintError(
+            f"Row {blueprint.row_names(constant)} depends on no latent site (its gradient is zero "
+            "wherever it was tried), so there is nothing to constrain. Remove the row, or mask it."
+        )
+    combinations = dependence(rows, eps**0.7)
+    for row, weights in combinations.items():
+        terms = np.append(-weights * residual[:size], residual[row])
+        noise = rounding[row] + np.abs(weights) @ rounding[:size]
+        slack = 30 * noise + eps**0.5 * np.abs(terms).sum() + 1e-9 * np.abs(usable[0][row]).max()
+        if abs(terms.sum()) > slack:
+            raise ConstraintError(
+                f"Rows {blueprint.row_names([*np.flatnonzero(weights), row])} are contradictory: "
+                f"the last is a combination of the others, but its data differ by "
+                f"{abs(terms.sum()):.3g}. Correct the data, remove a row, or give the site `noise`."
+            )
+    return list(combinations)
+
+
+def require_freedom(blueprint: Blueprint) -> None:
+    if blueprint.num_hard >= blueprint.num_latents:
+        raise ConstraintError(
+            f"{blueprint.site_names()}: {blueprint.num_hard} independent hard rows on "
+            f"{blueprint.num_latents} unknowns leave nothing for a chain to explore. Give the site "
+            "`noise`, or use CoCoSMC to weigh the isolated solutions."
+        )
+
+
+def require_feasible(blueprint: Blueprint, start: Start) -> None:
+    if np.isfinite(start.potential):
+        return
+    worst = int(np.argmax(np.abs(start.residual)))
+    raise ConstraintError(
+        f"{blueprint.site_names()}: no feasible point was found. The best residual is "
+        f"{start.residual[worst]:.3g}, at index {worst}, row {blueprint.row_names([worst])}. Check "
+        "that the priors' supports can reach the data, give the site `noise`, or give a feasible "
+        f"start with init_strategy=init_to_value(values=...).{precision_hint(start.distance.dtype)}"
+    )
+
+
+def require_regular(blueprint: Blueprint, here: Reading, nearby: Reading) -> None:
+    """`nearby` lies a few tolerances off the surface, where a regular Jacobian is much the same."""
+    dtype = here.residual.dtype
+    with np.errstate(invalid="ignore", divide="ignore"):
+        has_collapsed = not nearby.half_log_det - here.half_log_det < np.log(4)
+        growth = np.nan_to_num(nearby.row_sizes / here.row_sizes, nan=1)
+    has_collapsed &= np.isfinite(nearby.half_log_det) or not np.isfinite(here.half_log_det)
+    is_coarse = here.resolution > COARSEST_TOLERANCE
+    if has_collapsed and not (is_coarse and dtype != np.float64):
+        rows = np.flatnonzero((growth > 4) | (here.row_sizes == 0))
+        subject = f"Row {blueprint.row_names(rows)}" if len(rows) else blueprint.site_names()
+        cause = "the gradient vanishes" if len(rows) else "the rows' gradients become dependent"
+        raise ConstraintError(
+            f"{subject}: {cause} on the surface, so the Jacobian is rank deficient and the "
+            "conditional is not defined. Write each row so that it changes sign across the surface "
+            "(f = 0, not f**2 = 0), remove rows that others imply, or give the site `noise`."
+        )
+    if is_coarse:
+        raise ConstraintError(
+            f"{blueprint.site_names()}: rounding in {dtype} locates the surface only to within "
+            f"{here.resolution:.2g} of the latents' scale.{precision_hint(dtype)} Otherwise "
+            "subtract large offsets from the latents and the rows, remove rows that nearly repeat "
+            "others, tighten the solver's tolerances, or use a larger `noise`."
+        )
+
+
+def precision_hint(dtype: np.dtype) -> str:
+    if dtype == np.float64:
+        return ""
+    return " This is float32: call numpyro.enable_x64() before building the model."

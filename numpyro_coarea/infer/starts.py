@@ -1,0 +1,127 @@
+"""Where searches for a start begin, and which of their results a chain takes."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from numpyro.distributions.transforms import biject_to
+from numpyro.infer import init_to_sample, init_to_uniform
+
+from numpyro_coarea.errors import ConstraintError
+from numpyro_coarea.infer.blueprint import Blueprint, trace_model
+from numpyro_coarea.infer.host import SolverThrew, catching_throws, each, fetch, is_traced, stack
+from numpyro_coarea.infer.program import with_arrays
+from numpyro_coarea.manifold.start import Start, choose, search
+from numpyro_coarea.manifold.surface import Surface
+
+_ATTEMPTS = 8  # in a round
+_CANDIDATES = 16  # in an attempt, which uses the first at which the model is finite
+_RADII = (1.0, 0.1, 4.0, 0.01, 30.0)  # of later rounds, relative to NumPyro's box
+_JITTERS = np.array([0, 1e-3, 1e-2, 0.05, 0.15, 0.5, 1, 2])  # around a start that the user chose
+
+
+class Starter:
+    """The compiled parts of the search, which serve every chain and every data set of one shape.
+
+    By default, attempts begin in turn from NumPyro's uniform box and from the prior, and descend to
+    the typical set. A start that the user chose is only projected, and jittered if that fails.
+    """
+
+    def __init__(
+        self, model: Callable, args: tuple, kwargs: dict, blueprint: Blueprint, strategy: Callable
+    ) -> None:
+        strategy = strategy if isinstance(strategy, partial) else strategy()
+        self.is_default = strategy.func is init_to_uniform and strategy.keywords == {"radius": 2}
+        self.throws: list[SolverThrew] = []
+        self._draw_prior = jax.jit(partial(_draw, model, args, kwargs, blueprint, init_to_sample))
+        self._draw_chosen = jax.jit(partial(_draw, model, args, kwargs, blueprint, strategy))
+        self._search = jax.jit(partial(search))
+
+    def prior_draws(self, key: Array, data: list[Any]) -> Any:
+        return fetch(self._draw_prior(key, data, 0))[0]
+
+    def find(
+        self, key: Array, surface: Surface, data: list[Any], given: Any, *, max_attempts: int
+    ) -> Start:
+        """A start on the surface, or else the nearest miss. Under a trace there is one round."""
+        is_free = self.is_default and given is None
+        results: list[Start] = []
+        for turn in range(max_attempts):
+            draw = self._draw_prior if self.is_default else self._draw_chosen
+            drawn, box = fetch(draw(key, data, turn))
+            box = box * _RADII[turn % len(_RADII)]
+            if is_free:
+                is_even = (np.arange(_ATTEMPTS) % 2 == 0)[:, None, None]
+                module: Any = jnp if is_traced(box) else np
+                candidates = module.where(is_even, box, drawn) / surface.scale
+            else:
+                jitter = _JITTERS.astype(box.dtype)[:, None, None] * box
+                candidates = (drawn if given is None else fetch(given)) / surface.scale + jitter
+            results.append(each(partial(self._attempt, surface, is_free), candidates))
+            found = jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), stack(results))
+            if is_traced(found) or np.isfinite(found.potential).any():
+                break
+            if np.isfinite(found.distance).sum() >= max_attempts:
+                break
+        return choose(found, surface.dimension, first=not is_free)
+
+    def _attempt(self, surface: Surface, descend: bool, candidates: Any) -> Start:
+        try:
+            with catching_throws():
+                return fetch(self._search(surface, candidates, descend))
+        except SolverThrew as error:
+            self.throws.append(error)
+        none = np.array(np.inf, candidates.dtype)
+        position = np.pad(candidates[0], (0, surface.num_lifted))
+        return Start(position, np.full_like(surface.rounding, np.nan), none, none)
+
+
+def initial_scale(prior_draws: np.ndarray) -> np.ndarray:
+    """The prior's spread, as a power of two. A vague prior about zero says nothing, so it gets 1."""
+    draws = np.nan_to_num(prior_draws.reshape(-1, prior_draws.shape[-1]), posinf=1e30, neginf=-1e30)
+    low, high = np.quantile(draws, [0.1, 0.9], axis=0)
+    scale = np.minimum((high - low) / 2.56, np.maximum(1, np.maximum(low, -high)))
+    return 2.0 ** np.round(np.log2(np.where(scale > 0, scale, 1)))
+
+
+def flat_params(blueprint: Blueprint, params: Any, batch: tuple[int, ...]) -> Any:
+    """`init_params` as vectors of latents."""
+    expected = {site.name: batch + site.shape for site in blueprint.latents}
+    given = dict(params) if isinstance(params, dict) else {}
+    # MCMC has turned the numbers of a list into arrays, one by one.
+    module: Any = jnp if is_traced(given) else np
+    given = {name: module.asarray(value, jnp.result_type(float)) for name, value in given.items()}
+    if (shapes := {name: value.shape for name, value in given.items()}) != expected:
+        raise ConstraintError(
+            f"`init_params` has shapes {shapes}, but the latent sites need {expected}. Give every "
+            "site's unconstrained value, or give some with init_strategy=init_to_value(values=...)."
+        )
+    return module.concatenate([given[name].reshape(*batch, -1) for name in expected], axis=-1)
+
+
+def _draw(
+    model: Callable,
+    args: tuple,
+    kwargs: dict,
+    blueprint: Blueprint,
+    strategy: Callable,
+    key: Array,
+    data: list[Any],
+    turn: Array,
+) -> tuple[Array, Array]:
+    """Unconstrained latents from a strategy, and from NumPyro's box, by attempt and candidate."""
+
+    def draw(key: Array) -> Array:
+        trace = trace_model(model, *with_arrays(args, kwargs, data), key, strategy)
+        sites = [trace[site.name] for site in blueprint.latents]
+        params = {s["name"]: biject_to(s["fn"].support).inv(jnp.asarray(s["value"])) for s in sites}
+        return blueprint.flatten(params).astype(float)
+
+    keys = jax.random.split(jax.random.fold_in(key, turn), _ATTEMPTS * _CANDIDATES + 1)
+    shape = (_ATTEMPTS, _CANDIDATES, blueprint.num_latents)
+    box = jax.random.uniform(keys[0], shape, minval=-2, maxval=2)
+    return lax.map(draw, keys[1:]).reshape(shape), box

@@ -1,0 +1,118 @@
+"""Warm-up: dual averaging for the step size, and Stan's windows for the latents' scales.
+
+A coordinate's variance on the surface is a poor scale, because the constraint has already taken
+some of its freedom: a pinned coordinate has none. So the variance is divided by the share of the
+coordinate that is tangent. Within a factor of that, the spread of the gradient has the last word,
+since it finds the scale of a Gaussian direction exactly from a few draws.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from blackjax.adaptation.mass_matrix import WelfordAlgorithmState, welford_algorithm
+from blackjax.adaptation.step_size import DualAveragingAdaptationState, dual_averaging_adaptation
+from blackjax.adaptation.window_adaptation import build_schedule
+from jax import Array, lax
+
+from numpyro_coarea.manifold.surface import Point
+from numpyro_coarea.manifold.transitions import Info
+
+_MAX_WINDOWS = 32
+_GRADIENT_TRUST = 2.0
+_welford_init, _welford_update, _ = welford_algorithm(is_diagonal_matrix=True)
+
+
+class Schedule(NamedTuple):
+    """Iterations are counted from one."""
+
+    first_collected: Array
+    window_ends: Array  # padded with zeros
+    num_warmup: Array
+
+    @classmethod
+    def of(cls, num_warmup: int) -> "Schedule":
+        with jax.core.eval_context():
+            is_slow, is_end = np.reshape(np.asarray(build_schedule(num_warmup)), (-1, 2)).T
+        ends = np.flatnonzero(is_end) + 1
+        first = np.append(np.flatnonzero(is_slow), num_warmup)[0] + 1
+        padded = np.pad(ends, (0, _MAX_WINDOWS - len(ends)))
+        return cls(*jax.device_put([np.int32(part) for part in (first, padded, num_warmup)]))
+
+
+class AdaptState(NamedTuple):
+    step_size: Array
+    inverse_mass_matrix: Array  # its diagonal, over the latents
+    averaging: DualAveragingAdaptationState
+    moments: WelfordAlgorithmState  # of the position, the gradient and the momentum
+    schedule: Schedule
+
+
+@dataclass(frozen=True)
+class Adaptation:
+    """Chains mapped along `axis_name` pool what they learn, and so share one step and one scale."""
+
+    target_acceptance: float
+    max_step_size: float = np.inf
+    adapt_step_size: bool = True
+    adapt_scale: bool = True
+    axis_name: str | None = None
+
+    def init(self, step_size: Array, scale: Array, schedule: Schedule) -> AdaptState:
+        if self.adapt_step_size:
+            step_size = jnp.minimum(step_size, self.max_step_size)
+        step_size = jnp.asarray(step_size, scale.dtype)
+        return AdaptState(step_size, scale**2, *self._restart(step_size, scale), schedule)
+
+    def update(self, state: AdaptState, iteration: Array, point: Point, info: Info) -> AdaptState:
+        """Learn from one warm-up iteration. If the scale changes, `point` is out of date."""
+        if self.adapt_step_size:
+            state = self._update_step_size(state, iteration, info)
+        if not self.adapt_scale:
+            return state
+        size = len(state.inverse_mass_matrix)
+        seen = jnp.concatenate([v[:size] for v in (point.position, point.gradient, info.momentum)])
+        is_collected = iteration >= state.schedule.first_collected
+        moments = jax.tree.map(
+            lambda new, old: jnp.where(is_collected, new, old),
+            _welford_update(state.moments, seen),
+            state.moments,
+        )
+        is_window_end = jnp.any(iteration == state.schedule.window_ends)
+        return lax.cond(
+            is_window_end, self._close_window, lambda state: state, state._replace(moments=moments)
+        )
+
+    def _update_step_size(self, state: AdaptState, iteration: Array, info: Info) -> AdaptState:
+        _, update, final = dual_averaging_adaptation(self.target_acceptance)
+        averaging = update(state.averaging, self._pool(info.step_quality))
+        # The floor keeps a chain that cannot move at all from reaching a step of zero.
+        floor = 4 * np.log(jnp.finfo(state.step_size.dtype).eps)
+        log_step = jnp.clip(averaging.log_step_size, floor, np.log(self.max_step_size))
+        averaging = averaging._replace(log_step_size=log_step)
+        is_last = iteration == state.schedule.num_warmup
+        step_size = jnp.where(is_last, final(averaging), jnp.exp(log_step))
+        return state._replace(step_size=step_size, averaging=averaging)
+
+    def _close_window(self, state: AdaptState) -> AdaptState:
+        variances = self._pool(state.moments.m2 / (state.moments.sample_size - 1))
+        position, gradient, freedom = jnp.split(variances, 3)
+        spread = position / freedom
+        curvature = jnp.where(gradient > 0, jnp.sqrt(position / gradient), spread)
+        factor = jnp.clip(curvature, spread / _GRADIENT_TRUST**2, spread * _GRADIENT_TRUST**2)
+        has_moved = (freedom > 100 * jnp.finfo(freedom.dtype).eps) & (position > 0)
+        inverse_mass = state.inverse_mass_matrix * jnp.where(has_moved, factor, 1)
+        restarted = self._restart(state.step_size, inverse_mass)
+        return AdaptState(state.step_size, inverse_mass, *restarted, state.schedule)
+
+    def _restart(
+        self, step_size: Array, like: Array
+    ) -> tuple[DualAveragingAdaptationState, WelfordAlgorithmState]:
+        averaging = dual_averaging_adaptation(self.target_acceptance)[0](step_size)
+        fresh = (averaging, _welford_init(3 * len(like)))
+        return jax.tree.map(lambda leaf: jnp.asarray(leaf, like.dtype), fresh)
+
+    def _pool(self, value: Array) -> Array:
+        return value if self.axis_name is None else lax.pmean(value, self.axis_name)

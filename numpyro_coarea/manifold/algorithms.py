@@ -1,0 +1,72 @@
+"""The transitions behind BlackJAX's interface, for use without NumPyro."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from blackjax.base import SamplingAlgorithm
+from jax import Array
+
+from numpyro_coarea.manifold.layout import DenseLayout
+from numpyro_coarea.manifold.settle import settle, unsettled
+from numpyro_coarea.manifold.surface import Point, Surface
+from numpyro_coarea.manifold.transitions import Hamiltonian, Info, NoUTurn, RandomWalk, Transition
+
+ArrayFn = Callable[[Array], Array]
+
+
+def nuts(
+    logdensity_fn: ArrayFn, constraint_fn: ArrayFn, step_size: float, *, max_tree_depth: int = 10
+) -> SamplingAlgorithm:
+    """NUTS on the density conditioned on `constraint_fn(x) = 0`, for a vector x.
+
+    `init` moves its position onto the surface, or to NaN if it cannot.
+    """
+    return _algorithm(NoUTurn(max_tree_depth), logdensity_fn, constraint_fn, step_size)
+
+
+def hmc(
+    logdensity_fn: ArrayFn,
+    constraint_fn: ArrayFn,
+    step_size: float,
+    *,
+    trajectory_length: float = Hamiltonian.trajectory_length,
+) -> SamplingAlgorithm:
+    """Static HMC with a jittered length, on the same target as `nuts`."""
+    return _algorithm(Hamiltonian(trajectory_length), logdensity_fn, constraint_fn, step_size)
+
+
+def random_walk(
+    logdensity_fn: ArrayFn, constraint_fn: ArrayFn, step_size: float
+) -> SamplingAlgorithm:
+    """A tangent random walk, on the same target as `nuts`."""
+    return _algorithm(RandomWalk(), logdensity_fn, constraint_fn, step_size)
+
+
+def plain_surface(logdensity_fn: ArrayFn, constraint_fn: ArrayFn, like: Array) -> Surface:
+    """The surface of hard rows alone, at unit scale."""
+    no_noise = jnp.zeros(0, like.dtype)
+    num_rows = jax.eval_shape(constraint_fn, like).size
+    return Surface(
+        potential_fn=jax.tree_util.Partial(lambda x, eta: (-logdensity_fn(x), no_noise)),
+        rows_fn=jax.tree_util.Partial(lambda x: (jnp.ravel(constraint_fn(x)), no_noise)),
+        scale=jnp.ones_like(like),
+        rounding=jnp.zeros(num_rows, like.dtype),
+        layout=DenseLayout(num_rows, len(like)),
+    )
+
+
+def _algorithm(
+    transition: Transition, logdensity_fn: ArrayFn, constraint_fn: ArrayFn, step_size: float
+) -> SamplingAlgorithm:
+    def init(position: Array, rng_key: Array | None = None) -> Point:
+        position = jnp.asarray(position, float)
+        surface = plain_surface(logdensity_fn, constraint_fn, position)
+        stale = unsettled(surface, position)
+        return settle(surface, stale, jnp.bool_(True), with_force=transition.with_force)
+
+    def step(rng_key: Array, state: Point) -> tuple[Point, Info]:
+        surface = plain_surface(logdensity_fn, constraint_fn, state.position)
+        return transition(rng_key, surface, state, jnp.asarray(step_size, state.position.dtype))
+
+    return SamplingAlgorithm(init, step)

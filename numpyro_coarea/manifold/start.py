@@ -1,0 +1,165 @@
+"""The search for a start: reach the surface, then move along it to where the mass is."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from numpyro_coarea.manifold.surface import FINEST_TOLERANCE, Surface
+
+_MAX_RESTORATIONS = 200
+_MAX_DESCENTS = 100
+
+
+class Start(NamedTuple):
+    position: Array
+    residual: Array
+    distance: Array  # to the surface, roughly; infinite where the model failed
+    potential: Array  # V; infinite unless the position is on the surface
+
+
+def search(surface: Surface, candidates: Array, descend: Array) -> Start:
+    """Find a point of the surface from the first of `candidates` at which the model is finite.
+
+    The noise coordinates start at zero. Solving for them would always be feasible, but could land
+    10⁵ standard deviations out.
+    """
+    positions = jnp.pad(candidates, ((0, 0), (0, surface.num_lifted)))
+
+    def is_unusable(index: Array) -> Array:
+        value = surface.plain_potential(positions[index])[0]
+        value += jnp.sum(surface.residual(positions[index]))
+        return (index < len(positions)) & ~jnp.isfinite(value)
+
+    index = lax.while_loop(is_unusable, lambda index: index + 1, 0)
+    none, zero = jnp.array(jnp.inf, positions.dtype), jnp.zeros_like(positions[0])
+    nowhere = Start(positions[index], jnp.full_like(surface.rounding, jnp.nan), none, none)
+    begin = _Descent(nowhere, none, zero, zero[0] + 1, jnp.bool_(False), index == len(positions), 0)
+
+    def improve(state: _Descent) -> _Descent:
+        length = jnp.max(jnp.abs(surface.split(state.slope)[0]))
+        share = jnp.minimum(1, state.reach / length)
+        is_first = state.count == 0
+        budget = jnp.where(is_first, _MAX_RESTORATIONS, _MAX_RESTORATIONS // 8)
+        found, guide, slope = _restore(surface, state.best.position - share * state.slope, budget)
+        gain = state.guide - guide
+        # Stopping once the gains are thermal keeps chains apart, and out of the necks of funnels.
+        is_gathering_speed = (share < 1) & ~state.has_overshot
+        is_typical = (gain > 0) & (gain < 1 + max(surface.dimension, 0) / 2) & ~is_gathering_speed
+        accept = is_first | ((gain > 0) & ~is_typical)
+        best, guide, slope = jax.tree.map(
+            lambda new, old: jnp.where(accept, new, old),
+            (found, guide, slope),
+            (state.best, state.guide, state.slope),
+        )
+        reach = jnp.where(is_first, 1, jnp.where(accept, 2 * state.reach, share * length / 4))
+        is_done = is_typical | ~descend | ~jnp.isfinite(guide) | ~(reach > 1e-9)
+        has_overshot = state.has_overshot | ~accept
+        return _Descent(best, guide, slope, reach, has_overshot, is_done, state.count + 1)
+
+    return lax.while_loop(lambda s: ~s.is_done & (s.count < _MAX_DESCENTS), improve, begin).best
+
+
+def choose(starts: Start, dimension: int, *, first: bool) -> Start:
+    """The first start that is not much worse than the best, or else the nearest miss.
+
+    Always taking the best would put every chain on the same branch, and hide the others from R-hat.
+    With `first`, any start on the surface is good enough.
+    """
+    xp = starts.potential.__array_namespace__()
+    margin = xp.inf if first else 5 + max(dimension, 0) / 2
+    is_good = xp.isfinite(starts.potential) & (starts.potential <= starts.potential.min() + margin)
+    index = xp.where(is_good.any(), is_good.argmax(), starts.distance.argmin())
+    return jax.tree.map(lambda leaf: leaf[index], starts)
+
+
+class _Descent(NamedTuple):
+    best: Start
+    guide: Array
+    slope: Array
+    reach: Array
+    has_overshot: Array
+    is_done: Array
+    count: Array | int
+
+
+class _Restoration(NamedTuple):
+    position: Array
+    residual: Array
+    weights: Array
+    step: Array
+    slope: Array
+    guide: Array
+    potential: Array
+    radius: Array
+    damping: Array
+    count: Array | int
+
+
+def _restore(surface: Surface, position: Array, budget: Array) -> tuple[Start, Array, Array]:
+    """Levenberg–Marquardt on rows of unit size. Also the guide there, and its tangent gradient."""
+    eps = float(jnp.finfo(position.dtype).eps)
+    least_damping = eps**0.75
+
+    def distance(state: _Restoration) -> Array:
+        return jnp.maximum(
+            jnp.max(jnp.abs(state.residual * state.weights)), jnp.max(jnp.abs(state.step))
+        )
+
+    def grain(state: _Restoration) -> Array:
+        return jnp.maximum(FINEST_TOLERANCE / 100, 2 * eps * jnp.max(jnp.abs(state.position)))
+
+    def is_running(state: _Restoration) -> Array:
+        is_open = (distance(state) > grain(state)) & (state.radius > grain(state) / 4)
+        return is_open & (state.count < budget)
+
+    def iterate(state: _Restoration) -> _Restoration:
+        length = jnp.max(jnp.abs(surface.split(state.step)[0]))
+        share = jnp.minimum(1, state.radius / length)
+        trial = state.position - share * state.step
+        misfit = jnp.linalg.norm(surface.residual(trial) * state.weights)
+        is_better = misfit < jnp.linalg.norm(state.residual * state.weights)
+        is_better &= jnp.isfinite(surface.plain_potential(trial)[0])
+        # Only a point at which the model is finite is ever differentiated.
+        position = jnp.where(is_better, trial, state.position)
+        damping = jnp.where(is_better, state.damping / 10, jnp.maximum(30 * state.damping, 1e-4))
+        damping = jnp.clip(damping, least_damping, 10)
+        grown, shrunk = jnp.maximum(state.radius, 2 * share * length), share * length / 3
+        radius = jnp.where(is_better, grown, shrunk)
+
+        residual, entries, noise = surface.linearize(position)
+        sizes = jnp.maximum(surface.layout.row_sizes(entries), jnp.pad(noise, (num_hard, 0)))
+        sizes = jnp.where(sizes > 0, sizes, 1e-6 * jnp.abs(residual) + (residual == 0))
+        # Damping is noise on the hard rows, so the same factors serve, whatever the rank.
+        slack = jnp.concatenate([damping * sizes[:num_hard], noise])
+        factor = surface.layout.factorize(entries, slack)
+        guide, gradient, plain = surface.first_order_guide(position)
+        padded = jnp.concatenate(
+            [gradient[:size], jnp.zeros_like(slack[:num_hard]), gradient[size:]]
+        )
+        step, slope = (
+            jnp.concatenate([move[:size], move[size + num_hard :]])
+            for move in (factor.correction(residual), factor.tangent(padded))
+        )
+        potential = plain + factor.half_log_det
+        return _Restoration(
+            position, residual, 1 / sizes, step, slope, guide, potential, radius, damping,
+            state.count + 1,
+        )  # fmt: skip
+
+    size, num_hard = surface.num_latents, surface.num_hard
+    zero, ones = jnp.zeros_like(position), jnp.ones_like(surface.rounding)
+    none = jnp.array(jnp.inf, position.dtype)
+    is_finite = jnp.isfinite(jnp.sum(surface.residual(position)))
+    radius = jnp.where(is_finite, ones[0], 0)
+    begin = _Restoration(
+        position, jnp.inf * ones, ones, zero, zero, none, none, radius, least_damping * ones[0], 0
+    )
+    end = lax.while_loop(is_running, iterate, begin)
+    # A solver's own error may stop the iteration short of the grain.
+    has_arrived = distance(end) <= jnp.maximum(eps**0.3, 10 * grain(end))
+    has_arrived &= jnp.isfinite(end.potential + jnp.sum(end.slope))
+    miss = jnp.nan_to_num(distance(end), nan=jnp.inf, posinf=jnp.inf)
+    start = Start(end.position, end.residual, miss, jnp.where(has_arrived, end.potential, none))
+    return start, jnp.where(has_arrived, end.guide, none), end.slope

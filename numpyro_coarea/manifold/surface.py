@@ -1,0 +1,165 @@
+"""The target: a density on the surface c = 0, and all that is known about it at one point.
+
+Conditioning exp(−U) on c = 0 gives the potential V = U + ½ log det(JJᵀ) with respect to the
+surface measure. The mass matrix is a change of coordinates, so the geometry sees the identity.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.tree_util import register_dataclass
+
+from numpyro_coarea.manifold.derivatives import Modes, value_and_gradient
+from numpyro_coarea.manifold.factors import Factor
+from numpyro_coarea.manifold.layout import Layout
+
+# Distances to the surface, in scaled coordinates. Rounding sets the tolerance between the two.
+FINEST_TOLERANCE = 1e-9
+COARSEST_TOLERANCE = 1e-2
+
+
+class Point(NamedTuple):
+    """A position with everything that is computed there, once."""
+
+    position: Array  # the latents over their scale, then the noise coordinates
+    potential: Array  # V
+    guide: Array  # the potential whose gradient is the force: V itself, where that is possible
+    gradient: Array  # of the guide
+    tangent_gradient: Array
+    factor: Factor
+    residual: Array
+    tolerance: Array
+    plain_potential: Array  # U
+
+    @property
+    def is_finite(self) -> Array:
+        return jnp.isfinite(self.potential + jnp.sum(self.tangent_gradient))
+
+    @property
+    def is_on_surface(self) -> Array:
+        return jnp.linalg.norm(self.factor.correction(self.residual)) <= 4 * self.tolerance
+
+
+@register_dataclass
+@dataclass(frozen=True)
+class Surface:
+    """Rows r(x) + noise(x)·η = 0, of which the last `num_lifted` have a noise coordinate η.
+
+    Attributes:
+        potential_fn: (x, η) to U and the noise.
+        rows_fn: x to r and the noise.
+        scale: the latents' unit of length: the square root of the inverse mass.
+        rounding: the error with which each row is evaluated.
+        coarea: False drops the log-determinant, and gives the wrong law on purpose.
+    """
+
+    potential_fn: Callable[[Array, Array], tuple[Array, Array]]
+    rows_fn: Callable[[Array], tuple[Array, Array]]
+    scale: Array
+    rounding: Array
+    layout: Layout = field(metadata={"static": True})
+    num_lifted: int = field(default=0, metadata={"static": True})
+    modes: Modes = field(default=Modes(), metadata={"static": True})
+    coarea: bool = field(default=True, metadata={"static": True})
+
+    @property
+    def num_latents(self) -> int:
+        return len(self.scale)
+
+    @property
+    def num_rows(self) -> int:
+        return len(self.rounding)
+
+    @property
+    def num_hard(self) -> int:
+        return self.num_rows - self.num_lifted
+
+    @property
+    def dimension(self) -> int:
+        return self.num_latents - self.num_hard
+
+    @property
+    def units(self) -> Array:
+        """What a position is multiplied by to undo the scaling."""
+        return jnp.pad(self.scale, (0, self.num_lifted), constant_values=1)
+
+    def split(self, position: Array) -> tuple[Array, Array]:
+        return position[: self.num_latents], position[self.num_latents :]
+
+    def residual(self, position: Array) -> Array:
+        return self._rows(*self.split(position))[0]
+
+    def plain_potential(self, position: Array) -> tuple[Array, Array]:
+        latents, eta = self.split(position)
+        return self.potential_fn(self.scale * latents, eta)
+
+    def linearize(self, position: Array) -> tuple[Array, Any, Array]:
+        """The residual, the layout's entries and the noise."""
+        latents, eta = self.split(position)
+        return self.layout.linearize(lambda x: self._rows(x, eta), latents, self.modes.jacobian)
+
+    def first_order_guide(self, position: Array) -> tuple[Array, Array, Array]:
+        """A stand-in for V that needs no second derivatives, its gradient, and U.
+
+        With k lifted rows and d degrees of freedom, √det G grows as noise^(k − d). A force without
+        that part would drive an inferred noise level far upwards.
+        """
+        weight = max(self.num_lifted - max(self.dimension - 1, 0), 0) / max(self.num_lifted, 1)
+
+        def guide(position: Array) -> tuple[Array, Array]:
+            potential, noise = self.plain_potential(position)
+            return potential + weight * jnp.sum(jnp.log(noise)), potential
+
+        return value_and_gradient(guide, position, self.modes.gradient)
+
+    def point(self, position: Array, *, with_force: bool = True) -> Point:
+        def geometry(position: Array) -> tuple[Array, tuple[Factor, Array]]:
+            residual, entries, noise = self.linearize(position)
+            factor = self.layout.factorize(entries, noise)
+            return factor.half_log_det, (factor, residual)
+
+        if with_force and self.coarea and self.modes.curvature is not None:
+            log_det, pull, (factor, residual) = value_and_gradient(
+                geometry, position, self.modes.curvature
+            )
+            plain, gradient, _ = value_and_gradient(
+                self.plain_potential, position, self.modes.gradient
+            )
+            # Any force gives a valid proposal, so a second derivative that fails costs nothing.
+            guide, gradient = plain + log_det, gradient + jnp.where(jnp.isfinite(pull), pull, 0)
+        else:
+            log_det, (factor, residual) = geometry(position)
+            if with_force:
+                guide, gradient, plain = self.first_order_guide(position)
+            else:
+                plain, _ = self.plain_potential(position)
+                guide, gradient = plain, jnp.zeros_like(position)
+        return Point(
+            position=position,
+            potential=plain + log_det if self.coarea else plain,
+            guide=guide,
+            gradient=gradient,
+            tangent_gradient=factor.tangent(gradient),
+            factor=factor,
+            residual=residual,
+            tolerance=jnp.minimum(self.resolution(position, factor), COARSEST_TOLERANCE),
+            plain_potential=plain,
+        )
+
+    def resolution(self, position: Array, factor: Factor) -> Array:
+        """The smallest distance to the surface that rounding lets us measure here."""
+        # Irregular signs, so that the direction in which J is weakest is not missed.
+        signs = np.cos(2.4 * np.arange(self.num_rows) ** 2).astype(position.dtype)
+        blur = factor.correction(self.rounding * signs)
+        grain = jnp.finfo(position.dtype).eps * position
+        return jnp.maximum(FINEST_TOLERANCE, 4 * jnp.sqrt(jnp.sum(grain**2 + 4 * blur**2)))
+
+    def _rows(self, latents: Array, eta: Array) -> tuple[Array, Array]:
+        residual, noise = self.rows_fn(self.scale * latents)
+        if self.num_lifted:
+            residual = residual + jnp.pad(noise * eta, (self.num_hard, 0))
+        return residual, noise

@@ -1,0 +1,208 @@
+"""Markov transitions that leave the co-area law invariant: key and point in, point and info out."""
+
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+from blackjax.mcmc.nuts import iterative_nuts_proposal
+from jax import Array, lax
+from jax.flatten_util import ravel_pytree
+
+from numpyro_coarea.manifold.factors import inner
+from numpyro_coarea.manifold.failures import DIVERGENCE_THRESHOLD, Failure, first_failure
+from numpyro_coarea.manifold.integrator import Step, check_return, hop, rattle
+from numpyro_coarea.manifold.surface import Point, Surface
+
+_MAX_HMC_STEPS = 1024
+
+
+class Info(NamedTuple):
+    """What happened in one transition."""
+
+    acceptance_rate: Array
+    step_quality: Array  # the part of the acceptance rate that a smaller step would improve
+    energy: Array
+    failure: Array
+    num_steps: Array
+    num_solves: Array  # of the rows alone; each step also takes one Jacobian
+    momentum: Array  # as drawn
+
+
+class Transition(Protocol):
+    target_acceptance: ClassVar[float]
+    with_force: ClassVar[bool]
+
+    def __call__(
+        self, key: Array, surface: Surface, point: Point, step_size: Array
+    ) -> tuple[Point, Info]: ...
+
+
+@dataclass(frozen=True)
+class NoUTurn:
+    """BlackJAX's tree builder on RATTLE. A failed step discards its half of the tree."""
+
+    max_tree_depth: int = 10
+    split: bool = False
+    target_acceptance: ClassVar[float] = 0.8
+    with_force: ClassVar[bool] = True
+
+    def __call__(
+        self, key: Array, surface: Surface, point: Point, step_size: Array
+    ) -> tuple[Point, Info]:
+        momentum_key, tree_key = jax.random.split(key)
+        momentum = _tangent_noise(momentum_key, point)
+        # The builder copies its states leaf by leaf, so one leaf is much cheaper than a dozen.
+        packed, unpack = ravel_pytree(point)
+
+        def integrate(leaf: _Leaf, step_size: Array) -> _Leaf:
+            step = rattle(surface, unpack(leaf.packed), leaf.momentum, step_size, split=self.split)
+            quality, num_solves, _ = leaf.tally
+            tally = [
+                quality + _quality(point, momentum, step),
+                num_solves + step.num_solves,
+                step.failure,
+            ]
+            return _Leaf(
+                momentum=jnp.where(step.failure == Failure.NONE, step.momentum, 0),
+                logdensity=jnp.where(step.failure == Failure.NONE, -step.point.potential, -jnp.inf),
+                packed=ravel_pytree(step.point)[0],
+                tally=jnp.array(tally, momentum.dtype),
+            )
+
+        propose = iterative_nuts_proposal(
+            integrate, _kinetic_energy, _is_turning, self.max_tree_depth, DIVERGENCE_THRESHOLD
+        )
+        root = _Leaf(momentum, -point.potential, packed, jnp.zeros(3, momentum.dtype))
+        chosen, tree = propose(tree_key, root, step_size)
+        # The two ends hold the tallies of their own sides, and at most one of them has failed.
+        tally = tree.trajectory_leftmost_state.tally + tree.trajectory_rightmost_state.tally
+        return unpack(chosen.packed), Info(
+            acceptance_rate=tree.acceptance_rate,
+            step_quality=tally[0] / tree.num_integration_steps,
+            energy=tree.energy,
+            failure=first_failure(jnp.int32(tally[2]), (~tree.is_divergent, Failure.DIVERGENCE)),
+            num_steps=jnp.int32(tree.num_integration_steps),
+            num_solves=jnp.int32(tally[1]),
+            momentum=momentum,
+        )
+
+
+@dataclass(frozen=True)
+class Hamiltonian:
+    """Static HMC. The length is jittered about `trajectory_length`, unless `num_steps` is set.
+
+    Chains mapped along `axis_name` share the jitter, so that none waits for another.
+    """
+
+    trajectory_length: float = 1.6
+    num_steps: int | None = None
+    split: bool = False
+    axis_name: str | None = None
+    target_acceptance: ClassVar[float] = 0.8
+    with_force: ClassVar[bool] = True
+
+    def __call__(
+        self, key: Array, surface: Surface, point: Point, step_size: Array
+    ) -> tuple[Point, Info]:
+        momentum, (jitter, threshold) = _noise_and_uniforms(key, point, 2)
+        if self.axis_name is not None:
+            jitter = lax.psum(jitter * (lax.axis_index(self.axis_name) == 0), self.axis_name)
+        wanted = jnp.ceil((0.5 + jitter) * self.trajectory_length / step_size - 0.25)
+        num_steps = self.num_steps or jnp.clip(wanted, 1, _MAX_HMC_STEPS)
+        start_energy = point.potential + _kinetic_energy(momentum)
+
+        def is_running(state: tuple[Step, Array, Array]) -> Array:
+            step, count, _ = state
+            return (count < num_steps) & (step.failure == Failure.NONE)
+
+        def advance(state: tuple[Step, Array, Array]) -> tuple[Step, Array, Array]:
+            last, count, quality = state
+            step = rattle(surface, last.point, last.momentum, step_size, split=self.split)
+            step = step._replace(num_solves=last.num_solves + step.num_solves)
+            return step, count + 1, quality + _quality(point, momentum, step)
+
+        start = Step(point, momentum, jnp.int32(Failure.NONE), jnp.int32(0))
+        end, count, quality = lax.while_loop(
+            is_running, advance, (start, jnp.int32(0), jnp.zeros_like(start_energy))
+        )
+        end_energy = end.point.potential + _kinetic_energy(end.momentum)
+        error = end_energy - start_energy
+        failure = first_failure(end.failure, (error < DIVERGENCE_THRESHOLD, Failure.DIVERGENCE))
+        acceptance = _acceptance(error, failure)
+        accept = threshold < acceptance
+        energy = jnp.where(accept, end_energy, start_energy)
+        info = Info(acceptance, quality / count, energy, failure, count, end.num_solves, momentum)
+        return _select(accept, end.point, point), info
+
+
+@dataclass(frozen=True)
+class RandomWalk:
+    """Algorithm 1 of the co-area paper (Zappa, Holmes-Cerfon and Goodman, 2018). No gradients."""
+
+    target_acceptance: ClassVar[float] = 0.35
+    with_force: ClassVar[bool] = False
+
+    def __call__(
+        self, key: Array, surface: Surface, point: Point, step_size: Array
+    ) -> tuple[Point, Info]:
+        noise, (threshold,) = _noise_and_uniforms(key, point, 1)
+        there = hop(surface, point, step_size * noise, step_size, with_force=False)
+        start_energy = point.potential + _kinetic_energy(noise)
+        end_energy = there.point.potential + _kinetic_energy(there.move_back / step_size)
+        passes = threshold < _acceptance(end_energy - start_energy, there.failure)
+        # A move needs both tests, so the cheap one goes first.
+        there = check_return(surface, point, there, step_size, skip=~passes)
+        accept = passes & (there.failure == Failure.NONE)
+        acceptance = _acceptance(end_energy - start_energy, there.failure)
+        energy = jnp.where(accept, end_energy, start_energy)
+        info = Info(
+            acceptance, acceptance, energy, there.failure, jnp.int32(1), there.num_solves, noise
+        )
+        return _select(accept, there.point, point), info
+
+
+class _Leaf(NamedTuple):
+    momentum: Array
+    logdensity: Array
+    packed: Array
+    tally: Array  # step quality and solves, summed from the root; the failure
+
+    @property
+    def position(self) -> Array:
+        """BlackJAX reads only its shape."""
+        return self.momentum
+
+
+def _tangent_noise(key: Array, point: Point) -> Array:
+    return _noise_and_uniforms(key, point, 0)[0]
+
+
+def _noise_and_uniforms(key: Array, point: Point, count: int) -> tuple[Array, Array]:
+    # One call to the generator: on a CPU each costs as much as a small model does.
+    normal = jax.random.normal(key, (count + len(point.position),), point.position.dtype)
+    return point.factor.tangent(normal[count:]), jax.scipy.special.ndtr(normal[:count])
+
+
+def _kinetic_energy(momentum: Array, position: Array | None = None) -> Array:
+    return inner(momentum, momentum) / 2
+
+
+def _is_turning(left: Array, right: Array, momentum_sum: Array) -> Array:
+    span = momentum_sum - (left + right) / 2
+    return (inner(left, span) <= 0) | (inner(right, span) <= 0)
+
+
+def _acceptance(energy_error: Array, failure: Array) -> Array:
+    is_valid = (failure == Failure.NONE) & ~jnp.isnan(energy_error)
+    return jnp.where(is_valid, jnp.exp(-jnp.maximum(energy_error, 0)), 0)
+
+
+def _quality(origin: Point, momentum: Array, step: Step) -> Array:
+    """Acceptance under the guide: what the force leaves out does not shrink with the step."""
+    gained = _kinetic_energy(step.momentum) - _kinetic_energy(momentum)
+    return _acceptance(step.point.guide - origin.guide + gained, step.failure)
+
+
+def _select(accept: Array, new: Point, old: Point) -> Point:
+    return jax.tree.map(lambda a, b: jnp.where(accept, a, b), new, old)

@@ -1,0 +1,135 @@
+"""How a constraint is written into a NumPyro trace.
+
+It is an observed sample site, so that plates, masks, `scan`, model graphs and ArviZ all see it. A
+static tag in `infer` marks it for CoCoS. With noise its distribution is an ordinary Normal.
+"""
+
+from functools import partial
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+from jax import Array
+from numpyro.distributions import constraints
+
+from numpyro_coarea.errors import ConstraintError
+
+TAG = "coarea"
+
+
+class Exact(dist.Distribution):
+    """The law of a hard site. It has no density, so other samplers fail rather than ignore it."""
+
+    arg_constraints: ClassVar[dict[str, Any]] = {"loc": constraints.real}
+    support = constraints.real
+    pytree_aux_fields = ("site",)
+
+    def __init__(self, loc: Array, site: str) -> None:
+        self.loc, self.site = loc, site
+        super().__init__(jnp.shape(loc), validate_args=False)
+
+    def sample(self, key: Array, sample_shape: tuple[int, ...] = ()) -> Array:
+        return jnp.broadcast_to(self.loc, sample_shape + self.batch_shape)
+
+    def log_prob(self, value: Array, intermediates: Any = None) -> Array:
+        return _no_density(self.site, self.loc - value)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _no_density(site: str, residual: Array) -> Array:
+    return residual * jnp.nan
+
+
+@_no_density.defjvp
+def _refuse_gradient(site: str, primals: Any, tangents: Any) -> Any:
+    raise ConstraintError(
+        f"Site '{site}' is a hard constraint, which has no density for NUTS, HMC or SVI to follow. "
+        "Sample the model with MCMC(CoCoS(model)), or give the site a positive `noise`."
+    )
+
+
+def as_floats(site: str, role: str, data: Any) -> Any:
+    """Numbers, lists, arrays or a Series as a floating array. Concrete data stay in NumPy."""
+    try:
+        if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(data)):
+            array: Any = jnp.asarray(data)
+        else:
+            array = np.ma.asarray(data)
+        if jnp.iscomplexobj(array):
+            raise TypeError("it is complex; constrain the real and imaginary parts")
+        array = array.astype(jnp.result_type(float))
+    except (TypeError, ValueError) as error:
+        raise ConstraintError(
+            f"Site '{site}': `{role}` is not an array of real numbers ({error}). "
+            "Pass a number, a list or an array, and mark missing readings with a mask."
+        ) from error
+    return array.filled(np.nan) if isinstance(array, np.ma.MaskedArray) else array
+
+
+def distribution(site: str, value: Array, obs: Any, noise: Any) -> tuple[dist.Distribution, Any]:
+    """The site's distribution and its data, checked and broadcast to one shape."""
+    noise = _checked_noise(site, noise)
+    shape = jnp.shape(value)
+    if obs is not None:
+        obs = as_floats(site, "obs", obs)
+        # Only noisy readings can repeat: a hard value cannot equal several numbers.
+        may_repeat = noise is not None or obs.size == 1
+        if may_repeat and _fits(shape, obs.shape):
+            shape = obs.shape
+        _require_fit(site, "obs", obs.shape, shape)
+        obs = obs.__array_namespace__().broadcast_to(obs, shape)
+    value = jnp.broadcast_to(value, shape)
+    if noise is None:
+        return Exact(value, site), obs
+    _require_fit(site, "noise", noise.shape, shape)
+    # Unvalidated, because NaN from a solver is a rejected step and not an error.
+    return dist.Normal(value, noise, validate_args=False), obs
+
+
+def unwrap(fn: dist.Distribution) -> tuple[dist.Distribution, Any]:
+    """The distribution under any masks, plates and `to_event`, and the mask over its entries."""
+    mask: Any = True
+    while isinstance(fn, dist.MaskedDistribution | dist.ExpandedDistribution | dist.Independent):
+        if isinstance(fn, dist.MaskedDistribution):
+            mask = mask & jnp.reshape(fn._mask, jnp.shape(fn._mask) + (1,) * fn.event_dim)
+        fn = fn.base_dist
+    return fn, mask
+
+
+def _checked_noise(site: str, noise: Any) -> Any:
+    """The noise as an array, or None for a hard site."""
+    if noise is None:
+        return None
+    noise = as_floats(site, "noise", noise)
+    if isinstance(noise, jax.core.Tracer):
+        return noise
+    if np.all(noise == 0):
+        return None
+    if np.any(noise <= 0):
+        raise ConstraintError(bad_noise_message(site, noise))
+    return noise
+
+
+def bad_noise_message(site: str, noise: Any) -> str:
+    worst = np.ravel(noise)[np.argmin(np.where(np.isfinite(noise), noise, -np.inf))]
+    return (
+        f"Site '{site}': `noise` is a standard deviation and must be positive, not negative, zero "
+        f"or NaN, but it holds {worst:g}. Put exact readings in a site of their own with "
+        "noise=None, and leave out missing ones with numpyro.handlers.mask."
+    )
+
+
+def _fits(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
+    pairs = zip(reversed(shape), reversed(target), strict=False)
+    return len(shape) <= len(target) and all(size in (1, wanted) for size, wanted in pairs)
+
+
+def _require_fit(site: str, role: str, shape: tuple[int, ...], target: tuple[int, ...]) -> None:
+    if not _fits(shape, target):
+        raise ConstraintError(
+            f"Site '{site}': `{role}` has shape {shape}, which does not match the value's shape "
+            f"{target}. Reshape it (a column needs .ravel()); if readings are missing, keep the "
+            "full shape and leave them out with numpyro.handlers.mask."
+        )
