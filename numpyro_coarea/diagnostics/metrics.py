@@ -1,0 +1,106 @@
+"""How far draws lie from a reference."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from numpyro_coarea.diagnostics.summary import (
+    Samples,
+    Summary,
+    as_matrix,
+    levels,
+    moments,
+    quantiles,
+)
+from numpyro_coarea.errors import ConstraintError
+
+
+class MomentErrors(NamedTuple):
+    mean: float  # the Euclidean distance
+    sd: float  # the relative error, averaged over the coordinates that vary
+    covariance: float  # the relative error in the Frobenius norm
+
+
+def w1(draws: Samples | Summary, reference: Samples | Summary) -> float:
+    """The 1-Wasserstein distance between marginals, averaged over coordinates.
+
+    It is the mean absolute difference of the quantiles, at 400 levels or at those of a Summary.
+    """
+    ours, theirs = _paired_quantiles(draws, reference)
+    return float(np.abs(ours - theirs).mean())
+
+
+def w1_floor(reference: Samples | Summary, num_draws: float | None = None) -> float:
+    """The `w1` to `reference` that `num_draws` exact, independent draws have on average.
+
+    The reference's own sampling error is included. Without `num_draws`, this is the distance to
+    expect between two halves of the reference.
+    """
+    if num_draws is not None and not num_draws > 0:
+        raise ConstraintError(f"`num_draws` must be positive: got {num_draws!r}.")
+    size = reference.effective_size if isinstance(reference, Summary) else len(as_matrix(reference))
+    variance = 4 / size if num_draws is None else 1 / size + 1 / num_draws
+    table = quantiles(reference)
+    p = levels(table.shape[1])
+    # A sample quantile is nearly normal, with variance p(1 − p)·slope²/n.
+    spread = np.sqrt(p * (1 - p)) * np.gradient(table, p, axis=1)
+    return float(np.sqrt(2 / np.pi * variance) * spread.mean())
+
+
+def moment_errors(draws: Samples | Summary, reference: Samples | Summary) -> MomentErrors:
+    """The errors of the mean, the standard deviations and the covariance."""
+    (mean, covariance), (true_mean, true_covariance) = moments(draws), moments(reference)
+    _require_same_coordinates(draws, reference, len(mean), len(true_mean))
+    sd, true_sd = np.sqrt(np.diag(covariance)), np.sqrt(np.diag(true_covariance))
+    varies = _varies(true_sd, true_mean)
+    return MomentErrors(
+        float(np.linalg.norm(mean - true_mean)),
+        float(np.abs(sd[varies] / true_sd[varies] - 1).mean()),
+        float(np.linalg.norm(covariance - true_covariance) / np.linalg.norm(true_covariance)),
+    )
+
+
+def coverage(draws: Samples | Summary, reference: Samples | Summary, prob: float = 0.9) -> float:
+    """The reference's mass in the draws' central intervals, averaged over coordinates that vary."""
+    ours, theirs = _paired_quantiles(draws, reference)
+    p = levels(theirs.shape[1])
+    if not 0 < prob <= p[-1] - p[0]:
+        raise ConstraintError(f"`prob` must lie between 0 and {p[-1] - p[0]:g}: got {prob!r}.")
+    varies = _varies(theirs.std(axis=1), theirs.mean(axis=1))
+    ends = [np.interp([(1 - prob) / 2, (1 + prob) / 2], p, row) for row in ours[varies]]
+    masses = [np.interp(at, row, p, 0, 1) for at, row in zip(ends, theirs[varies], strict=True)]
+    return float(np.diff(masses).mean())
+
+
+def _varies(sd: np.ndarray, mean: np.ndarray) -> np.ndarray:
+    """False where a constraint pins a coordinate, which leaves only the projection's tolerance."""
+    varies = sd > 1e-8 * np.maximum(np.abs(mean), np.minimum(sd.max(), 1))
+    if not varies.any():
+        raise ConstraintError("The reference does not vary, so there is no spread to compare with.")
+    return varies
+
+
+def _paired_quantiles(
+    draws: Samples | Summary, reference: Samples | Summary
+) -> tuple[np.ndarray, np.ndarray]:
+    counts = {each.quantiles.shape[1] for each in (draws, reference) if isinstance(each, Summary)}
+    if len(counts) > 1:
+        raise ConstraintError(f"The summaries have different numbers of levels: {sorted(counts)}.")
+    ours, theirs = quantiles(draws, *counts), quantiles(reference, *counts)
+    _require_same_coordinates(draws, reference, len(ours), len(theirs))
+    return ours, theirs
+
+
+def _require_same_coordinates(draws: Any, reference: Any, size: int, true_size: int) -> None:
+    are_dicts = isinstance(draws, Mapping) and isinstance(reference, Mapping)
+    if are_dicts and set(draws) != set(reference):
+        raise ConstraintError(
+            f"The draws have the sites {sorted(draws)} and the reference has "
+            f"{sorted(reference)}. Pass the same sites of both."
+        )
+    if size != true_size:
+        raise ConstraintError(
+            f"The draws have {size} coordinates and the reference has {true_size}. The first axis "
+            "counts the draws, so do not group them by chain."
+        )

@@ -1,0 +1,57 @@
+"""The one model that all the ready problems share."""
+
+from dataclasses import KW_ONLY, dataclass
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+from jax import Array
+from numpyro import handlers
+
+from numpyro_coarea.errors import ConstraintError
+from numpyro_coarea.handlers import constraint
+
+
+@dataclass(frozen=True, eq=False)
+class InverseProblem:
+    """A NumPyro model with independent normal coefficients "theta" and readings "y".
+
+    Attributes:
+        forward: maps the coefficients to the readings.
+        size: the number of coefficients.
+        noise: the readings' standard deviation, or None if they are exact.
+        prior_mean: of each coefficient.
+        prior_sd: of each coefficient.
+    """
+
+    forward: Any
+    size: int
+    _: KW_ONLY
+    noise: Any = None
+    prior_mean: float = 0.0
+    prior_sd: float = 1.0
+
+    def __post_init__(self) -> None:
+        if not callable(self.forward):
+            raise ConstraintError(f"`forward` must be callable: got {type(self.forward).__name__}.")
+        if not isinstance(self.size, Integral) or self.size < 1:
+            raise ConstraintError(f"`size` must be a positive integer: got {self.size!r}.")
+        if not np.all(np.asarray(self.prior_sd) > 0):
+            raise ConstraintError(f"`prior_sd` must be positive: got {self.prior_sd!r}.")
+
+    def __call__(self, y: Any = None) -> None:
+        """The model, conditioned on the readings `y` if they are given."""
+        prior = dist.Normal(self.prior_mean, self.prior_sd).expand([self.size]).to_event(1)
+        constraint("y", self.forward(numpyro.sample("theta", prior)), obs=y, noise=self.noise)
+
+    def simulate(self, key: Array) -> tuple[Array, Array]:
+        """Coefficients from the prior, and their readings. For many, use `jax.vmap`."""
+        trace = handlers.trace(handlers.seed(self, key)).get_trace()
+        return trace["theta"]["value"], trace["y"]["value"]
+
+
+def of_field(forward: Any, noise: Any) -> InverseProblem:
+    """The problem whose unknowns are the coefficients of a forward model's field."""
+    return InverseProblem(forward, forward.field.num_modes, noise=noise)
