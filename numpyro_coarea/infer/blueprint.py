@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import numpyro
 from jax import Array
@@ -92,7 +93,7 @@ class Blueprint:
         return _shaped(eta, self.lifted)
 
     def flatten(self, params: Mapping[str, Any]) -> Array:
-        return jax.numpy.concatenate([jax.numpy.ravel(params[s.name]) for s in self.latents])
+        return jnp.concatenate([jnp.ravel(params[s.name]) for s in self.latents])
 
     def by_site(self, rows: Any) -> dict[str, Any]:
         """Split a vector with an entry for each row."""
@@ -105,13 +106,17 @@ class Blueprint:
     def row_names(self, rows: Iterable[int], most: int = 6) -> str:
         """Rows as the user knows them, such as 'flow'[2]."""
         rows = list(rows)
-        owners = [(s, entry) for s in self.hard + self.lifted for entry in _entries(s)]
-        names = [entry_name(site.name, site.shape, at) for site, at in (owners[r] for r in rows)]
-        return ", ".join(names[:most]) + (f" and {len(rows) - most} more" if rows[most:] else "")
+        names = [_entry_name(self.hard + self.lifted, row) for row in rows[:most]]
+        return ", ".join(names) + (f" and {len(rows) - most} more" if rows[most:] else "")
+
+    def latent_name(self, index: int) -> str:
+        return _entry_name(self.latents, index)
 
 
-def entry_name(site: str, shape: tuple[int, ...], entry: int) -> str:
-    return f"'{site}'" + (str(list(map(int, np.unravel_index(entry, shape)))) if shape else "")
+def _entry_name(sites: tuple[Site, ...], index: int) -> str:
+    site, entry = [(site, entry) for site in sites for entry in _entries(site)][index]
+    place = list(map(int, np.unravel_index(entry, site.shape)))
+    return f"'{site.name}'{place or ''}"
 
 
 def is_latent(site: dict[str, Any]) -> bool:
@@ -127,6 +132,13 @@ def as_sampled(model: Callable) -> Callable:
         return LocScaleReparam(0) if is_simulated and "_control_flow_done" not in site else None
 
     return handlers.reparam(model, config=config)
+
+
+def unconstrained(trace: Trace, blueprint: Blueprint) -> Array:
+    """The flat latents of a trace."""
+    sites = [trace[site.name] for site in blueprint.latents]
+    values = {s["name"]: biject_to(s["fn"].support).inv(jnp.asarray(s["value"])) for s in sites}
+    return blueprint.flatten(values).astype(float)
 
 
 def trace_model(model: Callable, args: tuple, kwargs: dict, seed: Any, fill: Callable) -> Trace:
@@ -165,7 +177,7 @@ def _hard(site: dict[str, Any]) -> Site:
     if isinstance(mask, jax.core.Tracer):
         raise ConstraintError(
             f"Site '{site['name']}' is hard and its mask is traced, so the number of rows is not "
-            "known. Keep the mask out of the arguments of the outer `jit`, or give the site `noise`."
+            "known. Keep the mask out of the outer `jit`'s arguments, or give the site `noise`."
         )
     return Site(site["name"], shape, Indices(np.flatnonzero(np.broadcast_to(mask, shape))))
 

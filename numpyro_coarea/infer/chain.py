@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from numpyro_coarea.infer.blueprint import Blueprint
+from numpyro_coarea.infer.host import fast_key
 from numpyro_coarea.manifold.adaptation import Adaptation, AdaptState, Schedule
 from numpyro_coarea.manifold.failures import Failure
 from numpyro_coarea.manifold.settle import is_current, settle, unsettled
@@ -79,7 +80,7 @@ class Chain:
             adapt_state=self.adaptation.init(step_size, surface.scale, schedule),
             point=jax.tree.map(jnp.asarray, unsettled(surface, position)),
             rounding=surface.rounding,
-            rng_key=jax.random.fold_in(key, 2**31 - 1),  # the search has used the small numbers
+            rng_key=key,
         )
 
     def step(self, surface: Surface, state: CoCoSState) -> CoCoSState:
@@ -87,8 +88,8 @@ class Chain:
         scale = jnp.sqrt(adapt_state.inverse_mass_matrix)
         surface = replace(surface, scale=scale, rounding=state.rounding)
         before = self._current_point(surface, state)
-        rng_key, key = jax.random.split(state.rng_key)
-        point, info = self.transition(key, surface, before, adapt_state.step_size)
+        key = jax.random.fold_in(fast_key(state.rng_key), i)
+        point, info = self.transition(key, surface, before, adapt_state.tuning)
 
         since_warmup = i - adapt_state.schedule.num_warmup
         is_warmup = since_warmup <= 0
@@ -113,7 +114,7 @@ class Chain:
             ),
             point=point,
             rounding=state.rounding,
-            rng_key=rng_key,
+            rng_key=state.rng_key,
         )
 
     def _current_point(self, surface: Surface, state: CoCoSState) -> Point:

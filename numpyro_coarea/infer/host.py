@@ -6,12 +6,13 @@ On concrete arrays it stays in Python and NumPy, which compiles nothing and lets
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import equinox as eqx
 import jax
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
 from numpyro_coarea.errors import ConstraintError
 
@@ -27,6 +28,21 @@ class SolverThrew(Exception):
 
 def is_traced(tree: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def fast_key(key: Array) -> Array:
+    """A Philox key from any key. On a CPU each use of the default generator is a loop of its own,
+    which costs more to compile and to run than a small model does."""
+    words = jax.random.key_data(key)
+    return jax.random.wrap_key_data(words[:2] ^ words[2:].sum(dtype=words.dtype), impl="philox4x32")
+
+
+def quick_jit(fn: Callable) -> Callable:
+    """`jit` for code that runs a few times, where compiling takes longer than running."""
+    nested = jax.jit(partial(fn))
+    unoptimised = jax.jit(nested, compiler_options={"xla_backend_optimization_level": 0})
+    # Only the outermost `jit` may set options.
+    return lambda *args: (nested if is_traced(jax.device_put(0)) else unoptimised)(*args)
 
 
 def fetch(tree: Any) -> Any:

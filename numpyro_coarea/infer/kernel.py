@@ -18,7 +18,7 @@ from numpyro.util import is_prng_key
 from numpyro_coarea.errors import ConstraintError, ConstraintWarning
 from numpyro_coarea.infer.blueprint import Blueprint, as_sampled
 from numpyro_coarea.infer.chain import Chain, CoCoSState
-from numpyro_coarea.infer.host import each, is_traced
+from numpyro_coarea.infer.host import each, is_traced, quick_jit
 from numpyro_coarea.infer.options import Options
 from numpyro_coarea.infer.problem import Problem, Request
 from numpyro_coarea.infer.program import trace_program
@@ -44,7 +44,7 @@ class CoCoS(MCMCKernel):
             their sorted names. By default it is taken from the prior.
         adapt_step_size: whether warm-up tunes the step size.
         adapt_mass_matrix: whether warm-up tunes the diagonal.
-        target_accept_prob: by default 0.8, or 0.35 for the random walk.
+        target_accept_prob: by default 0.8 for "nuts", 0.9 for "hmc" and 0.35 for "random_walk".
         trajectory_length: the mean length of an "hmc" trajectory.
         num_steps: a fixed number of steps for "hmc", in place of a jittered length.
         max_tree_depth: the most doublings that "nuts" may make.
@@ -183,6 +183,14 @@ class CoCoS(MCMCKernel):
             model, tuple(args), kwargs or {}, self._init_strategy, init_params, self._prefer_forward
         )
 
+    def _problem(self, args: tuple, kwargs: dict | None) -> Problem:
+        """The problem of a finished run. It is prepared again if the kernel was pickled."""
+        request, last = self._request(args, kwargs, None), self._workspace.problem
+        if last is not None and identity(last.request) == identity(request):
+            return last
+        with warnings.catch_warnings(action="ignore", category=ConstraintWarning):
+            return self._workspace.problem_for(request)
+
     def _surface(self, problem: Problem) -> Surface:
         """The law to sample. The baselines change it."""
         return problem.surface
@@ -197,7 +205,7 @@ class CoCoS(MCMCKernel):
             if batch:
                 init = jax.vmap(init, (None, 0, None, None, 0))
                 step = jax.vmap(step, (None, 0), axis_name=_AXIS)
-            self._functions[blueprint, batch] = jax.jit(init), jax.jit(step)
+            self._functions[blueprint, batch] = quick_jit(init), jax.jit(step)
         return self._functions[blueprint, batch]
 
 

@@ -2,8 +2,8 @@
 
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import jax
@@ -20,6 +20,7 @@ from numpyro_coarea.infer.host import (
     catching_throws,
     fetch,
     on_host,
+    quick_jit,
 )
 from numpyro_coarea.infer.program import array_arguments, trace_program
 from numpyro_coarea.infer.starts import Starter, flat_params, initial_scale
@@ -63,17 +64,16 @@ class Tools:
         )
         layouts = candidate_layouts(surface, blueprint, sparse=sparse and not request.is_traced)
         if isinstance(layouts[0], DenseLayout) and not request.is_traced:
-            try:
+            # A model that needs its arguments concrete fails here, and keeps them as constants.
+            with suppress(Exception):
                 self.program = trace_program(model, args, kwargs, blueprint, takes_data=True)
-            except Exception:
-                pass  # The model needs its arguments concrete, so it keeps them as constants.
         self._surface = surface
         self._surface = with_strategy(
             self.surface(request), blueprint, layouts, prefer_forward=request.prefer_forward
         )
         self.starter = Starter(model, args, kwargs, blueprint, request.init_strategy)
-        self.probe = jax.jit(partial(probes.probe))
-        self.residuals = jax.jit(lambda surface, points: lax.map(surface.residual, points))
+        self.probe = quick_jit(probes.probe)
+        self.residuals = quick_jit(lambda surface, points: lax.map(surface.residual, points))
 
     @property
     def is_dense(self) -> bool:

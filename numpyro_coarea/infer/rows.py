@@ -45,7 +45,7 @@ def site_shape(site: dict[str, Any]) -> tuple[int, ...]:
     if clashes or (pairs and pairs[0][0] > 1 and pairs[0][1] == 1 and np.prod(shapes[1]) > 1):
         raise ConstraintError(
             f"Site '{site['name']}': the data have shape {shapes[1]}, which does not match the "
-            f"site's shape {shapes[0]}. Reshape them (a column needs .ravel()), or check the plates."
+            f"site's shape {shapes[0]}. Reshape them (a column needs .ravel()), or check plates."
         )
     return jnp.broadcast_shapes(*shapes)
 
@@ -115,7 +115,7 @@ class collect_rows(Messenger):
         ):
             raise ConstraintError(
                 f"Site '{msg['name']}' is changed by a handler around `mcmc.run`, which CoCoS "
-                "cannot follow. Wrap the model instead, as in CoCoS(ManifoldConstraint(model, ...))."
+                "cannot follow. Wrap the model instead: CoCoS(ManifoldConstraint(model, ...))."
             )
 
 

@@ -8,12 +8,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from numpyro.distributions.transforms import biject_to
-from numpyro.infer import init_to_sample, init_to_uniform
+from numpyro.infer import init_to_uniform
 
 from numpyro_coarea.errors import ConstraintError
-from numpyro_coarea.infer.blueprint import Blueprint, trace_model
-from numpyro_coarea.infer.host import SolverThrew, catching_throws, each, fetch, is_traced, stack
+from numpyro_coarea.infer.blueprint import Blueprint, is_latent, trace_model, unconstrained
+from numpyro_coarea.infer.host import (
+    SolverThrew,
+    catching_throws,
+    each,
+    fast_key,
+    fetch,
+    is_traced,
+    quick_jit,
+    stack,
+)
 from numpyro_coarea.infer.program import with_arrays
 from numpyro_coarea.manifold.start import Start, choose, search
 from numpyro_coarea.manifold.surface import Surface
@@ -37,9 +45,9 @@ class Starter:
         strategy = strategy if isinstance(strategy, partial) else strategy()
         self.is_default = strategy.func is init_to_uniform and strategy.keywords == {"radius": 2}
         self.throws: list[SolverThrew] = []
-        self._draw_prior = jax.jit(partial(_draw, model, args, kwargs, blueprint, init_to_sample))
-        self._draw_chosen = jax.jit(partial(_draw, model, args, kwargs, blueprint, strategy))
-        self._search = jax.jit(partial(search))
+        self._draw_prior = quick_jit(partial(_draw, model, args, kwargs, blueprint, _from_prior))
+        self._draw_chosen = quick_jit(partial(_draw, model, args, kwargs, blueprint, strategy))
+        self._search = quick_jit(search)
 
     def prior_draws(self, key: Array, data: list[Any]) -> Any:
         return fetch(self._draw_prior(key, data, 0))[0]
@@ -81,7 +89,7 @@ class Starter:
 
 
 def initial_scale(prior_draws: np.ndarray) -> np.ndarray:
-    """The prior's spread, as a power of two. A vague prior about zero says nothing, so it gets 1."""
+    """The prior's spread, as a power of two. A vague prior about zero says nothing: it gets 1."""
     draws = np.nan_to_num(prior_draws.reshape(-1, prior_draws.shape[-1]), posinf=1e30, neginf=-1e30)
     low, high = np.quantile(draws, [0.1, 0.9], axis=0)
     scale = np.minimum((high - low) / 2.56, np.maximum(1, np.maximum(low, -high)))
@@ -103,6 +111,16 @@ def flat_params(blueprint: Blueprint, params: Any, batch: tuple[int, ...]) -> An
     return module.concatenate([given[name].reshape(*batch, -1) for name in expected], axis=-1)
 
 
+def _from_prior(site: dict[str, Any]) -> Any:
+    """`init_to_sample`, without the median of one draw that it would have to compile."""
+    if not is_latent(site) or site["value"] is not None:
+        return None
+    try:
+        return site["fn"](**site["kwargs"])
+    except NotImplementedError:
+        return init_to_uniform(site)
+
+
 def _draw(
     model: Callable,
     args: tuple,
@@ -117,11 +135,10 @@ def _draw(
 
     def draw(key: Array) -> Array:
         trace = trace_model(model, *with_arrays(args, kwargs, data), key, strategy)
-        sites = [trace[site.name] for site in blueprint.latents]
-        params = {s["name"]: biject_to(s["fn"].support).inv(jnp.asarray(s["value"])) for s in sites}
-        return blueprint.flatten(params).astype(float)
+        return unconstrained(trace, blueprint)
 
-    keys = jax.random.split(jax.random.fold_in(key, turn), _ATTEMPTS * _CANDIDATES + 1)
+    key = jax.random.fold_in(fast_key(key), 2**31 - 1 - turn)  # the chain uses the small numbers
+    keys = jax.random.split(key, _ATTEMPTS * _CANDIDATES + 1)
     shape = (_ATTEMPTS, _CANDIDATES, blueprint.num_latents)
     box = jax.random.uniform(keys[0], shape, minval=-2, maxval=2)
     return lax.map(draw, keys[1:]).reshape(shape), box

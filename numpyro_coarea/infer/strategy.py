@@ -1,4 +1,4 @@
-"""Choose how to store and differentiate a model's Jacobian, by finding out what the model allows."""
+"""Choose how to store and differentiate a Jacobian, by finding out what the model allows."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -39,8 +39,8 @@ def candidate_layouts(surface: Surface, blueprint: Blueprint, *, sparse: bool) -
     layouts = [each for each in layouts if each.size(surface.num_lifted) <= MAX_FACTOR_SIZE]
     if not layouts:
         raise ConstraintError(
-            f"{blueprint.site_names()}: {surface.num_rows:,} rows on {surface.num_latents:,} latent "
-            f"values need a dense factor of {size:,} numbers, which is too large: the limit is "
+            f"{blueprint.site_names()}: {surface.num_rows:,} rows on {surface.num_latents:,} "
+            f"latents need a dense factor of {size:,} numbers, which is too large: the limit is "
             f"{MAX_FACTOR_SIZE:,}. Use fewer rows, or write each with a few latents of its own "
             "(in a plate or along a grid) so that a block or banded factor applies."
         )

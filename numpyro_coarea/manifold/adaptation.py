@@ -17,11 +17,15 @@ from blackjax.adaptation.step_size import DualAveragingAdaptationState, dual_ave
 from blackjax.adaptation.window_adaptation import build_schedule
 from jax import Array, lax
 
+from numpyro_coarea.manifold.failures import Failure
 from numpyro_coarea.manifold.surface import Point
-from numpyro_coarea.manifold.transitions import Info
+from numpyro_coarea.manifold.transitions import Info, Tuning
 
 _MAX_WINDOWS = 32
 _GRADIENT_TRUST = 2.0
+# On a unit Gaussian NUTS runs for up to a full turn, though a quarter turn gives a fresh draw. If
+# warm-up never needed much more than a turn, later trees stop at about a quarter.
+_FULL_TURN, _QUARTER_TURN = 7.0, 1.7
 _welford_init, _welford_update, _ = welford_algorithm(is_diagonal_matrix=True)
 
 
@@ -47,7 +51,13 @@ class AdaptState(NamedTuple):
     inverse_mass_matrix: Array  # its diagonal, over the latents
     averaging: DualAveragingAdaptationState
     moments: WelfordAlgorithmState  # of the position, the gradient and the momentum
+    lengths: Array  # the sum and the number of whole trajectories' lengths, at this scale
+    long_enough: Array
     schedule: Schedule
+
+    @property
+    def tuning(self) -> Tuning:
+        return Tuning(self.step_size, self.long_enough)
 
 
 @dataclass(frozen=True)
@@ -64,10 +74,12 @@ class Adaptation:
         if self.adapt_step_size:
             step_size = jnp.minimum(step_size, self.max_step_size)
         step_size = jnp.asarray(step_size, scale.dtype)
-        return AdaptState(step_size, scale**2, *self._restart(step_size, scale), schedule)
+        return self._restart(step_size, scale**2, schedule)
 
     def update(self, state: AdaptState, iteration: Array, point: Point, info: Info) -> AdaptState:
         """Learn from one warm-up iteration. If the scale changes, `point` is out of date."""
+        if self.adapt_scale:
+            state = self._update_length(state, iteration, info)
         if self.adapt_step_size:
             state = self._update_step_size(state, iteration, info)
         if not self.adapt_scale:
@@ -84,6 +96,14 @@ class Adaptation:
         return lax.cond(
             is_window_end, self._close_window, lambda state: state, state._replace(moments=moments)
         )
+
+    def _update_length(self, state: AdaptState, iteration: Array, info: Info) -> AdaptState:
+        seen = jnp.array([info.num_steps * state.step_size, 1]) * (info.failure == Failure.NONE)
+        total, count = lengths = state.lengths + self._pool(seen)
+        is_round = (iteration == state.schedule.num_warmup) & (count >= 10)
+        is_round &= total <= _FULL_TURN * count
+        long_enough = jnp.where(is_round, _QUARTER_TURN, state.long_enough)
+        return state._replace(lengths=lengths, long_enough=long_enough)
 
     def _update_step_size(self, state: AdaptState, iteration: Array, info: Info) -> AdaptState:
         _, update, final = dual_averaging_adaptation(self.target_acceptance)
@@ -104,15 +124,13 @@ class Adaptation:
         factor = jnp.clip(curvature, spread / _GRADIENT_TRUST**2, spread * _GRADIENT_TRUST**2)
         has_moved = (freedom > 100 * jnp.finfo(freedom.dtype).eps) & (position > 0)
         inverse_mass = state.inverse_mass_matrix * jnp.where(has_moved, factor, 1)
-        restarted = self._restart(state.step_size, inverse_mass)
-        return AdaptState(state.step_size, inverse_mass, *restarted, state.schedule)
+        return self._restart(state.step_size, inverse_mass, state.schedule)
 
-    def _restart(
-        self, step_size: Array, like: Array
-    ) -> tuple[DualAveragingAdaptationState, WelfordAlgorithmState]:
+    def _restart(self, step_size: Array, inverse_mass: Array, schedule: Schedule) -> AdaptState:
         averaging = dual_averaging_adaptation(self.target_acceptance)[0](step_size)
-        fresh = (averaging, _welford_init(3 * len(like)))
-        return jax.tree.map(lambda leaf: jnp.asarray(leaf, like.dtype), fresh)
+        fresh = (averaging, _welford_init(3 * len(inverse_mass)), np.zeros(2), np.inf)
+        typed = jax.tree.map(lambda leaf: jnp.asarray(leaf, inverse_mass.dtype), fresh)
+        return AdaptState(step_size, inverse_mass, *typed, schedule)  # type: ignore[call-arg]
 
     def _pool(self, value: Array) -> Array:
         return value if self.axis_name is None else lax.pmean(value, self.axis_name)

@@ -10,7 +10,14 @@ from jax import Array
 from numpyro_coarea.manifold.layout import DenseLayout
 from numpyro_coarea.manifold.settle import settle, unsettled
 from numpyro_coarea.manifold.surface import Point, Surface
-from numpyro_coarea.manifold.transitions import Hamiltonian, Info, NoUTurn, RandomWalk, Transition
+from numpyro_coarea.manifold.transitions import (
+    Hamiltonian,
+    Info,
+    NoUTurn,
+    RandomWalk,
+    Transition,
+    Tuning,
+)
 
 ArrayFn = Callable[[Array], Array]
 
@@ -67,6 +74,7 @@ def _algorithm(
 
     def step(rng_key: Array, state: Point) -> tuple[Point, Info]:
         surface = plain_surface(logdensity_fn, constraint_fn, state.position)
-        return transition(rng_key, surface, state, jnp.asarray(step_size, state.position.dtype))
+        tuning = Tuning(jnp.asarray(step_size, state.position.dtype))
+        return transition(rng_key, surface, state, tuning)
 
     return SamplingAlgorithm(init, step)

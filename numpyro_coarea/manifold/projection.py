@@ -16,8 +16,8 @@ from numpyro_coarea.manifold.surface import Point, Surface
 
 # Corrections must stay under an envelope that shrinks at this rate. A projection that stalls then
 # ends after a few solves, and the user's solver never sees a far-flung iterate.
-_ENVELOPE_START = 4.0
-_ENVELOPE_RATE = 0.6
+_ENVELOPE_START = 6.0
+_ENVELOPE_RATE = 0.75
 _MAX_SOLVES = 80
 _MAX_EXPLICIT_ENTRIES = 2048
 _MEMORY = 8

@@ -24,7 +24,7 @@ def settle(surface: Surface, point: Point, is_stale: Array, *, with_force: bool)
     """Recompute a stale point, taking damped Gauss–Newton steps if it is off the surface.
 
     If the surface cannot be reached the position becomes NaN, which no one can mistake for a draw.
-    This is a loop rather than a branch so that under `vmap` it costs nothing when no chain is stale.
+    It is a loop rather than a branch so that under `vmap` it costs nothing when no chain is stale.
     """
 
     def iterate(state: _Settling) -> _Settling:

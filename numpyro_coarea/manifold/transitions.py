@@ -17,6 +17,11 @@ from numpyro_coarea.manifold.surface import Point, Surface
 _MAX_HMC_STEPS = 1024
 
 
+class Tuning(NamedTuple):
+    step_size: Array
+    long_enough: Array | float = jnp.inf  # NUTS stops doubling at this length, turned or not
+
+
 class Info(NamedTuple):
     """What happened in one transition."""
 
@@ -34,7 +39,7 @@ class Transition(Protocol):
     with_force: ClassVar[bool]
 
     def __call__(
-        self, key: Array, surface: Surface, point: Point, step_size: Array
+        self, key: Array, surface: Surface, point: Point, tuning: Tuning
     ) -> tuple[Point, Info]: ...
 
 
@@ -48,15 +53,16 @@ class NoUTurn:
     with_force: ClassVar[bool] = True
 
     def __call__(
-        self, key: Array, surface: Surface, point: Point, step_size: Array
+        self, key: Array, surface: Surface, point: Point, tuning: Tuning
     ) -> tuple[Point, Info]:
         momentum_key, tree_key = jax.random.split(key)
-        momentum = _tangent_noise(momentum_key, point)
+        momentum, _ = _noise_and_uniforms(momentum_key, point, 0)
         # The builder copies its states leaf by leaf, so one leaf is much cheaper than a dozen.
         packed, unpack = ravel_pytree(point)
 
         def integrate(leaf: _Leaf, step_size: Array) -> _Leaf:
-            step = rattle(surface, unpack(leaf.packed), leaf.momentum, step_size, split=self.split)
+            here, moving = unpack(leaf.packed), leaf.momentum[:-1]
+            step = rattle(surface, here, moving, step_size, split=self.split)
             quality, num_solves, _ = leaf.tally
             tally = [
                 quality + _quality(point, momentum, step),
@@ -64,17 +70,26 @@ class NoUTurn:
                 step.failure,
             ]
             return _Leaf(
-                momentum=jnp.where(step.failure == Failure.NONE, step.momentum, 0),
+                momentum=jnp.append(jnp.where(step.failure == Failure.NONE, step.momentum, 0), 1),
                 logdensity=jnp.where(step.failure == Failure.NONE, -step.point.potential, -jnp.inf),
                 packed=ravel_pytree(step.point)[0],
                 tally=jnp.array(tally, momentum.dtype),
             )
 
+        def kinetic_energy(momentum: Array, position: Array | None = None) -> Array:
+            return _kinetic_energy(momentum[:-1])
+
+        def should_stop(left: Array, right: Array, total: Array) -> Array:
+            span = (total - (left + right) / 2)[:-1]
+            has_turned = (inner(left[:-1], span) <= 0) | (inner(right[:-1], span) <= 0)
+            return has_turned | ((total[-1] - 1) * tuning.step_size >= tuning.long_enough)
+
         propose = iterative_nuts_proposal(
-            integrate, _kinetic_energy, _is_turning, self.max_tree_depth, DIVERGENCE_THRESHOLD
+            integrate, kinetic_energy, should_stop, self.max_tree_depth, DIVERGENCE_THRESHOLD
         )
-        root = _Leaf(momentum, -point.potential, packed, jnp.zeros(3, momentum.dtype))
-        chosen, tree = propose(tree_key, root, step_size)
+        no_tally = jnp.zeros(3, momentum.dtype)
+        root = _Leaf(jnp.append(momentum, 1), -point.potential, packed, no_tally)
+        chosen, tree = propose(tree_key, root, tuning.step_size)
         # The two ends hold the tallies of their own sides, and at most one of them has failed.
         tally = tree.trajectory_leftmost_state.tally + tree.trajectory_rightmost_state.tally
         return unpack(chosen.packed), Info(
@@ -99,12 +114,13 @@ class Hamiltonian:
     num_steps: int | None = None
     split: bool = False
     axis_name: str | None = None
-    target_acceptance: ClassVar[float] = 0.8
+    target_acceptance: ClassVar[float] = 0.9
     with_force: ClassVar[bool] = True
 
     def __call__(
-        self, key: Array, surface: Surface, point: Point, step_size: Array
+        self, key: Array, surface: Surface, point: Point, tuning: Tuning
     ) -> tuple[Point, Info]:
+        step_size = tuning.step_size
         momentum, (jitter, threshold) = _noise_and_uniforms(key, point, 2)
         if self.axis_name is not None:
             jitter = lax.psum(jitter * (lax.axis_index(self.axis_name) == 0), self.axis_name)
@@ -144,8 +160,9 @@ class RandomWalk:
     with_force: ClassVar[bool] = False
 
     def __call__(
-        self, key: Array, surface: Surface, point: Point, step_size: Array
+        self, key: Array, surface: Surface, point: Point, tuning: Tuning
     ) -> tuple[Point, Info]:
+        step_size = tuning.step_size
         noise, (threshold,) = _noise_and_uniforms(key, point, 1)
         there = hop(surface, point, step_size * noise, step_size, with_force=False)
         start_energy = point.potential + _kinetic_energy(noise)
@@ -163,7 +180,7 @@ class RandomWalk:
 
 
 class _Leaf(NamedTuple):
-    momentum: Array
+    momentum: Array  # and then a one, so that the builder's sum of momenta counts the states
     logdensity: Array
     packed: Array
     tally: Array  # step quality and solves, summed from the root; the failure
@@ -174,23 +191,14 @@ class _Leaf(NamedTuple):
         return self.momentum
 
 
-def _tangent_noise(key: Array, point: Point) -> Array:
-    return _noise_and_uniforms(key, point, 0)[0]
-
-
 def _noise_and_uniforms(key: Array, point: Point, count: int) -> tuple[Array, Array]:
-    # One call to the generator: on a CPU each costs as much as a small model does.
+    # One call to the generator is cheaper than several.
     normal = jax.random.normal(key, (count + len(point.position),), point.position.dtype)
     return point.factor.tangent(normal[count:]), jax.scipy.special.ndtr(normal[:count])
 
 
-def _kinetic_energy(momentum: Array, position: Array | None = None) -> Array:
+def _kinetic_energy(momentum: Array) -> Array:
     return inner(momentum, momentum) / 2
-
-
-def _is_turning(left: Array, right: Array, momentum_sum: Array) -> Array:
-    span = momentum_sum - (left + right) / 2
-    return (inner(left, span) <= 0) | (inner(right, span) <= 0)
 
 
 def _acceptance(energy_error: Array, failure: Array) -> Array:

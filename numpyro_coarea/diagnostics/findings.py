@@ -1,0 +1,159 @@
+"""The checks behind `diagnose`. Each returns what it found, in plain words, with a next step."""
+
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+import numpy as np
+from scipy import stats
+
+from numpyro_coarea.diagnostics.replay import Replay
+from numpyro_coarea.infer.kernel import FROZEN_AFTER
+from numpyro_coarea.infer.problem import Problem
+from numpyro_coarea.infer.refusals import precision_hint
+from numpyro_coarea.manifold.failures import Failure
+from numpyro_coarea.manifold.surface import COARSEST_TOLERANCE
+
+_MAX_R_HAT = 1.05
+_MIN_ESS = 100
+_MAX_DIVERGENT_SHARE = 0.005
+_FALSE_ALARM_RATE = 1e-6  # of the test of a lifted site's fit
+_SINGULAR_RANGE = 30.0  # of √det G
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: str
+    message: str
+    next_step: str
+
+    def __str__(self) -> str:
+        return f"{self.message} {self.next_step}"
+
+
+def lost(draws: Replay) -> list[Finding]:
+    chains = np.flatnonzero(np.isnan(draws.latents).any(axis=(1, 2))).tolist()
+    if not chains:
+        return []
+    message = f"{draws.blueprint.site_names()}: chains {chains} lost the surface, and hold NaN."
+    advice = "If the data changed after warm-up, set `mcmc.post_warmup_state = None` and run again."
+    return [Finding("lost", message, advice + _hint())]
+
+
+def off_surface(draws: Replay, problem: Problem, tolerance: float) -> list[Finding]:
+    # Row sizes are those at the start, so leave room for them to vary.
+    allowed = np.asarray(problem.row_sizes)[: len(draws.largest_residuals)]
+    allowed = allowed * max(1e-4, 100 * tolerance)
+    rows = np.flatnonzero(~(draws.largest_residuals <= allowed))
+    if not len(rows):
+        return []
+    message = (
+        f"Row {draws.blueprint.row_names(rows)} does not hold at the draws: the residual reaches "
+        f"{draws.largest_residuals[rows].max():.2g}."
+    )
+    advice = (
+        "Either the data have changed since the run, or a row that was dropped is redundant in "
+        "only part of the space: give it a site of its own, with `noise`."
+    )
+    return [Finding("off_surface", message, advice)]
+
+
+def unfitted(draws: Replay) -> list[Finding]:
+    advice = "Raise `noise`, infer it as a latent site, or improve the model or its priors."
+    return [
+        Finding(
+            "misfit",
+            f"Site '{name}': the data cannot be fitted at the stated noise. The residuals are "
+            f"{site.misfit:.3g} times as large, so the posterior is too narrow.",
+            advice,
+        )
+        for name, site in draws.sites.items()
+        if site.misfit is not None
+        and site.misfit**2 * site.num_rows > stats.chi2.isf(_FALSE_ALARM_RATE, site.num_rows)
+    ]
+
+
+def imprecise(draws: Replay, tolerance: float) -> list[Finding]:
+    if tolerance < 0.99 * COARSEST_TOLERANCE:
+        return []
+    message = f"{draws.blueprint.site_names()}: rounding blurs the surface by 1% of its scale."
+    advice = "Subtract large offsets from the latents, or tighten the solver's tolerances."
+    return [Finding("precision", message, advice + _hint())]
+
+
+def singular(draws: Replay, half_log_det: np.ndarray) -> list[Finding]:
+    """A wide range of √det G is normal for a PDE, so ask this only of a run that is unwell."""
+    if not draws.blueprint.num_hard or draws.blueprint.num_lifted:
+        return []
+    fall = np.ptp(half_log_det, axis=1).max() / draws.blueprint.num_hard
+    if fall < np.log(_SINGULAR_RANGE):
+        return []
+    message = (
+        f"{draws.blueprint.site_names()}: √det G falls towards zero, by a factor of "
+        f"{np.exp(fall):.2g} a row. If the surface crosses itself there, the conditional may be "
+        "improper."
+    )
+    advice = "Condition on one branch at a time, keep the prior away from it, or add `noise`."
+    return [Finding("singular", message, advice)]
+
+
+def stuck(draws: Replay, thinning: int, failures: dict[str, float]) -> list[Finding]:
+    has_moved = np.any(np.diff(draws.latents, axis=1) != 0, axis=2)
+    waits = [np.diff(np.flatnonzero(np.r_[True, moves, True])).max() - 1 for moves in has_moved]
+    # A long run meets a long wait by chance, so the wait must also be a real share of the run.
+    limit = min(max(FROZEN_AFTER / thinning, has_moved.shape[1] / 100), has_moved.shape[1])
+    chains = [chain for chain, wait in enumerate(waits) if wait >= max(limit, 1)]
+    if not chains:
+        return []
+    message = (
+        f"{draws.blueprint.site_names()}: chains {chains} are stuck, for up to "
+        f"{max(waits) * thinning} iterations in a row."
+    )
+    advice = "Warm up for longer, raise `target_accept_prob`, or lower a fixed `step_size`."
+    if failures["non_finite"] > 0.2:
+        advice = "The model often gives NaN there: make its solver more robust."
+    return [Finding("stuck", message, advice + _hint())]
+
+
+def divergent(draws: Replay, counts: np.ndarray) -> list[Finding]:
+    count = counts[Failure.DIVERGENCE]
+    if count < max(3, _MAX_DIVERGENT_SHARE * counts.sum()):
+        return []
+    message = (
+        f"{draws.blueprint.site_names()}: {count} of {counts.sum()} trajectories diverged, so the "
+        "chains may be missing a sharply curved part of the posterior."
+    )
+    advice = "Raise `target_accept_prob`, or write hierarchical priors in non-centred form."
+    return [Finding("divergences", message, advice)]
+
+
+def unmixed(draws: Replay, r_hat: np.ndarray, ess: np.ndarray) -> list[Finding]:
+    names, latents = draws.blueprint, draws.latents
+    low, high = np.quantile(latents, [0.01, 0.99], axis=1)
+    # Chains that drift apart slowly also fail to overlap, but they do not each mix by themselves.
+    first, second = (half.mean(axis=1) for half in np.array_split(latents, 2, axis=1))
+    is_settled = np.all(np.abs(first - second) < latents.std(axis=1) / 2, axis=0)
+    is_split = (low.max(axis=0) > high.min(axis=0)) & is_settled & (r_hat > _MAX_R_HAT)
+    found = []
+    if is_split.any():
+        message = (
+            f"{names.site_names()}: the chains sit on different branches, and do not overlap in "
+            f"{names.latent_name(int(np.argmax(is_split)))}. Their shares of the draws are "
+            "accidents of where they started."
+        )
+        advice = "Use CoCoSMC to weigh the branches, or rule all but one out with the prior."
+        found.append(Finding("branches", message, advice))
+    elif r_hat.max() > _MAX_R_HAT:
+        message = f"R-hat is {r_hat.max():.2f} for {names.latent_name(int(np.argmax(r_hat)))}."
+        advice = (
+            "The chains disagree. Run them for longer; if that does not help, they may be on "
+            "different branches, which CoCoSMC can weigh."
+        )
+        found.append(Finding("r_hat", message, advice))
+    if ess.min() < _MIN_ESS and not is_split.any():
+        message = f"{names.latent_name(int(np.argmin(ess)))} has {ess.min():.0f} effective draws."
+        found.append(Finding("ess", message, f"Draw more samples, for at least {_MIN_ESS}."))
+    return found
+
+
+def _hint() -> str:
+    return precision_hint(jnp.result_type(float))

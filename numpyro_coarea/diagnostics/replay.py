@@ -1,0 +1,83 @@
+"""The model run again at the kept draws: a check that shares nothing with the sampler's caches."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array, lax
+from scipy import stats
+
+from numpyro_coarea.errors import ConstraintError
+from numpyro_coarea.infer.blueprint import Blueprint, is_latent, trace_model, unconstrained
+from numpyro_coarea.infer.problem import Problem
+from numpyro_coarea.infer.rows import read_rows
+
+
+@dataclass(frozen=True)
+class SiteSummary:
+    """`misfit` is the root mean square of a lifted site's residuals in units of its noise."""
+
+    num_rows: int
+    max_residual: float
+    misfit: float | None = None
+
+    def __str__(self) -> str:
+        text = f"{self.num_rows} rows, largest residual {self.max_residual:.2g}"
+        if self.misfit is None:
+            return f"hard, {text}."
+        return f"lifted, {text}, typically {self.misfit:.3g} times the noise."
+
+
+@dataclass(frozen=True)
+class Replay:
+    blueprint: Blueprint  # with the redundant rows
+    latents: np.ndarray  # unconstrained: (chain, draw, latent)
+    largest_residuals: np.ndarray  # of the hard rows
+    sites: dict[str, SiteSummary]
+
+
+def replay(problem: Problem, samples: Mapping[str, Array]) -> Replay:
+    """`samples` are grouped by chain."""
+    request, blueprint = problem.request, problem.tools.blueprint
+    names = [site.name for site in blueprint.latents]
+    if missing := [name for name in names if name not in samples]:
+        raise ConstraintError(f"`diagnose` needs the draws of {missing}. Run again, keeping them.")
+
+    def evaluate(draw: dict[str, Array]) -> tuple[Array, dict[str, Any]]:
+        def fill(site: dict[str, Any]) -> Array | None:
+            return draw[site["name"]] if is_latent(site) else None
+
+        trace = trace_model(request.model, request.args, request.kwargs, 0, fill)
+        rows = {s.name: read_rows(trace[s.name]) for s in blueprint.hard + blueprint.lifted}
+        return unconstrained(trace, blueprint), rows
+
+    shape = samples[names[0]].shape[:2]
+    flat = {name: np.reshape(samples[name], (-1, *samples[name].shape[2:])) for name in names}
+    latents, rows = jax.device_get(lax.map(evaluate, flat))
+    sites, largest = {}, [np.zeros(0)]
+    for site in blueprint.hard:
+        assert site.used is not None
+        residuals = np.abs(rows[site.name].residual).reshape(len(latents), -1)
+        largest.append(residuals[:, site.used.values].max(axis=0))
+        sites[site.name] = SiteSummary(site.size, float(largest[-1].max(initial=0)))
+    for site in blueprint.lifted:
+        sites[site.name] = _lifted_summary(rows[site.name])
+    # A draw at the edge of its support has no finite preimage, but it still has a rank.
+    latents = np.clip(latents.astype(float), -1e100, 1e100).reshape(*shape, -1)
+    return Replay(blueprint, latents, np.concatenate(largest), sites)
+
+
+def _lifted_summary(rows: Any) -> SiteSummary:
+    # Every few draws will do for a median.
+    every = max(len(rows.residual) // 200, 1)
+    scores = np.abs(rows.residual / rows.noise)[::every].T
+    if rows.df is not None:
+        df = rows.df[::every]
+        df = df.reshape(len(df), *[1] * (scores.ndim - df.ndim), *df.shape[1:]).T
+        scores = stats.norm.isf(np.maximum(stats.t.sf(scores, df), 1e-300))
+    num_rows = int(np.broadcast_to(rows.mask[0], rows.residual.shape[1:]).sum())
+    squares = (scores**2).reshape(-1, scores.shape[-1]).sum(axis=0)
+    misfit = np.sqrt(np.median(squares) / max(num_rows, 1))
+    return SiteSummary(num_rows, float(np.abs(rows.residual).max()), float(misfit))

@@ -1,0 +1,118 @@
+"""`diagnose`: can this run be trusted, and if not, what should be done about it."""
+
+import textwrap
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from numpyro.infer import MCMC
+
+from numpyro_coarea.diagnostics import findings
+from numpyro_coarea.diagnostics.findings import Finding
+from numpyro_coarea.diagnostics.replay import Replay, SiteSummary, replay
+from numpyro_coarea.errors import ConstraintError
+from numpyro_coarea.infer.kernel import CoCoS
+from numpyro_coarea.manifold.failures import Failure
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """Print it to read it.
+
+    Attributes:
+        findings: what is wrong, each with a `kind`, a `message` and a `next_step`.
+        sites: for each constraint site, its `max_residual` and, if it is lifted, its `misfit`.
+        failures: the share of iterations after warm-up that ended early, by cause.
+        r_hat: the largest rank-normalised split R-hat over the latents.
+        ess: their smallest bulk effective sample size.
+        coarea_spread: the ratio of the 95% to the 5% quantile of √det G within a chain.
+    """
+
+    findings: tuple[Finding, ...]
+    sites: dict[str, SiteSummary]
+    failures: dict[str, float]
+    r_hat: float
+    ess: float
+    coarea_spread: float
+
+    @property
+    def ok(self) -> bool:
+        return not self.findings
+
+    def __repr__(self) -> str:
+        lines = ["No problems found." if self.ok else f"Problems found: {len(self.findings)}."]
+        for finding in self.findings:
+            lines += textwrap.wrap(str(finding), 96, initial_indent="* ", subsequent_indent="  ")
+        lines += ["", *(f"Site '{name}': {summary}" for name, summary in self.sites.items())]
+        shares = ", ".join(f"{cause} {share:.1%}" for cause, share in self.failures.items())
+        lines += [
+            f"Largest R-hat {self.r_hat:.3f}; smallest effective sample size {self.ess:.0f}.",
+            f"√det G varies by a factor of {self.coarea_spread:.3g} (at 1 it would not matter).",
+            f"Trajectories ended early: {shares}.",
+            "Failed projections and reverse checks are part of a correct run.",
+        ]
+        return "\n".join(lines)
+
+
+def diagnose(mcmc: MCMC) -> Report:
+    """Check a finished run of `CoCoS`. Separate branches can only be seen with several chains."""
+    if not isinstance(getattr(mcmc, "sampler", None), CoCoS):
+        raise ConstraintError("`diagnose` takes an MCMC object whose kernel is CoCoS.")
+    if mcmc.last_state is None or mcmc.last_state is mcmc.post_warmup_state:
+        _require_draws(mcmc)
+    state = jax.device_get(mcmc.last_state._replace(rng_key=None))
+    problem = mcmc.sampler._problem(mcmc._args, mcmc._kwargs)
+    tolerance = float(np.max(state.point.tolerance))
+    scale = np.sqrt(np.atleast_2d(state.adapt_state.inverse_mass_matrix).max(axis=0))
+    draws = replay(problem, mcmc.get_samples(group_by_chain=True))
+    counts = np.atleast_2d(state.failure_counts).sum(axis=0)
+    failures = {c.name.lower(): counts[c] / counts.sum() for c in Failure if c != Failure.NONE}
+    log_det = np.asarray(mcmc.get_extra_fields(group_by_chain=True)["half_log_det"])
+
+    found = findings.lost(draws)
+    r_hat = ess = np.full(1, np.nan)
+    if not found:
+        r_hat, ess = _mixing(draws, 20 * tolerance * scale)
+        unhealthy = [
+            *findings.stuck(draws, mcmc.thinning, failures),
+            *findings.divergent(draws, counts),
+            *findings.unmixed(draws, r_hat, ess),
+        ]
+        found = [
+            *findings.off_surface(draws, problem, tolerance),
+            *findings.unfitted(draws),
+            *findings.imprecise(draws, tolerance),
+            *(findings.singular(draws, log_det) if unhealthy else ()),
+            *unhealthy,
+        ]
+    low, high = np.quantile(log_det, [0.05, 0.95], axis=1)
+    with np.errstate(over="ignore"):
+        spread = float(np.exp(np.median(high - low)))
+    shares = {cause: float(share) for cause, share in failures.items()}
+    return Report(tuple(found), draws.sites, shares, float(r_hat.max()), float(ess.min()), spread)
+
+
+def _require_draws(mcmc: MCMC) -> None:
+    state = mcmc.last_state
+    if state is None or np.all(state.i <= state.adapt_state.schedule.num_warmup):
+        raise ConstraintError("There are no draws to diagnose. Call `mcmc.run` first.")
+
+
+def _mixing(draws: Replay, resolution: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """R-hat and ESS of each latent. One that the constraint pins has only rounding to show."""
+    import arviz as az
+    import xarray as xr
+
+    latents = draws.latents
+    num_chains, num_draws, size = latents.shape
+    is_free = np.ptp(latents, axis=(0, 1)) > resolution
+    r_hat, ess = np.ones(size), np.full(size, float(num_chains * num_draws))
+    if num_draws < 8 or not is_free.any():
+        return r_hat * np.nan, ess * 0
+    if num_chains == 1:  # ArviZ asks for two
+        latents = latents[:, : num_draws // 2 * 2].reshape(2, -1, size)
+    data: Any = xr.Dataset({"x": (("chain", "draw", "latent"), latents[..., is_free])})
+    with np.errstate(divide="ignore", invalid="ignore"):
+        r_hat[is_free], ess[is_free] = az.rhat(data)["x"].values, az.ess(data)["x"].values
+    return np.nan_to_num(r_hat, nan=np.inf, posinf=np.inf), np.nan_to_num(ess)
