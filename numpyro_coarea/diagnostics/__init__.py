@@ -1,6 +1,32 @@
 """Reports, metrics and plots."""
 
+from numpyro_coarea.diagnostics.chains import effective_size
+from numpyro_coarea.diagnostics.geometry import density_ratio, informed_subspace, log_sensitivity
+from numpyro_coarea.diagnostics.hutchinson import hutchinson_log_det
 from numpyro_coarea.diagnostics.metrics import coverage, moment_errors, w1, w1_floor
+from numpyro_coarea.diagnostics.plots import (
+    plot_covariances,
+    plot_density_ratio,
+    plot_field,
+    plot_marginals,
+    plot_sensitivity,
+)
 from numpyro_coarea.diagnostics.summary import Summary
 
-__all__ = ["Summary", "coverage", "moment_errors", "w1", "w1_floor"]
+__all__ = [
+    "Summary",
+    "coverage",
+    "density_ratio",
+    "effective_size",
+    "hutchinson_log_det",
+    "informed_subspace",
+    "log_sensitivity",
+    "moment_errors",
+    "plot_covariances",
+    "plot_density_ratio",
+    "plot_field",
+    "plot_marginals",
+    "plot_sensitivity",
+    "w1",
+    "w1_floor",
+]

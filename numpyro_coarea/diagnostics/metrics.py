@@ -12,6 +12,7 @@ from numpyro_coarea.diagnostics.summary import (
     levels,
     moments,
     quantiles,
+    varies,
 )
 from numpyro_coarea.errors import ConstraintError
 
@@ -53,10 +54,10 @@ def moment_errors(draws: Samples | Summary, reference: Samples | Summary) -> Mom
     (mean, covariance), (true_mean, true_covariance) = moments(draws), moments(reference)
     _require_same_coordinates(draws, reference, len(mean), len(true_mean))
     sd, true_sd = np.sqrt(np.diag(covariance)), np.sqrt(np.diag(true_covariance))
-    varies = _varies(true_sd, true_mean)
+    is_free = varies(true_sd, true_mean)
     return MomentErrors(
         float(np.linalg.norm(mean - true_mean)),
-        float(np.abs(sd[varies] / true_sd[varies] - 1).mean()),
+        float(np.abs(sd[is_free] / true_sd[is_free] - 1).mean()),
         float(np.linalg.norm(covariance - true_covariance) / np.linalg.norm(true_covariance)),
     )
 
@@ -67,18 +68,10 @@ def coverage(draws: Samples | Summary, reference: Samples | Summary, prob: float
     p = levels(theirs.shape[1])
     if not 0 < prob <= p[-1] - p[0]:
         raise ConstraintError(f"`prob` must lie between 0 and {p[-1] - p[0]:g}: got {prob!r}.")
-    varies = _varies(theirs.std(axis=1), theirs.mean(axis=1))
-    ends = [np.interp([(1 - prob) / 2, (1 + prob) / 2], p, row) for row in ours[varies]]
-    masses = [np.interp(at, row, p, 0, 1) for at, row in zip(ends, theirs[varies], strict=True)]
+    is_free = varies(theirs.std(axis=1), theirs.mean(axis=1))
+    ends = [np.interp([(1 - prob) / 2, (1 + prob) / 2], p, row) for row in ours[is_free]]
+    masses = [np.interp(at, row, p, 0, 1) for at, row in zip(ends, theirs[is_free], strict=True)]
     return float(np.diff(masses).mean())
-
-
-def _varies(sd: np.ndarray, mean: np.ndarray) -> np.ndarray:
-    """False where a constraint pins a coordinate, which leaves only the projection's tolerance."""
-    varies = sd > 1e-8 * np.maximum(np.abs(mean), np.minimum(sd.max(), 1))
-    if not varies.any():
-        raise ConstraintError("The reference does not vary, so there is no spread to compare with.")
-    return varies
 
 
 def _paired_quantiles(

@@ -86,3 +86,11 @@ def moments(draws: Samples | Summary) -> tuple[np.ndarray, np.ndarray]:
         return draws.mean, draws.covariance
     matrix = as_matrix(draws)
     return matrix.mean(axis=0), np.atleast_2d(np.cov(matrix, rowvar=False))
+
+
+def varies(sd: np.ndarray, mean: np.ndarray) -> np.ndarray:
+    """False where a constraint pins a coordinate, which leaves only the projection's tolerance."""
+    is_free = sd > 1e-8 * np.maximum(np.abs(mean), np.minimum(sd.max(), 1))
+    if not is_free.any():
+        raise ConstraintError("The draws do not vary in any coordinate, so they have no spread.")
+    return is_free

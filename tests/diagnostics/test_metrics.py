@@ -59,7 +59,7 @@ def test_pinned_coordinates_do_not_count_in_relative_errors():
         (lambda: w1("draws", DRAWS), "array of numbers"),
         (lambda: w1_floor(DRAWS, 0), "num_draws"),
         (lambda: coverage(DRAWS, DRAWS, 90), "prob"),
-        (lambda: coverage(DRAWS, np.ones((9, 2))), "does not vary"),
+        (lambda: coverage(DRAWS, np.ones((9, 2))), "do not vary"),
         (lambda: Summary([0, 0], np.eye(2), DRAWS), "shapes"),
     ],
 )

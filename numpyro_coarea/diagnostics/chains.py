@@ -1,0 +1,43 @@
+"""What Markov chains are worth as an estimate of W1."""
+
+import warnings
+from collections.abc import Mapping
+
+import numpy as np
+from numpyro.diagnostics import effective_sample_size, split_gelman_rubin
+
+from numpyro_coarea.diagnostics.summary import Samples, as_matrix, levels, varies
+from numpyro_coarea.errors import ConstraintError, ConstraintWarning
+
+_MIN_LENGTH = 20
+
+
+def effective_size(chains: Samples) -> float:
+    """How many independent draws would give quantiles as precise, on average over coordinates.
+
+    `chains` are grouped, as from `get_samples(group_by_chain=True)`. This is the size to give
+    `w1_floor`: the least ESS of any coordinate would raise the floor, and so flatter the chains.
+    """
+    sites = chains.values() if isinstance(chains, Mapping) else [chains]
+    arrays = [np.asarray(each) for each in sites]
+    shapes = {array.shape[:2] for array in arrays}
+    if len(shapes) != 1 or not all(len(shape) == 2 and shape[1] >= _MIN_LENGTH for shape in shapes):
+        raise ConstraintError(
+            f"The first two axes must count the chains and their draws, at least {_MIN_LENGTH} "
+            f"each: got {sorted(shapes)}. Use get_samples(group_by_chain=True)."
+        )
+    matrix = np.hstack([as_matrix(np.concatenate(array)) for array in arrays])
+    matrix = matrix[:, varies(matrix.std(axis=0), matrix.mean(axis=0))]
+    grouped = matrix.reshape(*shapes.pop(), -1)
+    if not (r_hat := split_gelman_rubin(grouped).max()) <= 1.1:
+        warnings.warn(
+            f"The chains disagree (R-hat {r_hat:.2f}), so their errors mix bias with poor "
+            "convergence. Take more draws, or run the model alone and call `diagnose`.",
+            ConstraintWarning,
+            stacklevel=2,
+        )
+    marks = np.quantile(matrix, levels(5), axis=0)
+    sizes = np.array([effective_sample_size(1.0 * (grouped < mark)) for mark in marks])
+    # Antithetic chains can have a negative estimate of the autocorrelation time.
+    errors = np.sqrt(1 / np.where(sizes > 0, sizes, len(matrix))).mean(axis=0)
+    return float(np.average(errors, weights=matrix.std(axis=0)) ** -2)

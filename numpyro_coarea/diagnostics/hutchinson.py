@@ -1,0 +1,68 @@
+"""A log-determinant from products with J and Jᵀ alone. Too noisy for an acceptance ratio."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+from scipy.linalg import eigh_tridiagonal
+
+from numpyro_coarea.diagnostics.arguments import require_counts
+from numpyro_coarea.diagnostics.flat_model import FlatModel
+from numpyro_coarea.diagnostics.geometry import lifted
+from numpyro_coarea.errors import ConstraintError
+
+
+class Estimate(NamedTuple):
+    value: float
+    standard_error: float
+
+
+def hutchinson_log_det(
+    key: Array,
+    model: Callable,
+    sample: Mapping[str, Any],
+    model_args: tuple = (),
+    model_kwargs: dict | None = None,
+    *,
+    num_probes: int = 32,
+) -> Estimate:
+    """log det G at one draw, as the mean of zᵀ(log G)z over random signs z."""
+    require_counts(2, num_probes=num_probes)
+    flat = FlatModel(model, model_args, model_kwargs)
+    (point,) = flat.flatten({name: value[None] for name, value in flat.latents(sample).items()})
+    surface = flat.surface
+    _, pull_back = jax.vjp(surface.residual, lifted(surface, point))
+    # Transposing the pull-back needs no forward-mode rule, which many solvers lack.
+    probes = jax.random.rademacher(key, (num_probes, surface.num_rows), point.dtype)
+    push_forward = jax.linear_transpose(pull_back, probes[0])
+    times_gram = jax.jit(lambda vector: push_forward(pull_back(vector))[0])
+    values = [_log_quadratic_form(times_gram, probe) for probe in np.asarray(probes)]
+    return Estimate(float(np.mean(values)), float(np.std(values, ddof=1) / np.sqrt(num_probes)))
+
+
+def _log_quadratic_form(times_gram: Callable, probe: np.ndarray) -> float:
+    """Lanczos quadrature, run until it settles: the standard error would not show a truncation."""
+    basis, estimate = probe[None] / np.linalg.norm(probe), np.inf
+    diagonal: list[float] = []
+    beside: list[float] = []
+    eps = np.finfo(probe.dtype).eps
+    while True:
+        vector = np.array(times_gram(basis[-1]))
+        diagonal.append(vector @ basis[-1])
+        for _ in range(2):  # once leaves rounding errors that grow
+            vector -= basis.T @ (basis @ vector)
+        nodes, vectors = eigh_tridiagonal(diagonal, beside, check_finite=False)
+        if not nodes[0] > 10 * eps * nodes[-1]:
+            raise ConstraintError(
+                "G is not finite here, or too badly conditioned for products with it. "
+                "Use `log_sensitivity`, which factorises J."
+            )
+        previous, estimate = estimate, len(probe) * vectors[0] ** 2 @ np.log(nodes)
+        length = float(np.linalg.norm(vector))
+        is_exhausted = len(basis) == len(probe) or length <= 10 * eps * nodes[-1]
+        if is_exhausted or abs(estimate - previous) < 1e-6:
+            return float(estimate)
+        basis = np.vstack([basis, vector / length])
+        beside.append(length)
