@@ -1,0 +1,103 @@
+"""Hard constraints replaced by a penalty, and the guided sampler that follows it."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from numpyro import handlers
+from numpyro.infer.util import potential_energy
+from numpyro.primitives import Messenger
+from tqdm.auto import tqdm
+
+from numpyro_coarea.baselines.draws import Draws
+from numpyro_coarea.baselines.prior import draw_prior
+from numpyro_coarea.diagnostics.arguments import require_counts, require_positive
+from numpyro_coarea.diagnostics.flat_model import FlatModel, in_batches
+from numpyro_coarea.errors import ConstraintError
+from numpyro_coarea.infer.rows import is_constraint, is_hard
+from numpyro_coarea.sites import distribution, unwrap
+
+
+class soft_penalty(Messenger):
+    """Biased: the model with `noise` on every hard site, for NUTS, SVI or CoCoS to sample.
+
+    The bias is of the order of noise², and NUTS slows down as the noise falls.
+    """
+
+    def __init__(self, fn: Callable | None = None, *, noise: float) -> None:
+        require_positive(noise=noise)
+        super().__init__(fn)
+        self._penalty_noise = noise
+
+    def process_message(self, msg: dict[str, Any]) -> None:
+        if is_constraint(msg) and is_hard(msg):
+            base, mask = unwrap(msg["fn"])
+            value = jnp.broadcast_to(base.loc, msg["fn"].shape())
+            fn, _ = distribution(msg["name"], value, None, self._penalty_noise)
+            msg["fn"] = fn.mask(mask)
+
+
+def guided_langevin(
+    key: Array,
+    model: Callable,
+    model_args: tuple = (),
+    model_kwargs: dict | None = None,
+    *,
+    noise: float,
+    num_samples: int = 1000,
+    num_steps: int = 1000,
+    step_size: float | None = None,
+    progress_bar: bool = True,
+) -> Draws:
+    """Biased: prior draws after unadjusted Langevin steps on the `soft_penalty` posterior.
+
+    The bias comes from the noise, the step size and the finite number of steps, and vanishes with
+    them. No step drifts further than 1. Draws at which the model fails lower `acceptance`.
+
+    Args:
+        step_size: h in x ← x − h∇U + √(2h)·ξ. By default a fifth of the inverse of the median
+            curvature of U under the prior.
+    """
+    require_counts(2, num_samples=num_samples)
+    require_counts(num_steps=num_steps)
+    flat = FlatModel(soft_penalty(model, noise=noise), model_args, model_kwargs)
+    blueprint = flat.blueprint
+
+    @jax.grad
+    def gradient(point: Array) -> Array:
+        seeded = handlers.seed(flat.model, 0)
+        return potential_energy(seeded, flat.args, flat.kwargs, blueprint.unflatten(point))
+
+    keys = jax.random.split(key, (2, num_samples))
+    starts = in_batches(lambda key: draw_prior(flat, key).point, keys[0])
+    if step_size is None:
+        step_size = 0.2 / float(np.nanmedian(in_batches(partial(_curvature, gradient), starts)))
+    require_positive(step_size=step_size)
+
+    def step(point: Array, key: Array) -> tuple[Array, None]:
+        drift = step_size * gradient(point)
+        kick = jnp.sqrt(2 * step_size) * jax.random.normal(key, point.shape, point.dtype)
+        return point - drift / jnp.maximum(1, jnp.linalg.norm(drift)) + kick, None
+
+    def walk(start: tuple[Array, Array]) -> Array:
+        return lax.scan(step, start[0], jax.random.split(start[1], num_steps))[0]
+
+    progress = partial(tqdm, desc="guided Langevin", disable=not progress_bar)
+    points = in_batches(walk, (starts, keys[1]), progress)
+    points = points[np.isfinite(points).all(axis=1)]
+    if len(points) < 2:
+        raise ConstraintError(
+            f"{blueprint.site_names()}: the model failed on nearly every walk. Lower `step_size`."
+        )
+    return Draws(flat.unflatten(points), len(points), len(points) / num_samples)
+
+
+def _curvature(gradient: Callable, point: Array) -> Array:
+    """Along the gradient, which the stiffest direction dominates."""
+    slope, offset = gradient(point), 1e-2
+    nearby = point - offset * slope / jnp.linalg.norm(slope)
+    return jnp.linalg.norm(gradient(nearby) - slope) / offset

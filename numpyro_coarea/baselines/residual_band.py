@@ -1,0 +1,114 @@
+"""The rejection arbiter: prior draws whose residual is small."""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+from jax import Array
+from tqdm.auto import tqdm
+
+from numpyro_coarea.baselines.draws import Draws, from_weighted
+from numpyro_coarea.baselines.prior import PriorDraw, draw_prior
+from numpyro_coarea.diagnostics import Summary, w1, w1_floor
+from numpyro_coarea.diagnostics.arguments import require_counts, require_positive
+from numpyro_coarea.diagnostics.flat_model import FlatModel
+from numpyro_coarea.errors import ConstraintError
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+
+def rejection(
+    key: Array,
+    model: Callable,
+    model_args: tuple = (),
+    model_kwargs: dict | None = None,
+    *,
+    band: float,
+    num_samples: int = 1000,
+    max_proposals: int = 10**8,
+    batch_size: int = 1024,
+    progress_bar: bool = True,
+) -> Draws:
+    """Independent prior draws with ‖residual‖ < `band`. Exact only as the band shrinks to zero.
+
+    A noisy site adds simulated noise to its residual. Other likelihoods weigh the kept draws.
+
+    Args:
+        band: in the units of the constraint sites.
+        max_proposals: when to give up.
+        batch_size: how many proposals are in memory at once.
+    """
+    require_positive(band=band, max_proposals=max_proposals)
+    require_counts(2, num_samples=num_samples)
+    require_counts(batch_size=batch_size)
+    flat = FlatModel(model, model_args, model_kwargs)
+    names = flat.blueprint.site_names()
+    proposal_key, resampling_key = jax.random.split(key)
+
+    @jax.jit
+    def propose(index: int) -> PriorDraw:
+        keys = jax.random.split(jax.random.fold_in(proposal_key, index), batch_size)
+        return jax.vmap(lambda key: draw_prior(flat, key))(keys)
+
+    points, log_weights, num_kept, num_batches, nearest = [], [], 0, 0, np.inf
+    with tqdm(total=num_samples, desc=f"band {band:g}", disable=not progress_bar) as bar:
+        while num_kept < num_samples:
+            if num_batches * batch_size >= max_proposals:
+                raise ConstraintError(
+                    f"{names}: {num_kept} of {num_batches * batch_size:,} proposals fell in the "
+                    f"band of {band:g}, and the nearest was at {nearest:.3g}. Widen `band`, lower "
+                    "`num_samples` or raise `max_proposals`."
+                )
+            batch = propose(num_batches)
+            distance = np.asarray(batch.distance)
+            kept = np.flatnonzero(distance < band)
+            if len(kept):
+                points.append(np.asarray(batch.point)[kept])
+                log_weights.append(np.asarray(batch.log_likelihood)[kept])
+                bar.update(min(len(kept), num_samples - num_kept))
+            num_kept, num_batches = num_kept + len(kept), num_batches + 1
+            nearest = np.fmin.reduce(distance, initial=nearest)
+    samples = flat.unflatten(np.concatenate(points)[:num_samples])
+    acceptance = num_kept / (num_batches * batch_size)
+    weights = np.concatenate(log_weights)[:num_samples]
+    return from_weighted(resampling_key, samples, weights, acceptance)
+
+
+def band_convergence(
+    key: Array,
+    model: Callable,
+    model_args: tuple = (),
+    model_kwargs: dict | None = None,
+    *,
+    bands: Sequence[float],
+    **options: Any,
+) -> "DataFrame":
+    """Run `rejection` with its `options` at each band, and tabulate how the latents' law settles.
+
+    `floor` is the W1 to expect between two halves of a run, and `w1_to_next` the W1 to the next
+    narrower band. A band is narrow enough only once the second has fallen to the first.
+    """
+    if np.ndim(bands) != 1 or len(set(bands)) < 2:
+        raise ConstraintError(f"`bands` must list at least two different widths: got {bands!r}.")
+    flat, runs = FlatModel(model, model_args, model_kwargs), {}
+    for index, band in enumerate(sorted(set(bands), reverse=True)):
+        run_key = jax.random.fold_in(key, index)
+        run = rejection(run_key, model, model_args, model_kwargs, band=band, **options)
+        runs[band] = Draws(flat.latents(run.samples), run.effective_size, run.acceptance)
+    return convergence_table(runs)
+
+
+def convergence_table(runs: dict[float, Draws]) -> "DataFrame":
+    """`runs` are by band, the widest first."""
+    import pandas as pd
+
+    summaries = [Summary.of(run.samples, run.effective_size) for run in runs.values()]
+    columns = {
+        "acceptance": [run.acceptance for run in runs.values()],
+        "effective_size": [run.effective_size for run in runs.values()],
+        "floor": [w1_floor(summary) for summary in summaries],
+        "w1_to_next": [*map(w1, summaries, summaries[1:]), np.nan],
+    }
+    return pd.DataFrame(columns, pd.Index(runs, name="band"))
