@@ -1,10 +1,39 @@
 import os
+from importlib.metadata import version
 
 # Before NumPy and JAX load: BLAS threads only fight each other on problems this small.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ.setdefault("MPLBACKEND", "Agg")
+# The suite's time goes on compiling, which these flags make several times faster.
+flags = "--xla_backend_optimization_level=0"
+if version("jaxlib").startswith("0.10."):
+    flags += " --xla_cpu_use_fusion_emitters=false"
+os.environ.setdefault("XLA_FLAGS", flags)
 
 import jax
+import pytest
+
+pytest.register_assert_rewrite("support")
 
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_num_cpu_devices", 2)
+
+
+def pytest_configure(config):
+    """Tests share models, so let them share what is compiled, across workers and runs."""
+    if hasattr(config, "cache"):
+        jax.config.update("jax_compilation_cache_dir", str(config.cache.mkdir("jax")))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _release_compiled_code():
+    """Thousands of live executables would exhaust the process's memory maps."""
+    yield
+    jax.clear_caches()
+
+
+@pytest.fixture
+def float32():
+    with jax.enable_x64(False):
+        yield

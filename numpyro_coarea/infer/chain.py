@@ -8,7 +8,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from numpyro_coarea.infer.blueprint import Blueprint
-from numpyro_coarea.infer.host import fast_key
 from numpyro_coarea.manifold.adaptation import Adaptation, AdaptState, Schedule
 from numpyro_coarea.manifold.failures import Failure
 from numpyro_coarea.manifold.settle import is_current, settle, unsettled
@@ -88,7 +87,7 @@ class Chain:
         scale = jnp.sqrt(adapt_state.inverse_mass_matrix)
         surface = replace(surface, scale=scale, rounding=state.rounding)
         before = self._current_point(surface, state)
-        key = jax.random.fold_in(fast_key(state.rng_key), i)
+        key = jax.random.fold_in(state.rng_key, i)
         point, info = self.transition(key, surface, before, adapt_state.tuning)
 
         since_warmup = i - adapt_state.schedule.num_warmup

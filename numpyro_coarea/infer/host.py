@@ -31,8 +31,7 @@ def is_traced(tree: Any) -> bool:
 
 
 def fast_key(key: Array) -> Array:
-    """A Philox key from any key. On a CPU each use of the default generator is a loop of its own,
-    which costs more to compile and to run than a small model does."""
+    """A Philox key from any key, for large batches: on a CPU the default generator is slow."""
     words = jax.random.key_data(key)
     return jax.random.wrap_key_data(words[:2] ^ words[2:].sum(dtype=words.dtype), impl="philox4x32")
 

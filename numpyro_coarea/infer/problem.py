@@ -136,6 +136,10 @@ def _examine(request: Request, tools: Tools) -> Problem:
     if starter.throws and not np.isfinite(start.potential):
         raise starter.throws[0]
 
+    if starter.throws:
+        message = f"{_throw_error(blueprint.site_names(), starter.throws[0])} Until then, a throw "
+        warnings.warn(message + "during sampling will end the run.", ConstraintWarning, stacklevel=2)
+
     surface = replace(surface, rounding=_rounding(tools, surface, start))
     here = _probe(tools, surface, start.position)
     kept, final_tools, final = blueprint, tools, surface
@@ -204,7 +208,7 @@ def _rounding(tools: Tools, surface: Surface, start: Start) -> Any:
             for each, reading in zip(values, readings, strict=True)
         ]
         refusals.require_right_jacobian(tools.blueprint, np.nan_to_num(np.fmin(*errors)))
-        return probes.rounding_error(values[0])
+        return probes.rounding_error(values[0], readings[0].slope)
 
     return on_host(judge, surface.rounding, start, values, readings)
 

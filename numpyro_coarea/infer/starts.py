@@ -16,7 +16,6 @@ from numpyro_coarea.infer.host import (
     SolverThrew,
     catching_throws,
     each,
-    fast_key,
     fetch,
     is_traced,
     quick_jit,
@@ -137,7 +136,7 @@ def _draw(
         trace = trace_model(model, *with_arrays(args, kwargs, data), key, strategy)
         return unconstrained(trace, blueprint)
 
-    key = jax.random.fold_in(fast_key(key), 2**31 - 1 - turn)  # the chain uses the small numbers
+    key = jax.random.fold_in(key, 2**31 - 1 - turn)  # the chain uses the small numbers
     keys = jax.random.split(key, _ATTEMPTS * _CANDIDATES + 1)
     shape = (_ATTEMPTS, _CANDIDATES, blueprint.num_latents)
     box = jax.random.uniform(keys[0], shape, minval=-2, maxval=2)

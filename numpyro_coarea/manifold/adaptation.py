@@ -6,17 +6,16 @@ coordinate that is tangent. Within a factor of that, the spread of the gradient 
 since it finds the scale of a Gaussian direction exactly from a few draws.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from blackjax.adaptation.mass_matrix import WelfordAlgorithmState, welford_algorithm
-from blackjax.adaptation.step_size import DualAveragingAdaptationState, dual_averaging_adaptation
-from blackjax.adaptation.window_adaptation import build_schedule
 from jax import Array, lax
 
+from numpyro_coarea.manifold.deferred import blackjax
 from numpyro_coarea.manifold.failures import Failure
 from numpyro_coarea.manifold.surface import Point
 from numpyro_coarea.manifold.transitions import Info, Tuning
@@ -26,7 +25,6 @@ _GRADIENT_TRUST = 2.0
 # On a unit Gaussian NUTS runs for up to a full turn, though a quarter turn gives a fresh draw. If
 # warm-up never needed much more than a turn, later trees stop at about a quarter.
 _FULL_TURN, _QUARTER_TURN = 7.0, 1.7
-_welford_init, _welford_update, _ = welford_algorithm(is_diagonal_matrix=True)
 
 
 class Schedule(NamedTuple):
@@ -39,7 +37,8 @@ class Schedule(NamedTuple):
     @classmethod
     def of(cls, num_warmup: int) -> "Schedule":
         with jax.core.eval_context():
-            is_slow, is_end = np.reshape(np.asarray(build_schedule(num_warmup)), (-1, 2)).T
+            stages = blackjax().adaptation.window_adaptation.build_schedule(num_warmup)
+        is_slow, is_end = np.asarray(stages).reshape(-1, 2).T
         ends = np.flatnonzero(is_end) + 1
         first = np.append(np.flatnonzero(is_slow), num_warmup)[0] + 1
         padded = np.pad(ends, (0, _MAX_WINDOWS - len(ends)))
@@ -49,8 +48,8 @@ class Schedule(NamedTuple):
 class AdaptState(NamedTuple):
     step_size: Array
     inverse_mass_matrix: Array  # its diagonal, over the latents
-    averaging: DualAveragingAdaptationState
-    moments: WelfordAlgorithmState  # of the position, the gradient and the momentum
+    averaging: Any  # BlackJAX's state of dual averaging
+    moments: Any  # and of Welford's algorithm, for the position, the gradient and the momentum
     lengths: Array  # the sum and the number of whole trajectories' lengths, at this scale
     long_enough: Array
     schedule: Schedule
@@ -89,7 +88,7 @@ class Adaptation:
         is_collected = iteration >= state.schedule.first_collected
         moments = jax.tree.map(
             lambda new, old: jnp.where(is_collected, new, old),
-            _welford_update(state.moments, seen),
+            _welford()[1](state.moments, seen),
             state.moments,
         )
         is_window_end = jnp.any(iteration == state.schedule.window_ends)
@@ -106,7 +105,7 @@ class Adaptation:
         return state._replace(lengths=lengths, long_enough=long_enough)
 
     def _update_step_size(self, state: AdaptState, iteration: Array, info: Info) -> AdaptState:
-        _, update, final = dual_averaging_adaptation(self.target_acceptance)
+        _, update, final = self._dual_averaging()
         averaging = update(state.averaging, self._pool(info.step_quality))
         # The floor keeps a chain that cannot move at all from reaching a step of zero.
         floor = 4 * np.log(jnp.finfo(state.step_size.dtype).eps)
@@ -127,10 +126,17 @@ class Adaptation:
         return self._restart(state.step_size, inverse_mass, state.schedule)
 
     def _restart(self, step_size: Array, inverse_mass: Array, schedule: Schedule) -> AdaptState:
-        averaging = dual_averaging_adaptation(self.target_acceptance)[0](step_size)
-        fresh = (averaging, _welford_init(3 * len(inverse_mass)), np.zeros(2), np.inf)
+        averaging = self._dual_averaging()[0](step_size)
+        fresh = (averaging, _welford()[0](3 * len(inverse_mass)), np.zeros(2), np.inf)
         typed = jax.tree.map(lambda leaf: jnp.asarray(leaf, inverse_mass.dtype), fresh)
         return AdaptState(step_size, inverse_mass, *typed, schedule)  # type: ignore[call-arg]
 
+    def _dual_averaging(self) -> tuple[Callable, Callable, Callable]:
+        return blackjax().adaptation.step_size.dual_averaging_adaptation(self.target_acceptance)
+
     def _pool(self, value: Array) -> Array:
         return value if self.axis_name is None else lax.pmean(value, self.axis_name)
+
+
+def _welford() -> tuple[Callable, Callable, Callable]:
+    return blackjax().adaptation.mass_matrix.welford_algorithm(is_diagonal_matrix=True)

@@ -1,12 +1,15 @@
 """The transitions behind BlackJAX's interface, for use without NumPyro."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
-from blackjax.base import SamplingAlgorithm
 from jax import Array
 
+from numpyro_coarea.manifold.deferred import blackjax
 from numpyro_coarea.manifold.layout import DenseLayout
 from numpyro_coarea.manifold.settle import settle, unsettled
 from numpyro_coarea.manifold.surface import Point, Surface
@@ -18,6 +21,9 @@ from numpyro_coarea.manifold.transitions import (
     Transition,
     Tuning,
 )
+
+if TYPE_CHECKING:
+    from blackjax.base import SamplingAlgorithm
 
 ArrayFn = Callable[[Array], Array]
 
@@ -77,4 +83,4 @@ def _algorithm(
         tuning = Tuning(jnp.asarray(step_size, state.position.dtype))
         return transition(rng_key, surface, state, tuning)
 
-    return SamplingAlgorithm(init, step)
+    return blackjax().base.SamplingAlgorithm(init, step)

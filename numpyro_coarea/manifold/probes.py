@@ -60,7 +60,7 @@ def stencil() -> np.ndarray:
     return np.ravel(_SPACINGS[:, None] * _OFFSETS)
 
 
-def rounding_error(residuals: np.ndarray) -> np.ndarray:
+def rounding_error(residuals: np.ndarray, slope: np.ndarray) -> np.ndarray:
     """Each row's noise, from its values on the stencil.
 
     A sixth difference removes the smooth part and leaves the noise (Moré and Wild, 2011). Coarse
@@ -71,7 +71,10 @@ def rounding_error(residuals: np.ndarray) -> np.ndarray:
     noise = np.abs(np.einsum("p,spr->sr", weights / np.linalg.norm(weights), values))
     is_telling = np.all(np.diff(values, axis=1) != 0, axis=1) & np.isfinite(noise)
     is_telling[:2] &= is_telling[2:].sum(axis=0) < 2
-    return np.ma.median(np.ma.array(noise, mask=~is_telling), axis=0).filled(0) * 1.5
+    measured = 1.5 * np.ma.median(np.ma.array(noise, mask=~is_telling), axis=0)
+    # A row that does not register even the coarsest spacing is rounded at least that coarsely.
+    is_coarse = np.any(np.diff(values[0], axis=0) == 0, axis=0)
+    return measured.filled(np.where(is_coarse, np.abs(np.nan_to_num(slope)) * _SPACINGS[0], 0))
 
 
 def slope_error(residuals: np.ndarray, slope: np.ndarray, sizes: np.ndarray) -> np.ndarray:
@@ -80,7 +83,7 @@ def slope_error(residuals: np.ndarray, slope: np.ndarray, sizes: np.ndarray) -> 
     weights = np.array([-1, 9, -45, 0, 45, -9, 1]) / 60
     differences = np.einsum("p,spr->sr", weights, values) / _SPACINGS[:, None]
     # A spacing counts only if it resolves the slope, or noise alone would excuse any error.
-    noise = 4 * rounding_error(residuals) / _SPACINGS[:, None]
+    noise = 4 * rounding_error(residuals, slope) / _SPACINGS[:, None]
     size = np.maximum(np.maximum(np.abs(slope), sizes), np.abs(differences))
     with np.errstate(invalid="ignore", divide="ignore"):
         errors = np.maximum(np.abs(differences - slope) - noise, 0) / size

@@ -56,12 +56,13 @@ def project(
         # Broyden's good update of the inverse only rescales this step, and adds rank one.
         is_first = state.count == 0
         length = jnp.where(is_first, 1, inner(state.step, state.step))
-        step = -newton * (length / (length + inner(state.step, newton)))
+        stretch = length / (length + inner(state.step, newton))
+        step = -stretch * newton
         return _Iterate(
             move=state.move + step,
             step=step,
             inverse=state.inverse.update(step / length, state.step, state.count - 1),
-            error=jnp.linalg.norm(step),
+            error=jnp.abs(stretch) * jnp.linalg.norm(newton),
             envelope=state.envelope * _ENVELOPE_RATE,
             count=state.count + 1,
         )

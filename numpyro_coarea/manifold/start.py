@@ -70,7 +70,8 @@ def choose(starts: Start, dimension: int, *, first: bool) -> Start:
     xp = starts.potential.__array_namespace__()
     margin = xp.inf if first else 5 + max(dimension, 0) / 2
     is_good = xp.isfinite(starts.potential) & (starts.potential <= starts.potential.min() + margin)
-    index = xp.where(is_good.any(), is_good.argmax(), starts.distance.argmin())
+    miss = xp.where(xp.isfinite(starts.distance), xp.abs(starts.residual).max(axis=1), xp.inf)
+    index = xp.where(is_good.any(), is_good.argmax(), miss.argmin())
     return jax.tree.map(lambda leaf: leaf[index], starts)
 
 

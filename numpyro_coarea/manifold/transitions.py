@@ -5,10 +5,10 @@ from typing import ClassVar, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
-from blackjax.mcmc.nuts import iterative_nuts_proposal
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
+from numpyro_coarea.manifold.deferred import blackjax
 from numpyro_coarea.manifold.factors import inner
 from numpyro_coarea.manifold.failures import DIVERGENCE_THRESHOLD, Failure, first_failure
 from numpyro_coarea.manifold.integrator import Step, check_return, hop, rattle
@@ -84,7 +84,7 @@ class NoUTurn:
             has_turned = (inner(left[:-1], span) <= 0) | (inner(right[:-1], span) <= 0)
             return has_turned | ((total[-1] - 1) * tuning.step_size >= tuning.long_enough)
 
-        propose = iterative_nuts_proposal(
+        propose = blackjax().mcmc.nuts.iterative_nuts_proposal(
             integrate, kinetic_energy, should_stop, self.max_tree_depth, DIVERGENCE_THRESHOLD
         )
         no_tally = jnp.zeros(3, momentum.dtype)

@@ -1,0 +1,68 @@
+"""Effective draws per CPU second, with compilation and warm-up kept apart."""
+
+import time
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from numpyro.diagnostics import effective_sample_size
+from numpyro.infer.mcmc import MCMCKernel
+
+
+class Run(NamedTuple):
+    draws: np.ndarray  # (chain, draw, coordinate)
+    seconds: float  # of sampling alone
+    setup_seconds: float  # the start, compilation and warm-up
+    compile_seconds: float
+    num_steps: float = np.nan  # each takes one Jacobian, or one gradient
+    num_solves: float = np.nan
+
+    @property
+    def ess(self) -> float:
+        """The smallest over every coordinate's mean and variance."""
+        squares = (self.draws - self.draws.mean(axis=(0, 1))) ** 2
+        return min(effective_sample_size(each).min() for each in (self.draws, squares))
+
+    @property
+    def rate(self) -> float:
+        return self.ess / self.seconds
+
+
+class Timer:
+    """Runs a NumPyro kernel as `MCMC` does, but compiles its loop once, ahead of the clock."""
+
+    def __init__(
+        self, kernel: MCMCKernel, args: tuple, *, num_chains: int = 1, chunk: int = 500
+    ) -> None:
+        self.kernel, self.args, self.num_chains, self.chunk = kernel, args, num_chains, chunk
+        self.loop: Any = None
+        self.compile_seconds = 0.0
+
+    def run(self, seed: int, num_chunks: int) -> Run:
+        """Warm up for one chunk, and then draw."""
+        began = time.process_time()
+        key = jax.random.key(seed)
+        keys = key if self.num_chains == 1 else jax.random.split(key, self.num_chains)
+        state = self.kernel.init(keys, self.chunk, None, self.args, {})
+        if self.loop is None:
+            self.loop = jax.jit(self._advance).lower(state).compile()
+            self.compile_seconds = time.process_time() - began
+        state, _ = jax.block_until_ready(self.loop(state))
+        warmed, chunks = time.process_time(), []
+        for _ in range(num_chunks):
+            state, chunk = self.loop(state)
+            chunks.append(chunk)
+        jax.block_until_ready(chunks)
+        seconds = time.process_time() - warmed
+        draws, steps, solves = (np.concatenate(part) for part in zip(*chunks, strict=True))
+        draws = draws.reshape(len(draws), self.num_chains, -1).swapaxes(0, 1)
+        return Run(draws, seconds, warmed - began, self.compile_seconds, steps.sum(), solves.sum())
+
+    def _advance(self, state: Any) -> tuple[Any, tuple]:
+        def step(state: Any, _: None) -> tuple[Any, tuple]:
+            state = self.kernel.sample(state, self.args, {})
+            values = [value.reshape(self.num_chains, -1) for value in state.z.values()]
+            draw = jax.numpy.concatenate(values, axis=1)
+            return state, (draw, state.num_steps, getattr(state, "num_solves", state.num_steps))
+
+        return jax.lax.scan(step, state, length=self.chunk)

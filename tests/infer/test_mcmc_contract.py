@@ -1,0 +1,213 @@
+"""CoCoS behaves under `MCMC` as NUTS does."""
+
+import pickle
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import pytest
+from numpyro.infer import init_to_value
+from support import (
+    assert_mean,
+    assert_moments,
+    chains_of,
+    curve,
+    draws_of,
+    normal,
+    plane,
+    run,
+    start,
+)
+
+from numpyro_coarea import CoCoS, ConstraintError, ConstraintWarning, constraint, diagnose
+from numpyro_coarea.infer import problem
+
+KEY = jax.random.key(0)
+
+
+def assert_on_plane(mcmc, total):
+    x = draws_of(mcmc)["x"]
+    np.testing.assert_allclose(x.sum(axis=-1), total, atol=1e-8)
+    assert_moments(x, total / 3, np.sqrt(2 / 3))
+
+
+def with_bar(kernel, **options):
+    """With the bar `MCMC` keeps its compiled loop, which is when old data could survive."""
+    mcmc = chains_of(kernel, **{"draws": 1000, "warmup": 150, **options})
+    mcmc.progress_bar = True  # the environment may have turned it off
+    return mcmc
+
+
+@pytest.mark.parametrize("method", ["sequential", "vectorized", "parallel", jax.vmap])
+def test_chain_methods(method):
+    mcmc = chains_of(CoCoS(curve), chains=2, draws=2000, chain_method=method)
+    mcmc.run(jax.random.PRNGKey(0))
+    x = draws_of(mcmc)["x"]
+    assert x.shape == (2, 2000)
+    assert not np.array_equal(x[0], x[1])
+    assert_mean(x, 0.2014, unlike=0.5063)
+    assert diagnose(mcmc).ok
+
+
+def test_parallel_chains_are_refused_by_name():
+    mcmc = chains_of(CoCoS(plane), chains=2, chain_method="parallel")
+    with pytest.raises(ConstraintError, match="'total': `obs` holds nan"):
+        mcmc.run(KEY, np.nan)
+
+
+def test_many_chains_pool_their_adaptation_and_keep_step():
+    mcmc = run(curve, chains=64, draws=200, warmup=150, proposal="hmc")
+    fields = mcmc.get_extra_fields(group_by_chain=True)
+    assert np.ptp(fields["adapt_state.step_size"]) == 0
+    steps = np.asarray(fields["num_steps"])
+    assert np.mean(steps == steps.max(axis=0)) > 0.9  # the rest failed on the way
+    assert_mean(draws_of(mcmc)["x"], 0.2014, unlike=0.5063)
+
+
+def test_bar_summary_extra_fields_and_thinning(capsys):
+    mcmc = with_bar(CoCoS(curve), thinning=4)
+    mcmc.run(KEY, extra_fields=("failure", "mean_accept_prob", "adapt_state.inverse_mass_matrix"))
+    mcmc.print_summary()
+    printed = capsys.readouterr()
+    assert "steps of size" in printed.err
+    assert "Number of divergences" in printed.out
+    fields = mcmc.get_extra_fields()
+    assert fields["failure"].shape == (250,)
+    assert fields["adapt_state.inverse_mass_matrix"].shape == (250, 2)
+    assert mcmc.last_state.failure_counts.sum() == 1000
+
+
+def test_an_iteration_holds_no_python():
+    kernel = CoCoS(curve)
+    state = kernel.init(KEY, 10, None, (), {})
+    assert "callback" not in str(jax.make_jaxpr(lambda s: kernel.sample(s, (), {}))(state))
+
+
+def test_warmup_then_run_then_resume_after_pickling():
+    mcmc = with_bar(CoCoS(plane))
+    mcmc.warmup(KEY, 3.0)
+    with pytest.raises(ConstraintError, match="no draws"):
+        diagnose(mcmc)
+    step_size = mcmc.post_warmup_state.adapt_state.step_size
+    mcmc.run(jax.random.key(1), 3.0)
+    assert_on_plane(mcmc, 3)
+
+    mcmc = pickle.loads(pickle.dumps(mcmc))
+    assert diagnose(mcmc).ok
+    mcmc.post_warmup_state = mcmc.last_state
+    mcmc.run(mcmc.post_warmup_state.rng_key, 3.0)
+    assert_on_plane(mcmc, 3)
+    assert mcmc.last_state.i == 2150
+    assert mcmc.last_state.adapt_state.step_size == step_size
+
+
+def test_no_warmup():
+    assert_on_plane(run(plane, warmup=0), 3)
+
+
+@pytest.mark.parametrize("jit_model_args", [False, True])
+def test_new_data_on_a_used_object(jit_model_args):
+    mcmc = with_bar(CoCoS(plane), jit_model_args=jit_model_args)
+    for total in (3.0, -6.0):
+        mcmc.run(KEY, jnp.array(total))
+        assert_on_plane(mcmc, total)
+    mcmc.warmup(KEY, jnp.array(0.0))
+    mcmc.run(KEY, jnp.array(30.0))
+    assert_on_plane(mcmc, 30)
+
+
+def test_chains_and_data_sets_share_compiled_code(monkeypatch):
+    built = []
+    build = problem.Tools.__init__
+    monkeypatch.setattr(problem.Tools, "__init__", lambda *a, **k: built.append(build(*a, **k)))
+    mcmc = with_bar(CoCoS(plane), chains=2, chain_method="sequential", jit_model_args=True)
+    mcmc.run(KEY, jnp.array(3.0))
+    monkeypatch.setattr(CoCoS, "sample", lambda *_: pytest.fail("the loop was traced again"))
+    mcmc.run(KEY, jnp.array(6.0))
+    assert len(built) == 1
+    assert_on_plane(mcmc, 6)
+
+
+def test_an_array_changed_in_place():
+    total, mcmc = np.array(3.0), with_bar(CoCoS(plane))
+    mcmc.run(KEY, total)
+    total[...] = 9
+    mcmc.run(KEY, total)
+    assert_on_plane(mcmc, 9)
+
+
+def test_closed_over_data_that_change():
+    settings = {"total": 3.0}
+    mcmc = with_bar(CoCoS(lambda: plane(settings["total"])))
+    mcmc.warmup(KEY)
+    settings["total"] = 6.0
+    mcmc.run(KEY)
+    assert_on_plane(mcmc, 6)
+
+
+def test_a_new_hard_mask_under_jit_model_args():
+    def model(mask):
+        x = normal("x", 3)
+        with numpyro.handlers.mask(mask=mask):
+            constraint("c", x[:2], obs=5)
+
+    mcmc = with_bar(CoCoS(model), draws=50, warmup=20, jit_model_args=True)
+    for mask in (np.array([True, False]), np.array([False, True])):
+        mcmc.run(KEY, mask)
+        is_pinned = np.isclose(mcmc.get_samples()["x"][:, :2], 5).all(axis=0)
+        np.testing.assert_array_equal(is_pinned, mask)
+
+
+def test_resuming_with_other_rows_is_refused():
+    def model(y):
+        constraint("c", normal("x", 4)[: len(y)], obs=y)
+
+    mcmc = chains_of(CoCoS(model), draws=5, warmup=5)
+    mcmc.post_warmup_state = start(model, np.zeros(2))
+    with pytest.raises(ConstraintError, match="other rows.*post_warmup_state"):
+        mcmc.run(KEY, np.zeros(3))
+
+
+@pytest.mark.parametrize("closed_over", [False, True])
+def test_an_outer_jit(closed_over):
+    @jax.jit
+    def sample(key, total):
+        mcmc = chains_of(CoCoS((lambda _: plane(total)) if closed_over else plane), draws=1000)
+        mcmc.run(key, None if closed_over else total)
+        return mcmc.get_samples(group_by_chain=True)["x"]
+
+    for total in (3.0, -3.0):
+        assert_moments(np.asarray(sample(KEY, total)), total / 3, np.sqrt(2 / 3))
+    with pytest.raises(Exception, match="'total'.*NaN"):
+        jax.block_until_ready(sample(KEY, jnp.nan))
+
+
+def test_a_chosen_start_is_only_projected():
+    chosen = np.array([10.0, -10.0, 0.0])
+    by_strategy = start(plane, init_strategy=init_to_value(values={"x": chosen}))
+    by_params = CoCoS(plane).init(KEY, 10, {"x": chosen}, (), {})
+    np.testing.assert_allclose(by_strategy.z["x"], chosen + 1)
+    np.testing.assert_allclose(by_params.z["x"], chosen + 1)
+
+
+def test_chains_start_apart():
+    state = CoCoS(plane).init(jax.random.split(KEY, 8), 10, None, (), {})
+    np.testing.assert_allclose(state.z["x"].sum(axis=1), 3)
+    assert np.all(state.z["x"].std(axis=0) > 0.3)
+
+
+def test_a_given_mass_matrix_is_kept():
+    mcmc = run(plane, inverse_mass_matrix=np.array([4.0, 1, 0.25]), adapt_mass_matrix=False)
+    np.testing.assert_allclose(mcmc.last_state.adapt_state.inverse_mass_matrix, [4, 1, 0.25])
+    assert_on_plane(mcmc, 3)
+
+
+def test_a_frozen_chain_warns_and_is_diagnosed():
+    def circle():
+        constraint("c", jnp.sum(normal("x", 3) ** 2), obs=1)
+
+    mcmc = with_bar(CoCoS(circle, step_size=1e3, adapt_step_size=False), draws=150, warmup=0)
+    with pytest.warns(ConstraintWarning, match="has not moved"):
+        mcmc.run(KEY)
+    assert "stuck" in [finding.kind for finding in diagnose(mcmc).findings]

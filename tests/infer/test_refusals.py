@@ -1,0 +1,197 @@
+"""What cannot be sampled ends in a message with the site, the cause and a next step."""
+
+import diffrax
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pytest
+from numpyro import handlers
+from numpyro.infer import MCMC, NUTS, SA, SVI, Trace_ELBO
+from numpyro.infer.autoguide import AutoNormal
+from support import curve, normal, plane, start
+
+from numpyro_coarea import CoCoS, ConstraintError, ManifoldConstraint, constraint
+
+
+def rows(fn, obs=0.0, size=3, noise=None):
+    return lambda: constraint("c", fn(normal("x", size)), obs=obs, noise=noise)
+
+
+def out_of_reach():
+    p = numpyro.sample("p", dist.Uniform().expand([3]))
+    constraint("c", jnp.array([p[0] - p[1], p.sum()]), obs=[0, 3.5])
+
+
+def dice():
+    throws = numpyro.sample("dice", dist.Categorical(np.ones(6) / 6).expand([2])) + 1
+    constraint("c", throws.sum(), obs=4)
+
+
+def subsampled():
+    x = normal("x", 10)
+    with numpyro.plate("rows", 10, subsample_size=3) as index:
+        constraint("c", x[index])
+
+
+def moving_mask():
+    x = normal("x", 3)
+    with handlers.mask(mask=x[:2] > 0):
+        constraint("c", x[:2], noise=0.1)
+
+
+def column_in_a_plate():
+    x = normal("x", 5)
+    with numpyro.plate("rows", 3):
+        constraint("c", x[:3, None], obs=np.ones((3, 1)), noise=0.1)
+
+
+@jax.custom_jvp
+def wrongly_differentiated(x):
+    return jnp.sinh(x).sum()
+
+
+wrongly_differentiated.defjvps(lambda tangent, _, x: 1.1 * jnp.cosh(x) @ tangent)
+
+
+def bare_callback(x):
+    return jax.pure_callback(np.sum, jax.ShapeDtypeStruct((), x.dtype), x)
+
+
+def always_throws(x):
+    term = diffrax.ODETerm(lambda t, y, _: y)
+    return diffrax.diffeqsolve(term, diffrax.Euler(), 0, 1, 0.01, x.sum(), max_steps=2).ys[0]
+
+
+REFUSALS = {
+    "infeasible": (out_of_reach, r"'c'.*no feasible point.*residual is -0.5.*'c'\[1\].*noise"),
+    "contradictory": (
+        rows(lambda x: jnp.array([x[0] + x[1]] * 2), [1, 2]),
+        r"'c'\[0\], 'c'\[1\] are contradictory.*differ by 1.*remove a row",
+    ),
+    "nearly contradictory": (
+        rows(lambda x: jnp.array([x[0] + x[1]] * 2), [1, 1 + 1e-6]),
+        "are contradictory",
+    ),
+    "squared row": (
+        rows(lambda x: (x[0] ** 2 + x[1] ** 2 - 1) ** 2),
+        "'c': the gradient vanishes on the surface.*f = 0",
+    ),
+    "expanded square": (rows(lambda x: x[0] ** 2 - 2 * x[0] + 1), "'c': the gradient vanishes"),
+    "tangent surfaces": (
+        rows(lambda x: jnp.array([x[0] ** 2 + x[1] ** 2, x[0]]), [1, 1]),
+        "'c'.*become dependent on the surface.*remove rows",
+    ),
+    "redundant only on the surface": (
+        rows(lambda x: jnp.array([x[0], x[0] * jnp.exp(x[1])])),
+        "'c'.*rank deficient",
+    ),
+    "square system": (rows(jnp.sinh, 1), "'c'.*nothing for a chain to explore.*noise.*CoCoSMC"),
+    "too many rows": (
+        rows(lambda x: jnp.append(x, x.prod() + x[0] ** 2), [1, 2, 3, 4]),
+        "'c'.*nothing for a chain to explore",
+    ),
+    "constant row": (
+        rows(lambda x: jnp.array([x.sum(), 1.0]), [0, 1]),
+        r"'c'\[1\] depends on no latent site.*nothing to constrain.*Remove",
+    ),
+    "no latents": (lambda: constraint("c", 1.0, obs=1.0), "'c' depends on no latent site"),
+    "dice": (dice, "'dice' is a discrete latent site.*Sum it out"),
+    "missing reading": (rows(lambda x: x[:2], [1, np.nan]), r"'c'.*nan at index \[1\].*mask"),
+    "None among readings": (rows(lambda x: x[:2], [1, None]), r"'c'.*nan at index \[1\].*mask"),
+    "masked array": (rows(lambda x: x[:2], np.ma.array([1, 2], mask=[0, 1])), "'c'.*mask"),
+    "text": (rows(jnp.sum, "1,5"), "'c': `obs` is not an array of real numbers"),
+    "wrong length": (rows(lambda x: x[:2], [1, 2, 3]), r"'c'.*shape \(3,\).*\(2,\).*mask"),
+    "column": (rows(lambda x: x[:2], [[1], [2]], noise=0.1), r"'c'.*shape \(2, 1\).*ravel"),
+    "column of values": (rows(lambda x: x[:2, None], [1, 2], noise=0.1), r"'c'.*shape \(2,\)"),
+    "column of noise": (rows(lambda x: x[:2], noise=[[1], [2]]), r"'c': `noise` has shape"),
+    "column in a plate": (column_in_a_plate, r"'c'.*shape \(3, 1\).*ravel"),
+    "negative noise": (rows(jnp.sum, noise=-0.1), "'c': `noise`.*positive.*-0.1.*mask"),
+    "partly zero noise": (rows(lambda x: x[:2], noise=[0, 1]), "'c': `noise`.*site of their own"),
+    "NaN noise": (rows(lambda x: x[:2], noise=[np.nan, 1]), "'c': `noise`.*nan"),
+    "no constraint": (lambda: normal("x"), "no constraint site.*NUTS"),
+    "no data": (rows(jnp.sum, None), "no constraint site with data.*obs=None"),
+    "subsampled": (subsampled, "'rows' is subsampled.*subsample_size"),
+    "scaled": (handlers.scale(plane, 2.0), "'total' is scaled"),
+    "moving mask": (moving_mask, "'c': a mask depends on a latent"),
+    "always NaN": (rows(lambda x: jnp.sqrt(-1 - x @ x)), "'c'.*NaN.*init_to_value"),
+    "wrong Jacobian": (rows(wrongly_differentiated), "'c'.*differs from a finite difference"),
+    "no derivative": (rows(bare_callback), "'c': JAX cannot differentiate.*custom_vjp"),
+    "throwing solver": (rows(always_throws), "throws.*maximum number of.*throw=False"),
+    "too large": (rows(jnp.cumsum, size=6000), "'c': 6,000 rows.*too large.*limit.*banded"),
+    "unobserved lift": (
+        ManifoldConstraint(lambda: normal("y", loc=normal("x")), lift="y"),
+        "'y' is named in `lift` but is not observed",
+    ),
+}
+
+
+@pytest.mark.parametrize("case", REFUSALS)
+def test_refusal(case):
+    model, message = REFUSALS[case]
+    with pytest.raises(ConstraintError, match=message):
+        start(model)
+
+
+@pytest.mark.usefixtures("float32")
+@pytest.mark.parametrize("case", ["infeasible", "contradictory", "squared row", "wrong Jacobian"])
+def test_refusal_in_single_precision(case):
+    test_refusal(case)
+
+
+@pytest.mark.usefixtures("float32")
+@pytest.mark.parametrize(
+    "model",
+    [
+        rows(lambda x: 3e6 + x.sum(), 3e6 + 1),
+        rows(lambda x: jnp.vander(jnp.linspace(0, 1, 20), 3) @ x, 1.0, noise=1e-7),
+    ],
+    ids=["offset", "tiny noise"],
+)
+def test_what_float32_cannot_resolve_names_the_remedy(model):
+    with pytest.raises(ConstraintError, match=r"'c'.*numpyro.enable_x64\(\)"):
+        start(model)
+
+
+def test_nuts_refuses_a_hard_site():
+    with pytest.raises(ConstraintError, match=r"'c' is a hard constraint.*CoCoS"):
+        MCMC(NUTS(curve), num_warmup=1, num_samples=1).run(jax.random.key(0))
+
+
+def test_svi_refuses_a_hard_site():
+    svi = SVI(curve, AutoNormal(curve), numpyro.optim.Adam(0.1), Trace_ELBO())
+    with pytest.raises(ConstraintError, match=r"'c' is a hard constraint.*CoCoS"):
+        svi.run(jax.random.key(0), 1, progress_bar=False)
+
+
+def test_a_sampler_without_gradients_cannot_ignore_a_hard_site():
+    with pytest.raises(RuntimeError, match="valid initial"):
+        MCMC(SA(curve), num_warmup=1, num_samples=1).run(jax.random.key(0))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"proposal": "mala"},
+        {"step_size": 0},
+        {"target_accept_prob": 1},
+        {"max_tree_depth": 0},
+        {"num_steps": 3},
+        {"trajectory_length": -1, "proposal": "hmc"},
+    ],
+    ids=lambda options: next(iter(options)),
+)
+def test_bad_option(options):
+    with pytest.raises(ConstraintError, match=f"`{next(iter(options))}` must be"):
+        CoCoS(plane, **options)
+
+
+def test_bad_init_params():
+    with pytest.raises(ConstraintError, match=r"`init_params`.*'x': \(3,\)"):
+        CoCoS(plane).init(jax.random.key(0), 10, {"x": np.zeros(2)}, (), {})
+
+
+def test_a_handler_around_the_run_is_not_ignored():
+    with handlers.condition(data={"total": 5.0}), pytest.raises(ConstraintError, match="Wrap"):
+        start(plane)

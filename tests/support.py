@@ -1,0 +1,95 @@
+"""What the sampler's tests share."""
+
+import json
+from pathlib import Path
+
+import jax
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pytest
+from numpyro.diagnostics import effective_sample_size
+from numpyro.infer import MCMC
+
+from numpyro_coarea import CoCoS, constraint
+
+ROOT = Path(__file__).parents[1]
+
+
+def public_data(name):
+    path = ROOT.parent / "shared" / "data" / name
+    if not path.exists():
+        pytest.skip(f"the public data set {name} is not beside the checkout")
+    return path
+
+
+def reference(name):
+    return json.loads((ROOT / "tests" / "fixtures" / f"{name}.json").read_text())
+
+
+def chains_of(kernel, *, draws=4000, warmup=500, chains=1, **options):
+    options = {"chain_method": "vectorized", "progress_bar": False, **options}
+    return MCMC(kernel, num_warmup=warmup, num_samples=draws, num_chains=chains, **options)
+
+
+def run(model, *args, draws=4000, warmup=500, chains=1, init_params=None, **kernel_options):
+    mcmc = chains_of(CoCoS(model, **kernel_options), draws=draws, warmup=warmup, chains=chains)
+    mcmc.run(jax.random.key(0), *args, init_params=init_params)
+    return mcmc
+
+
+def draws_of(mcmc):
+    return {k: np.asarray(v, float) for k, v in mcmc.get_samples(group_by_chain=True).items()}
+
+
+def sample(model, *args, **options):
+    return draws_of(run(model, *args, **options))
+
+
+def start(model, *args, **kernel_options):
+    """Everything up to the first iteration, which is where models are refused."""
+    return CoCoS(model, **kernel_options).init(jax.random.key(0), 10, None, args, {})
+
+
+def standard_error(values):
+    values = np.asarray(values, float)
+    ess = np.minimum(effective_sample_size(values), values.shape[0] * values.shape[1])
+    assert np.all(ess > 100), "too few effective draws to estimate the error"
+    return values.std(axis=(0, 1)) / np.sqrt(ess)
+
+
+def assert_mean(values, expected, *, error=0.0, unlike=None):
+    """Draws by (chain, draw, ...) have this mean, to four standard errors.
+
+    `error` is that of `expected`. `unlike` is a wrong answer that the test must be able to reject.
+    """
+    tolerance = 4 * np.hypot(standard_error(values), error)
+    mean = np.mean(values, axis=(0, 1))
+    assert np.all(np.abs(mean - expected) <= tolerance), f"wrong mean {mean}, give or take {tolerance}"
+    if unlike is not None:
+        assert np.all(1.5 * tolerance < np.abs(np.subtract(expected, unlike)))
+
+
+def assert_moments(values, mean, sd):
+    assert_mean(values, mean)
+    assert_mean((values - mean) ** 2, np.square(sd))
+
+
+def normal(name, *shape, loc=0.0, scale=1.0):
+    return numpyro.sample(name, dist.Normal(loc, scale).expand(shape).to_event())
+
+
+def curve(y=1.0):
+    """E[x] is 0.2014 at y = 1, and 0.5063 without the co-area factor."""
+    constraint("c", normal("y") * jax.numpy.exp(normal("x")), obs=y)
+
+
+def plane(total=3.0, noise=None):
+    """With no noise, x is N(total / 3, √(2/3))."""
+    constraint("total", normal("x", 3).sum(), obs=total, noise=noise)
+
+
+def conditional_gaussian(mean, covariance, matrix, data, noise=0.0):
+    gram = matrix @ covariance @ matrix.T + np.diag(np.broadcast_to(noise, len(data)) ** 2)
+    gain = np.linalg.solve(gram, matrix @ covariance).T
+    return mean + gain @ (data - matrix @ mean), covariance - gain @ matrix @ covariance
