@@ -3,13 +3,17 @@
 from numpyro_coarea.diagnostics.report import diagnose
 from numpyro_coarea.errors import ConstraintError, ConstraintWarning
 from numpyro_coarea.handlers import ManifoldConstraint, constraint
+from numpyro_coarea.infer.distributed import run_distributed
 from numpyro_coarea.infer.kernel import CoCoS
+from numpyro_coarea.infer.smc import CoCoSMC
 
 __all__ = [
     "CoCoS",
+    "CoCoSMC",
     "ConstraintError",
     "ConstraintWarning",
     "ManifoldConstraint",
     "constraint",
     "diagnose",
+    "run_distributed",
 ]

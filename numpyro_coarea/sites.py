@@ -60,6 +60,8 @@ def as_floats(site: str, role: str, data: Any) -> Any:
         if jnp.iscomplexobj(array):
             raise TypeError("it is complex; constrain the real and imaginary parts")
         array = array.astype(jnp.result_type(float))
+    except jax.errors.JAXTypeError:
+        raise
     except (TypeError, ValueError) as error:
         raise ConstraintError(
             f"Site '{site}': `{role}` is not an array of real numbers ({error}). "

@@ -65,7 +65,9 @@ def assert_mean(values, expected, *, error=0.0, unlike=None):
     """
     tolerance = 4 * np.hypot(standard_error(values), error)
     mean = np.mean(values, axis=(0, 1))
-    assert np.all(np.abs(mean - expected) <= tolerance), f"wrong mean {mean}, give or take {tolerance}"
+    assert np.all(np.abs(mean - expected) <= tolerance), (
+        f"wrong mean {mean}, give or take {tolerance}"
+    )
     if unlike is not None:
         assert np.all(1.5 * tolerance < np.abs(np.subtract(expected, unlike)))
 

@@ -7,6 +7,7 @@ import numpy as np
 from scipy import stats
 
 from numpyro_coarea.diagnostics.replay import Replay
+from numpyro_coarea.infer.annealing import Record
 from numpyro_coarea.infer.kernel import FROZEN_AFTER
 from numpyro_coarea.infer.problem import Problem
 from numpyro_coarea.infer.refusals import precision_hint
@@ -15,6 +16,7 @@ from numpyro_coarea.manifold.surface import COARSEST_TOLERANCE
 
 _MAX_R_HAT = 1.05
 _MIN_ESS = 100
+_MIN_ANCESTORS = 20
 _MAX_DIVERGENT_SHARE = 0.005
 _FALSE_ALARM_RATE = 1e-6  # of the test of a lifted site's fit
 _SINGULAR_RANGE = 30.0  # of √det G
@@ -152,6 +154,29 @@ def unmixed(draws: Replay, r_hat: np.ndarray, ess: np.ndarray) -> list[Finding]:
     if ess.min() < _MIN_ESS and not is_split.any():
         message = f"{names.latent_name(int(np.argmin(ess)))} has {ess.min():.0f} effective draws."
         found.append(Finding("ess", message, f"Draw more samples, for at least {_MIN_ESS}."))
+    return found
+
+
+def degenerate(draws: Replay, record: Record) -> list[Finding]:
+    """The ways in which a population of particles fails."""
+    sites, found = draws.blueprint.site_names(), []
+    if record.smallest_ess_share < 0.1:
+        message = f"{sites}: at one stage the weights collapsed onto {record.smallest_ess_share:.1%} of the particles."
+        advice = "Use more particles, or a prior under which the model seldom gives NaN."
+        found.append(Finding("weights", message, advice))
+    if record.effective_ancestors < _MIN_ANCESTORS:
+        message = (
+            f"{sites}: the particles descend from about {record.effective_ancestors:.0f} prior "
+            "draws, too few to weigh branches or to estimate the error of the evidence."
+        )
+        found.append(Finding("ancestors", message, "Raise `num_particles`."))
+    if record.lost_share > 0.01 or not record.has_converged:
+        message = (
+            f"{sites}: {record.lost_share:.1%} of the particles were lost in the final projection"
+            + ("." if record.has_converged else ", and the surface never looked smooth to them.")
+        )
+        advice = "It may be singular or nearly touch itself: give the site `noise`."
+        found.append(Finding("projection", message, advice + _hint()))
     return found
 
 

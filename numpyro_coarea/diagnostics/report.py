@@ -13,6 +13,7 @@ from numpyro_coarea.diagnostics.findings import Finding
 from numpyro_coarea.diagnostics.replay import Replay, SiteSummary, replay
 from numpyro_coarea.errors import ConstraintError
 from numpyro_coarea.infer.kernel import CoCoS
+from numpyro_coarea.infer.smc import CoCoSMC
 from numpyro_coarea.manifold.failures import Failure
 
 
@@ -24,8 +25,8 @@ class Report:
         findings: what is wrong, each with a `kind`, a `message` and a `next_step`.
         sites: for each constraint site, its `max_residual` and, if it is lifted, its `misfit`.
         failures: the share of iterations after warm-up that ended early, by cause.
-        r_hat: the largest rank-normalised split R-hat over the latents.
-        ess: their smallest bulk effective sample size.
+        r_hat: the largest rank-normalised split R-hat over the latents. Particles have none.
+        ess: their smallest bulk effective sample size, or the effective number of ancestors.
         coarea_spread: the ratio of the 95% to the 5% quantile of √det G within a chain.
     """
 
@@ -46,8 +47,9 @@ class Report:
             lines += textwrap.wrap(str(finding), 96, initial_indent="* ", subsequent_indent="  ")
         lines += ["", *(f"Site '{name}': {summary}" for name, summary in self.sites.items())]
         shares = ", ".join(f"{cause} {share:.1%}" for cause, share in self.failures.items())
+        r_hat = "" if np.isnan(self.r_hat) else f", largest R-hat {self.r_hat:.3f}"
         lines += [
-            f"Largest R-hat {self.r_hat:.3f}; smallest effective sample size {self.ess:.0f}.",
+            f"Effective sample size {self.ess:.0f}{r_hat}.",
             f"√det G varies by a factor of {self.coarea_spread:.3g} (at 1 it would not matter).",
             f"Trajectories ended early: {shares}.",
             "Failed projections and reverse checks are part of a correct run.",
@@ -55,19 +57,22 @@ class Report:
         return "\n".join(lines)
 
 
-def diagnose(mcmc: MCMC) -> Report:
-    """Check a finished run of `CoCoS`. Separate branches can only be seen with several chains."""
+def diagnose(mcmc: MCMC | CoCoSMC) -> Report:
+    """Check a finished run of `CoCoS` or `CoCoSMC`. It takes several chains to see branches."""
+    if isinstance(mcmc, CoCoSMC):
+        return _diagnose_particles(mcmc)
     if not isinstance(getattr(mcmc, "sampler", None), CoCoS):
-        raise ConstraintError("`diagnose` takes an MCMC object whose kernel is CoCoS.")
-    if mcmc.last_state is None or mcmc.last_state is mcmc.post_warmup_state:
-        _require_draws(mcmc)
+        raise ConstraintError(
+            "`diagnose` takes an MCMC object whose kernel is CoCoS, or a CoCoSMC."
+        )
+    _require_draws(mcmc)
     state = jax.device_get(mcmc.last_state._replace(rng_key=None))
     problem = mcmc.sampler._problem(mcmc._args, mcmc._kwargs)
     tolerance = float(np.max(state.point.tolerance))
     scale = np.sqrt(np.atleast_2d(state.adapt_state.inverse_mass_matrix).max(axis=0))
     draws = replay(problem, mcmc.get_samples(group_by_chain=True))
     counts = np.atleast_2d(state.failure_counts).sum(axis=0)
-    failures = {c.name.lower(): counts[c] / counts.sum() for c in Failure if c != Failure.NONE}
+    failures = _shares(counts)
     log_det = np.asarray(mcmc.get_extra_fields(group_by_chain=True)["half_log_det"])
 
     found = findings.lost(draws)
@@ -86,11 +91,31 @@ def diagnose(mcmc: MCMC) -> Report:
             *(findings.singular(draws, log_det) if unhealthy else ()),
             *unhealthy,
         ]
-    low, high = np.quantile(log_det, [0.05, 0.95], axis=1)
+    mixing = float(r_hat.max()), float(ess.min())
+    return Report(tuple(found), draws.sites, failures, *mixing, _spread(log_det))
+
+
+def _diagnose_particles(smc: CoCoSMC) -> Report:
+    record, problem = smc._finished(), smc._problem()
+    draws = replay(problem, smc.get_samples(group_by_chain=True))
+    found = [
+        *findings.off_surface(draws, problem, record.tolerance),
+        *findings.unfitted(draws),
+        *findings.degenerate(draws, record),
+    ]
+    failures, spread = _shares(record.failure_counts), _spread(record.half_log_det[None])
+    return Report(tuple(found), draws.sites, failures, np.nan, record.effective_ancestors, spread)
+
+
+def _shares(counts: np.ndarray) -> dict[str, float]:
+    causes = (cause for cause in Failure if cause != Failure.NONE)
+    return {cause.name.lower(): float(counts[cause] / max(counts.sum(), 1)) for cause in causes}
+
+
+def _spread(half_log_det: np.ndarray) -> float:
+    low, high = np.quantile(half_log_det, [0.05, 0.95], axis=1)
     with np.errstate(over="ignore"):
-        spread = float(np.exp(np.median(high - low)))
-    shares = {cause: float(share) for cause, share in failures.items()}
-    return Report(tuple(found), draws.sites, shares, float(r_hat.max()), float(ess.min()), spread)
+        return float(np.exp(np.median(high - low)))
 
 
 def _require_draws(mcmc: MCMC) -> None:

@@ -44,6 +44,7 @@ class Request:
     init_params: Any = None  # of one chain
     prefer_forward: bool = False
     is_traced: bool = False  # whether the data are
+    allows_points: bool = False  # whether a surface of isolated points will do
 
 
 class Tools:
@@ -113,14 +114,14 @@ def prepare(request: Request, reusable: Tools | None = None) -> Problem:
 
     The checks use a key of their own, so that what is refused does not depend on the seed.
     """
-    blueprint = Blueprint.of(_first_trace(request))
+    blueprint = Blueprint.of(first_trace(request))
     if reusable is None or reusable.blueprint != blueprint:
         reusable = Tools(request, blueprint, sparse=True)
     try:
         with catching_throws():
             return _examine(request, reusable)
     except SolverThrew as error:
-        raise _throw_error(blueprint.site_names(), error) from error
+        raise throw_error(blueprint.site_names(), error) from error
 
 
 def _examine(request: Request, tools: Tools) -> Problem:
@@ -137,8 +138,10 @@ def _examine(request: Request, tools: Tools) -> Problem:
         raise starter.throws[0]
 
     if starter.throws:
-        message = f"{_throw_error(blueprint.site_names(), starter.throws[0])} Until then, a throw "
-        warnings.warn(message + "during sampling will end the run.", ConstraintWarning, stacklevel=2)
+        message = f"{throw_error(blueprint.site_names(), starter.throws[0])} Until then, a throw "
+        warnings.warn(
+            message + "during sampling will end the run.", ConstraintWarning, stacklevel=2
+        )
 
     surface = replace(surface, rounding=_rounding(tools, surface, start))
     here = _probe(tools, surface, start.position)
@@ -148,7 +151,7 @@ def _examine(request: Request, tools: Tools) -> Problem:
             return _examine(request, _dense_tools(request, tools, start))
         dropped = _redundant_rows(tools, surface, start, here, prior_draws)
         kept = blueprint.without_rows(dropped)
-        refusals.require_freedom(kept)
+        refusals.require_freedom(kept, request.allows_points)
         refusals.require_feasible(blueprint, start)
         if dropped:
             warnings.warn(
@@ -161,12 +164,12 @@ def _examine(request: Request, tools: Tools) -> Problem:
             final_tools = Tools(request, kept, sparse=True)
             rounding = np.delete(surface.rounding, dropped)
             final = replace(final_tools.surface(request), scale=surface.scale, rounding=rounding)
-    refusals.require_freedom(kept)
+    refusals.require_freedom(kept, request.allows_points)
     position = _regular_position(final_tools, final, start)
     return Problem(request, kept, final, position, here.row_sizes, tools, surface)
 
 
-def _first_trace(request: Request) -> Trace:
+def first_trace(request: Request) -> Trace:
     """One run of the model, at the first point where its solver does not throw."""
     strategies = (request.init_strategy, init_to_sample, init_to_uniform(radius=0.1))
     for seed in range(_MAX_ATTEMPTS):
@@ -176,10 +179,10 @@ def _first_trace(request: Request) -> Trace:
                 return trace_model(request.model, request.args, request.kwargs, seed, fill)
         except SolverThrew as error:
             thrown = error
-    raise _throw_error("Before any constraint site", thrown) from thrown
+    raise throw_error("Before any constraint site", thrown) from thrown
 
 
-def _throw_error(subject: str, error: SolverThrew) -> ConstraintError:
+def throw_error(subject: str, error: SolverThrew) -> ConstraintError:
     return ConstraintError(
         f"{subject}: the model's solver throws an error ({error}). {THROW_REMEDY}"
     )

@@ -67,12 +67,13 @@ def redundant_rows(
     return list(combinations)
 
 
-def require_freedom(blueprint: Blueprint) -> None:
-    if blueprint.num_hard >= blueprint.num_latents:
+def require_freedom(blueprint: Blueprint, allows_points: bool) -> None:
+    if blueprint.num_hard >= blueprint.num_latents + allows_points:
         raise ConstraintError(
             f"{blueprint.site_names()}: {blueprint.num_hard} independent hard rows on "
             f"{blueprint.num_latents} unknowns leave nothing for a chain to explore. Give the site "
-            "`noise`, or use CoCoSMC to weigh the isolated solutions."
+            "`noise`, or use CoCoSMC, which weighs isolated solutions if there are no more rows "
+            "than unknowns."
         )
 
 

@@ -48,8 +48,9 @@ class Starter:
         self._draw_chosen = quick_jit(partial(_draw, model, args, kwargs, blueprint, strategy))
         self._search = quick_jit(search)
 
-    def prior_draws(self, key: Array, data: list[Any]) -> Any:
-        return fetch(self._draw_prior(key, data, 0))[0]
+    def prior_draws(self, key: Array, data: list[Any], turn: int = 0) -> Any:
+        """A batch of draws of the unconstrained latents, by attempt and candidate."""
+        return fetch(self._draw_prior(key, data, turn))[0]
 
     def find(
         self, key: Array, surface: Surface, data: list[Any], given: Any, *, max_attempts: int

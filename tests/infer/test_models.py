@@ -9,13 +9,24 @@ from numpyro import handlers
 from numpyro.contrib.control_flow import scan
 from numpyro.infer.reparam import LocScaleReparam
 from scipy import integrate, stats
-from support import assert_mean, assert_moments, conditional_gaussian, curve, normal, reference, run, sample
+from support import (
+    assert_mean,
+    assert_moments,
+    conditional_gaussian,
+    curve,
+    normal,
+    reference,
+    run,
+    sample,
+)
 
 from numpyro_coarea import ManifoldConstraint, constraint, diagnose, pde
 
 
 def moments(density, low, high):
-    mass, mean, square = (integrate.quad(lambda x, k=k: x**k * density(x), low, high)[0] for k in range(3))
+    mass, mean, square = (
+        integrate.quad(lambda x, k=k: x**k * density(x), low, high)[0] for k in range(3)
+    )
     return mean / mass, np.sqrt(square / mass - (mean / mass) ** 2)
 
 

@@ -31,7 +31,9 @@ def problems(draw):
 
 
 def direct(mean, root, matrix, data):
-    constraint("c", matrix @ numpyro.sample("x", dist.MultivariateNormal(mean, scale_tril=root)), data)
+    constraint(
+        "c", matrix @ numpyro.sample("x", dist.MultivariateNormal(mean, scale_tril=root)), data
+    )
 
 
 def reparametrised(mean, root, matrix, data):
@@ -42,7 +44,9 @@ def reparametrised(mean, root, matrix, data):
 
 @pytest.fixture(scope="module")
 def samplers():
-    made = {m: chains_of(CoCoS(m), draws=2500, jit_model_args=True) for m in (direct, reparametrised)}
+    made = {
+        m: chains_of(CoCoS(m), draws=2500, jit_model_args=True) for m in (direct, reparametrised)
+    }
     for mcmc in made.values():
         mcmc.progress_bar = True  # only then does MCMC keep its compiled loop
     return made

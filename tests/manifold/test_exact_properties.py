@@ -66,7 +66,9 @@ def test_splitting_is_exact_on_a_conditioned_unit_gaussian(step):
     point, momentum = surface.point(jnp.array([2.0, 0, 1])), jnp.array([1.0, 1, -2])
     end = step(surface, point, momentum, 0.9, split=True)
     assert end.failure == Failure.NONE
-    assert end.point.potential + end.momentum @ end.momentum / 2 == pytest.approx(point.potential + 3)
+    assert end.point.potential + end.momentum @ end.momentum / 2 == pytest.approx(
+        point.potential + 3
+    )
 
 
 def test_the_potential_and_its_gradient(darcy):
@@ -75,7 +77,9 @@ def test_the_potential_and_its_gradient(darcy):
     @jax.jit
     def potential(q):
         jacobian = jax.jacfwd(surface.residual)(q)
-        return -standard_normal(q * surface.scale) + jnp.linalg.slogdet(jacobian @ jacobian.T)[1] / 2
+        return (
+            -standard_normal(q * surface.scale) + jnp.linalg.slogdet(jacobian @ jacobian.T)[1] / 2
+        )
 
     q, shifts = point.position, 1e-5 * np.eye(8)
     differences = [(potential(q + h) - potential(q - h)) / 2e-5 for h in shifts]

@@ -27,7 +27,9 @@ EXACT = {
     "reduce": lambda x: jnp.square(x).reshape(2, 3, 2).sum(axis=(0, 2)),
     "matrix": lambda x: DIFFERENCE @ x,
     "matrix on the right": lambda x: (x.reshape(3, 4) @ DIFFERENCE[:4, :5]).ravel(),
-    "batched product": lambda x: jnp.einsum("bij,bj->bi", x[:8].reshape(2, 2, 2), x[8:].reshape(2, 2)).ravel(),
+    "batched product": lambda x: jnp.einsum(
+        "bij,bj->bi", x[:8].reshape(2, 2, 2), x[8:].reshape(2, 2)
+    ).ravel(),
     "custom rule": lambda x: jax.nn.softplus(jax.jit(jnp.tanh)(x)),
     "tile": lambda x: jnp.tile(x[:3], 2) * jnp.repeat(x[3:6], 2),
 }
@@ -113,7 +115,9 @@ def test_factor_agrees_with_dense_algebra(fn, size, num_lifted, kind):
         jacobian = jnp.hstack([jax.jacfwd(fn)(x), lifted])
         return jnp.log(jnp.abs(jnp.diag(jnp.linalg.qr(jacobian.T)[1]))).sum(), jacobian
 
-    (value, (factor, product, sizes)), gradient = jax.jit(jax.value_and_grad(structured, has_aux=True))(x)
+    (value, (factor, product, sizes)), gradient = jax.jit(
+        jax.value_and_grad(structured, has_aux=True)
+    )(x)
     (expected, jacobian), expected_gradient = jax.jit(jax.value_and_grad(dense, has_aux=True))(x)
     inverse = np.linalg.pinv(jacobian)
     residual, vector = rng.normal(size=num_rows), rng.normal(size=size + num_lifted)

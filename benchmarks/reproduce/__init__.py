@@ -1,0 +1,1 @@
+"""The tables and figures of "The Right Measure for Physics-Constrained Generation"."""

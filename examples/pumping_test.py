@@ -1,0 +1,95 @@
+"""The Oude Korendijk pumping test (Kruseman and de Ridder, 1970), with the noise inferred.
+
+Each table holds minutes and the change of head in metres. The first was measured 30 m from the
+well and the second 90 m. The files are distributed with TTim, as piezometer_h30.txt and
+piezometer_h90.txt.
+"""
+
+import argparse
+from pathlib import Path
+
+import arviz as az
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pandas as pd
+from jax import Array
+from numpyro.infer import MCMC
+
+from numpyro_coarea import CoCoS, constraint, diagnose
+
+THICKNESS, DISCHARGE = 7.0, 788.0  # m and m³/day
+FILES = {30.0: "piezometer_h30.txt", 90.0: "piezometer_h90.txt"}  # by distance
+
+
+def well_function(u: Array) -> Array:
+    """E₁(u) = ∫ exp(−u·eˢ) ds over s > 0, by a fixed rule that is cheap to differentiate twice."""
+    nodes, weights = np.polynomial.legendre.leggauss(48)
+    half = jnp.log1p(40 / u) / 2
+    return half * (jnp.exp(-u[..., None] * jnp.exp(half[..., None] * (nodes + 1))) @ weights)
+
+
+def model(distance: Array, days: Array, head: Array, noise: float | None = None) -> None:
+    k = numpyro.sample("k", dist.LogNormal(np.log(50), 2))  # conductivity, m/day
+    storage = numpyro.sample("storage", dist.LogNormal(np.log(1e-4), 3))  # specific, per metre
+    sigma = numpyro.sample("sigma", dist.HalfNormal(0.2)) if noise is None else noise
+    u = distance**2 * storage / (4 * k * days)
+    theis = -DISCHARGE / (4 * np.pi * k * THICKNESS) * well_function(u)
+    with numpyro.plate("reading", len(head)):
+        constraint("head", theis, obs=head, noise=sigma)
+
+
+def read_table(path: Path) -> np.ndarray:
+    """Two columns of numbers, under any title or header, split by blanks, commas or semicolons."""
+    cells = pd.read_csv(
+        path, sep=r"[\s,;\"]+", engine="python", names=range(64), index_col=False, dtype=str,
+        comment="#", quoting=3, skip_blank_lines=False, encoding="utf-8-sig",
+    )  # fmt: skip
+    rows = {line: row.dropna().str.replace("−", "-") for line, row in cells.iterrows()}
+    table: list[np.ndarray] = []
+    for line, row in rows.items():
+        numbers = pd.to_numeric(row, errors="coerce").to_numpy(float)
+        is_heading = not table and len(row) > 0 and row.iloc[0][0].isalpha()
+        if is_heading or len(row) == 0:
+            continue
+        if len(row) != 2 or not np.isfinite(numbers).all() or numbers[0] <= 0:
+            raise ValueError(
+                f"{path}, line {line + 1}: expected positive minutes and a head in metres, with "
+                f"points as decimal marks, but found {row.tolist()}."
+            )
+        table.append(numbers)
+    if not table:
+        raise ValueError(f"{path} holds no readings.")
+    return np.array(table)
+
+
+def read_data(folder: Path) -> tuple[np.ndarray, ...]:
+    """The distance, the days and the head of every reading."""
+    tables = [read_table(folder / name) for name in FILES.values()]
+    minutes, head = np.concatenate(tables).T
+    return np.repeat(list(FILES), [len(table) for table in tables]), minutes / 1440, head
+
+
+def main(data: tuple[np.ndarray, ...], noise: float | None = None) -> MCMC:
+    mcmc = MCMC(
+        CoCoS(model), num_warmup=500, num_samples=1000, num_chains=4, chain_method="vectorized"
+    )
+    mcmc.run(jax.random.key(0), *data, noise)
+    summary = az.summary(az.from_numpyro(mcmc), round_to="none")
+    print(summary.to_string(float_format="{:.4g}".format), diagnose(mcmc), sep="\n\n")
+    print("\nTTim's least-squares fit: k = 66.09 ± 1.66 m/day, storage = 2.541e-05 /m ± 9.5%.")
+    return mcmc
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path, help="where the two tables are")
+    parser.add_argument("--noise", type=float, help="fix the noise, in metres")
+    arguments = parser.parse_args()
+    numpyro.enable_x64()
+    try:
+        main(read_data(arguments.folder), arguments.noise)
+    except (OSError, ValueError) as error:
+        parser.error(str(error))

@@ -1,0 +1,34 @@
+"""Chains on several processes, gathered into one run."""
+
+import copy
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+from jax.experimental.multihost_utils import process_allgather
+from numpyro.infer import MCMC
+
+
+def run_distributed(mcmc: MCMC, rng_key: Array, *args: Any, **kwargs: Any) -> MCMC:
+    """Run `mcmc` on every process of `jax.distributed`, and return all their chains to each.
+
+    Call it on every process with the same key and data. `mcmc` keeps its own process's chains and
+    can be resumed. The result is for reading: `get_samples`, `diagnose` and `az.from_numpyro`.
+    """
+    mcmc.run(jax.random.fold_in(rng_key, jax.process_index()), *args, **kwargs)
+    last_state = jax.device_get(mcmc.last_state._replace(rng_key=None))
+    if mcmc.num_chains == 1:
+        last_state = jax.tree.map(lambda leaf: np.asarray(leaf)[None], last_state)
+
+    def gather(leaf: np.ndarray) -> np.ndarray:
+        if leaf.size == 0:
+            return np.concatenate([leaf] * jax.process_count())
+        return process_allgather(leaf, tiled=True)
+
+    gathered = copy.copy(mcmc)
+    gathered.num_chains = mcmc.num_chains * jax.process_count()
+    local = jax.device_get(mcmc._states), last_state
+    gathered._states, gathered._last_state = jax.tree.map(gather, local)
+    gathered._states_flat = None
+    return gathered
