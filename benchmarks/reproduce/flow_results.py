@@ -1,0 +1,182 @@
+"""The paper's flows: their accuracy, and the number of queries at which training pays off."""
+
+import time
+import zlib
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pandas as pd
+from jax import Array
+from numpyro.infer import MCMC
+
+from benchmarks.reproduce import instances, methods
+from benchmarks.reproduce.instances import Instance
+from benchmarks.reproduce.study import Study
+from numpyro_coarea import CoCoS, baselines, constraint, diagnostics
+from numpyro_coarea.baselines.draws import from_chains
+from numpyro_coarea.diagnostics import Summary, w1, w1_floor
+from numpyro_coarea.flows import CoCoFlow
+
+KEY = 1  # of every query; each training has the key of its label
+QUICK_TRAINING = {"max_steps": 64, "batch_size": 128, "depth": 1}
+_BUDGETS = {
+    "quadric": {"max_steps": 4000},
+    "darcy1d_d8": {},
+    "burgers1d_d16": {"max_steps": 8000, "num_simulations": 200_000},
+    "darcy2d_d64": {"max_steps": 6000, "num_simulations": 200_000},
+}
+
+
+class Trained(NamedTuple):
+    flow: CoCoFlow
+    seconds: float  # of CPU, with simulation and compilation
+
+
+def flow_family(study: Study) -> None:
+    """CoCoFlow and the student of projections on the d = 4 family, at five values of y."""
+    quadric, rows = instances.quadric(), {}
+    student = train(study, "quadric_projections", partial(_student, study, quadric)).flow
+    for y in study.size([-1.0, 0.0, 1.0, 2.0, 4.0], [1.0]):
+        reference = _quadric_posterior(quadric, y, study.size(1_000_000, 10_000))
+        ours = _draw(study, quadric._replace(y=np.array([y])))
+        theirs = student.sample(jax.random.key(KEY), len(ours), {"y": [y]})["theta"]
+        rows[y] = _errors(ours, reference) | {"student_w1": w1(theirs, reference)}
+    study.save_table("flow_family", pd.DataFrame(rows).T.rename_axis("y"))
+
+
+def flow_pde(study: Study) -> None:
+    """CoCoFlow on Darcy 1-D with d = 8, and on Burgers with d = 16."""
+    darcy = [instances.darcy1d(8, index) for index in range(3)]
+    cases = study.size([*darcy, instances.burgers1d(16)], darcy)
+    rows = {case.name: _errors(_draw(study, case), case.reference) for case in cases}
+    study.save_table("flow_pde", pd.DataFrame(rows).T)
+
+
+def flow_darcy2d(study: Study) -> None:
+    """Darcy 2-D along the six directions that the data inform most, against CoCoS."""
+    case = instances.darcy2d()
+    exact = methods.run(study, case, "CoCoS")
+    basis = diagnostics.informed_subspace(case.model, exact.samples, (case.y,), rank=6).directions
+    reference = Summary.of(exact.samples["theta"] @ basis, exact.effective_size)
+    draws = {
+        "CoCoFlow": _draw(study, case),
+        "projection": methods.run(study, case, "projection").samples["theta"],
+    }
+    rows = {
+        name: _errors(theta @ basis, reference) | {"w1_in_all_64": w1(theta, case.reference)}
+        for name, theta in draws.items()
+    }
+    table = pd.DataFrame(rows).T.assign(paper_w1_over_floor=[0.9, 3.1])
+    study.save_table("flow_darcy2d", table)
+    along = {name: theta @ basis for name, theta in draws.items()}
+    study.save_figure("flow_darcy2d", diagnostics.plot_marginals(along, reference, (0, 1, 2)))
+
+
+def flow_cost(study: Study) -> None:
+    """The time of 1,000 draws beside CoCoS, and the queries after which training has paid off."""
+    quadric = instances.quadric()
+    costly = [instances.darcy1d(), instances.burgers1d(16), instances.darcy2d()]
+    rows = {case.name: _cost(study, case) for case in study.size([quadric, *costly], [quadric])}
+    study.save_table("flow_cost", pd.DataFrame(rows).T)
+
+
+def cpu_seconds(work: Callable[[], Any]) -> tuple[Any, float]:
+    start = time.process_time()
+    result = jax.block_until_ready(work())
+    return result, time.process_time() - start
+
+
+def train(study: Study, label: str, fit: Callable[..., CoCoFlow], *model: Any) -> Trained:
+    """`fit(key, **options)`, unless it is saved. `model` is as for `CoCoFlow.load`."""
+    path = study.directory / "flows" / f"{label}.npz"
+    timing, checkpoint = path.with_suffix(".seconds"), path.with_suffix(".checkpoint")
+    if not path.exists():
+        print(f"Training {label}", flush=True)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        is_resumed = checkpoint.exists()
+        options = {"checkpoint": checkpoint, **study.size({}, QUICK_TRAINING)}
+        key = jax.random.key(zlib.crc32(label.encode()))
+        flow, seconds = cpu_seconds(partial(fit, key, **options))
+        print(str(flow.record).splitlines()[0])
+        timing.write_text(str(np.nan if is_resumed else seconds))
+        flow.save(path)
+        checkpoint.unlink()
+    return Trained(CoCoFlow.load(path, *model), float(timing.read_text()))
+
+
+def simulated(study: Study, instance: Instance) -> Trained:
+    """One flow for all the instances of a problem."""
+    label = instance.name.rsplit("_", 1)[0]
+    budget = study.size(_BUDGETS[label], {"num_simulations": 512})
+    fit = partial(CoCoFlow.from_simulations, model=instance.model, **budget)
+    return train(study, label, fit, instance.model)
+
+
+def _draw(study: Study, instance: Instance) -> np.ndarray:
+    flow, count = simulated(study, instance).flow, study.size(20_000, 256)
+    return flow.sample(jax.random.key(KEY), count, {"y": instance.y})["theta"]
+
+
+def _errors(draws: np.ndarray, reference: Summary) -> dict[str, float]:
+    distance, floor = w1(draws, reference), w1_floor(reference, len(draws))
+    return {"w1": distance, "floor": floor, "w1_over_floor": distance / floor}
+
+
+def _quadric_posterior(quadric: Instance, y: float, count: int) -> Summary:
+    """y is θ₄ plus a function of the rest, so rejection on θ₄'s density is exact."""
+    rng = np.random.default_rng(0)
+    theta = rng.normal(size=(count, 4)) * [1, 1, 1, 0]
+    theta[:, 3] = y - jax.vmap(quadric.model.forward)(theta)[:, 0]
+    return Summary.of(theta[rng.random(count) < np.exp(-(theta[:, 3] ** 2) / 2)])
+
+
+def _student(study: Study, quadric: Instance, key: Array, **options: Any) -> CoCoFlow:
+    # In units this small, y costs a projection so much to move that it stays where it was drawn.
+    unit = 1e-4
+
+    def over_all_data() -> None:
+        theta = numpyro.sample("theta", dist.Normal().expand([4]).to_event(1))
+        y = unit * numpyro.sample("y", dist.Normal(1.5 / unit, 2 / unit).expand([1]))
+        constraint("match", quadric.model.forward(theta) - y)
+
+    data_key, key = jax.random.split(key)
+    count = study.size(200_000, 512)
+    draws = baselines.projection(data_key, over_all_data, num_samples=count).samples
+    pairs = {"theta": draws["theta"]}, {"y": unit * draws["y"]}
+    return CoCoFlow.from_arrays(key, *pairs, **_BUDGETS["quadric"] | options)
+
+
+def _cost(study: Study, instance: Instance) -> dict[str, float]:
+    """CPU seconds for 1,000 draws, or for a warm-up and 1,000 effective draws. Compiled first."""
+    flow, training = simulated(study, instance)
+    key = jax.random.key(KEY)
+    query = partial(flow.sample, key, 1000, {"y": instance.y})
+    flow_seconds = np.median([cpu_seconds(query)[1] for _ in range(5)])
+
+    lengths = study.size(
+        {"num_warmup": 150, "num_samples": 250}, {"num_warmup": 30, "num_samples": 30}
+    )
+    kernel = CoCoS(instance.model, proposal="hmc")
+    mcmc = MCMC(kernel, num_chains=4, chain_method="vectorized", **lengths)
+    for _ in range(2):
+        mcmc.post_warmup_state = None
+        _, seconds = cpu_seconds(lambda: (mcmc.run(key, instance.y), mcmc.get_samples()))
+    size = from_chains(mcmc.get_samples(group_by_chain=True)).effective_size
+    # Warm-up is paid once, however many draws follow.
+    warmup_share = mcmc.num_warmup / (mcmc.num_warmup + mcmc.num_samples)
+    cocos_seconds = seconds * (warmup_share + (1 - warmup_share) * 1000 / size)
+    saving = cocos_seconds - flow_seconds
+    return {
+        "training_s": training,
+        "flow_s": flow_seconds,
+        "cocos_s": cocos_seconds,
+        "queries_to_pay_off": np.ceil(training / saving) if saving > 0 else np.inf,
+    }
+
+
+STEPS: list[Callable[[Study], None]] = [flow_family, flow_pde, flow_darcy2d, flow_cost]

@@ -1,0 +1,108 @@
+"""The file format of a flow.
+
+Version 1 is an .npz archive. Its entry "header" is UTF-8 JSON, with the objective and the backbone
+each named beside its settings. The other entries are arrays, named by their path in `Fitted`, so
+renaming an attribute there changes the format.
+"""
+
+from dataclasses import asdict
+from functools import partial
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import numpy as np
+
+from numpyro_coarea.errors import ConstraintError
+from numpyro_coarea.flows import archive
+from numpyro_coarea.flows.domain import Domain
+from numpyro_coarea.flows.fitted import Fitted
+from numpyro_coarea.flows.network import GatedMLP
+from numpyro_coarea.flows.normalisers import DataNormaliser, LatentNormaliser
+from numpyro_coarea.flows.objective import FlowMatching
+from numpyro_coarea.flows.records import ErrorTerm, Ledger, Source, TrainingRecord
+from numpyro_coarea.flows.schema import Input, Latent, Schema
+from numpyro_coarea.flows.supports import SUPPORT_NAMES, Support, as_tuples
+from numpyro_coarea.flows.witness import Witness
+
+VERSION = 1
+
+
+class Contents(NamedTuple):
+    fitted: Fitted
+    schema: Schema
+    record: TrainingRecord
+    witness: Witness | None
+
+
+def write(path: archive.PathLike, contents: Contents) -> None:
+    fitted, schema, record, witness = contents
+    header = {
+        "objective": {"name": fitted.field.name, "settings": {}},
+        "backbone": {"name": fitted.field.network.name, "settings": fitted.field.network.settings},
+        "domain": {"radius": fitted.domain.radius},
+        "schema": asdict(schema),
+        "record": asdict(record),
+        "witness": witness and asdict(witness),
+    }
+    archive.write(path, "flow", VERSION, header, archive.named_leaves(fitted))
+
+
+def read(path: archive.PathLike) -> Contents:
+    header, arrays = archive.read(path, "flow", VERSION)
+    try:
+        schema, witness = _schema(header["schema"]), header["witness"]
+        _require_known(path, "objective", [header["objective"]["name"]], [FlowMatching.name])
+        _require_known(path, "backbone", [header["backbone"]["name"]], [GatedMLP.name])
+        supports = [site.support.name for site in schema.latents if site.support]
+        _require_known(path, "support", supports, SUPPORT_NAMES)
+        fitted = archive.filled(_skeleton(header, schema, arrays), arrays)
+        return Contents(
+            fitted=eqx.tree_at(lambda each: each.field, fitted, jax.device_put(fitted.field)),
+            schema=schema,
+            record=_record(header["record"]),
+            witness=witness and _build(Witness, witness),
+        )
+    except ConstraintError:
+        raise
+    except (KeyError, TypeError, ValueError) as error:
+        raise archive.damaged(path, "flow", error) from error
+
+
+def _require_known(path: archive.PathLike, part: str, names: list[str], known: Any) -> None:
+    if unknown := [name for name in names if name not in known]:
+        raise ConstraintError(
+            f"{path} uses the {part} {unknown[0]!r}, which this release does not have. "
+            "Upgrade numpyro_coarea."
+        )
+
+
+def _skeleton(header: dict, schema: Schema, arrays: dict[str, np.ndarray]) -> Fitted:
+    build = partial(GatedMLP, **header["backbone"]["settings"])
+    latents, data = np.zeros(schema.num_latents), np.zeros(schema.num_inputs)
+    knots = np.zeros((len(data), arrays["data.knots"].shape[-1]))
+    landmarks = np.zeros((len(arrays["domain.landmarks"]), len(data)))
+    return Fitted(
+        FlowMatching(eqx.filter_eval_shape(build, jax.random.key(0))),
+        LatentNormaliser(latents, latents, latents),
+        DataNormaliser(knots, data, np.eye(len(data))),
+        Domain(landmarks, header["domain"]["radius"]),
+    )
+
+
+def _schema(fields: dict) -> Schema:
+    latents = (
+        _build(Latent, site, support=site["support"] and _build(Support, site["support"]))
+        for site in fields["latents"]
+    )
+    return Schema(tuple(latents), tuple(_build(Input, site) for site in fields["inputs"]))
+
+
+def _record(fields: dict) -> TrainingRecord:
+    ledger = Ledger(tuple(_build(ErrorTerm, term) for term in fields["ledger"]["terms"]))
+    return _build(TrainingRecord, fields, source=_build(Source, fields["source"]), ledger=ledger)
+
+
+def _build(kind: type, fields: dict, **nested: Any) -> Any:
+    """A frozen dataclass from JSON, which has turned its tuples into lists."""
+    return kind(**dict(zip(fields, as_tuples(list(fields.values())), strict=True)) | nested)

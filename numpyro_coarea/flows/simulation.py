@@ -1,0 +1,106 @@
+"""Training pairs from the model's own joint law, which needs no co-area factor."""
+
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+from jax import Array
+from numpyro.primitives import Messenger
+
+from numpyro_coarea.errors import ConstraintError
+from numpyro_coarea.flows.batches import in_batches
+from numpyro_coarea.flows.bridge import Bridge, is_factor
+from numpyro_coarea.flows.records import Ledger, Source
+from numpyro_coarea.flows.training_set import TrainingSet
+from numpyro_coarea.infer.blueprint import is_latent, trace_model
+from numpyro_coarea.infer.host import THROW_REMEDY, SolverThrew, catching_throws, fast_key
+from numpyro_coarea.infer.rows import site_shape
+from numpyro_coarea.sites import TAG, unwrap
+
+_BATCH = 1024
+
+
+def simulated_set(key: Array, bridge: Bridge, count: int, progress_bar: bool) -> TrainingSet:
+    ledger = independent_ledger()
+    try:
+        with catching_throws():
+            latents, data = simulate(key, bridge, count, progress_bar)
+    except SolverThrew as error:
+        nothing, source = np.zeros((0, 0)), Source("simulations", count, count, 0.0)
+        failure = f"The model's solver throws an error ({error}). {THROW_REMEDY}"
+        return TrainingSet(nothing, nothing, np.zeros(0), source, ledger, failure)
+    pairs = TrainingSet.of("simulations", latents, data, ledger)
+    return replace(pairs, source=replace(pairs.source, effective_size=float(len(pairs.latents))))
+
+
+def simulate(
+    key: Array, bridge: Bridge, count: int, progress_bar: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    """Unconstrained latents from the prior, and the data that each of them gives."""
+    require_proper_prior(bridge)
+    _require_simulable_data(bridge)
+    schema = bridge.schema
+
+    def pair(index: Array) -> tuple[Array, Array]:
+        prior_key, data_key = jax.random.split(jax.random.fold_in(fast_key(key), index))
+        model = _draw_observations(bridge.model, data_key)
+        trace = trace_model(model, bridge.args, bridge.kwargs, prior_key, lambda site: None)
+        data = schema.join_data({name: trace[name]["value"] for name in schema.input_names})
+        return bridge.read_latents(trace), data
+
+    label = "simulating" if progress_bar else None
+    return in_batches(jax.jit(jax.vmap(pair)), np.arange(count), min(count, _BATCH), label)
+
+
+def independent_ledger() -> Ledger:
+    ledger = Ledger.blank().not_applicable("kernel", "the training draws come from no Markov chain")
+    return ledger.not_applicable("burn-in", "the training draws are independent")
+
+
+def require_proper_prior(bridge: Bridge) -> None:
+    for name, site in bridge.trace.items():
+        if not is_latent(site) or name in bridge.schema.input_names:
+            continue
+        base, mask = unwrap(site["fn"])
+        if isinstance(base, dist.ImproperUniform) or not np.all(mask) or _is_scaled(site):
+            raise ConstraintError(
+                f"Site '{name}' has an improper, masked or scaled prior, which cannot be drawn "
+                "from. Give it a proper prior, or train on a run with CoCoFlow.from_mcmc."
+            )
+
+
+def _require_simulable_data(bridge: Bridge) -> None:
+    for name, site in bridge.trace.items():
+        if site["type"] != "sample":
+            continue
+        if is_factor(site) or _is_scaled(site):
+            raise ConstraintError(
+                f"Site '{name}' is a factor or is scaled, so a simulation would ignore its weight. "
+                "Write it as a plain observed site, or train on a run with CoCoFlow.from_mcmc."
+            )
+        if site["is_observed"] and "_control_flow_done" in site and not site["infer"].get(TAG):
+            raise ConstraintError(
+                f"Site '{name}' is observed inside `scan` or `cond`, where its data may steer "
+                f"later steps. Run the model with obs=None there, and pass observed=['{name}']."
+            )
+
+
+def _is_scaled(site: dict[str, Any]) -> bool:
+    return site["scale"] is not None and not np.all(site["scale"] == 1)
+
+
+class _draw_observations(Messenger):
+    """Replace each observed site's data by a draw of the same shape."""
+
+    def __init__(self, fn: Any, key: Array) -> None:
+        super().__init__(fn)
+        self._key = key
+
+    def process_message(self, msg: dict[str, Any]) -> None:
+        if msg["type"] == "sample" and msg["is_observed"]:
+            self._key, key = jax.random.split(self._key)
+            shape, fn = site_shape(msg), msg["fn"]
+            msg["value"] = jnp.asarray(fn.expand(shape[: len(shape) - fn.event_dim]).sample(key))

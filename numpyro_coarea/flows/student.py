@@ -1,0 +1,47 @@
+"""The baseline that distils plain projections, and so inherits their bias."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import jax
+from jax import Array
+
+from numpyro_coarea.baselines import projection
+from numpyro_coarea.flows.arrays import array_set
+from numpyro_coarea.flows.bridge import Bridge
+from numpyro_coarea.flows.checks import require_key
+from numpyro_coarea.flows.coordinates import unconstrain
+from numpyro_coarea.flows.flow import CoCoFlow, trained
+from numpyro_coarea.flows.records import Source
+from numpyro_coarea.flows.simulation import independent_ledger
+from numpyro_coarea.flows.training import Options
+
+
+def projection_student(
+    key: Array,
+    model: Callable,
+    model_args: tuple = (),
+    model_kwargs: dict | None = None,
+    *,
+    num_projections: int = 50_000,
+    **options: Any,
+) -> CoCoFlow:
+    """Biased: a flow trained on `baselines.projection`, for the data in the model's arguments."""
+    require_key(key)
+    settings, bridge = Options.of(options), Bridge(model, model_args, model_kwargs)
+    data_key, training_key = jax.random.split(key)
+    inputs = model, model_args, model_kwargs
+    draws = projection(
+        data_key, *inputs, num_samples=num_projections, progress_bar=settings.progress_bar
+    )
+    data = bridge.own_data()
+    latents, _ = unconstrain(bridge, bridge.schema.read_samples(draws.samples), data)
+    pairs = array_set(latents, data[None].repeat(len(latents), axis=0), None)
+    num_failed = num_projections - len(pairs.latents)
+    source = Source("unweighted-projections", num_projections, num_failed, draws.effective_size)
+    ledger = independent_ledger().unquantified(
+        "kernel", "BIASED: projections are not the posterior"
+    )
+    pairs = replace(pairs, source=source, ledger=ledger)
+    return trained(training_key, pairs, bridge.schema, bridge, settings)
