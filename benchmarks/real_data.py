@@ -1,6 +1,6 @@
 """Models of public data sets, written for any NumPyro sampler. CoCoS lifts them unedited.
 
-lynx-hare and ar5 are posteriordb's. The soil incubation data come with Au, Graham and Thiery (2023).
+lynx-hare and ar5 are posteriordb's. The soil data come with Au, Graham and Thiery (2023).
 """
 
 import json

@@ -1,4 +1,4 @@
-"""Lifted CoCoS beside NumPyro's NUTS on awkward real data: lynx-hare over seeds, and a soil ridge."""
+"""Lifted CoCoS beside NumPyro's NUTS on real data: lynx-hare over seeds, and a soil ridge."""
 
 import argparse
 import time

@@ -4,8 +4,8 @@ from importlib.metadata import version
 # Before NumPy and JAX load: BLAS threads only fight each other on problems this small.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ.setdefault("MPLBACKEND", "Agg")
-# The suite's time goes on compiling, which these flags make several times faster.
-flags = "--xla_backend_optimization_level=0"
+# The suite's time goes on compiling, which these flags make twice as fast.
+flags = "--xla_backend_optimization_level=1"
 if version("jaxlib").startswith("0.10."):
     flags += " --xla_cpu_use_fusion_emitters=false"
 os.environ.setdefault("XLA_FLAGS", flags)

@@ -64,7 +64,7 @@ def assert_mean(values, expected, *, error=0.0, unlike=None):
     `error` is that of `expected`. `unlike` is a wrong answer that the test must be able to reject.
     """
     tolerance = 4 * np.hypot(standard_error(values), error)
-    mean = np.mean(values, axis=(0, 1))
+    mean = np.asarray(values, float).mean(axis=(0, 1))
     assert np.all(np.abs(mean - expected) <= tolerance), (
         f"wrong mean {mean}, give or take {tolerance}"
     )

@@ -133,8 +133,9 @@ def unmixed(draws: Replay, r_hat: np.ndarray, ess: np.ndarray) -> list[Finding]:
     low, high = np.quantile(latents, [0.01, 0.99], axis=1)
     # Chains that drift apart slowly also fail to overlap, but they do not each mix by themselves.
     first, second = (half.mean(axis=1) for half in np.array_split(latents, 2, axis=1))
-    is_settled = np.all(np.abs(first - second) < latents.std(axis=1) / 2, axis=0)
-    is_split = (low.max(axis=0) > high.min(axis=0)) & is_settled & (r_hat > _MAX_R_HAT)
+    is_settled = np.abs(first - second) < latents.std(axis=1) / 2
+    low, high = np.where(is_settled, low, -np.inf), np.where(is_settled, high, np.inf)
+    is_split = (low.max(axis=0) > high.min(axis=0)) & (r_hat > _MAX_R_HAT)
     found = []
     if is_split.any():
         message = (
@@ -161,7 +162,10 @@ def degenerate(draws: Replay, record: Record) -> list[Finding]:
     """The ways in which a population of particles fails."""
     sites, found = draws.blueprint.site_names(), []
     if record.smallest_ess_share < 0.1:
-        message = f"{sites}: at one stage the weights collapsed onto {record.smallest_ess_share:.1%} of the particles."
+        message = (
+            f"{sites}: at one stage the weights collapsed onto {record.smallest_ess_share:.1%} of "
+            "the particles."
+        )
         advice = "Use more particles, or a prior under which the model seldom gives NaN."
         found.append(Finding("weights", message, advice))
     if record.effective_ancestors < _MIN_ANCESTORS:

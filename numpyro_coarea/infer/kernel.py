@@ -24,6 +24,7 @@ from numpyro_coarea.infer.problem import Problem, Request
 from numpyro_coarea.infer.program import trace_program
 from numpyro_coarea.infer.refusals import precision_hint
 from numpyro_coarea.infer.starts import flat_params
+from numpyro_coarea.infer.throws import explaining_throws
 from numpyro_coarea.infer.workspace import Workspace, identity
 from numpyro_coarea.manifold.adaptation import Schedule
 from numpyro_coarea.manifold.surface import Surface
@@ -146,7 +147,7 @@ class CoCoS(MCMCKernel):
             surface = replace(surface, potential_fn=potential_fn, rows_fn=rows_fn)
         _require_same_shape(state, problem)
         _, step = self._compiled(problem.blueprint, state.i.shape)
-        return step(surface, state)  # If a solver throws: give it throw=False, and return NaN.
+        return step(surface, state)
 
     def postprocess_fn(self, model_args: tuple, model_kwargs: dict | None) -> Callable:
         model = handlers.seed(as_sampled(self._model), 0)
@@ -205,6 +206,7 @@ class CoCoS(MCMCKernel):
             if batch:
                 init = jax.vmap(init, (None, 0, None, None, 0))
                 step = jax.vmap(step, (None, 0), axis_name=_AXIS)
+            step = explaining_throws(step, blueprint.site_names())
             self._functions[blueprint, batch] = quick_jit(init), jax.jit(step)
         return self._functions[blueprint, batch]
 

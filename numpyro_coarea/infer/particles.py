@@ -56,7 +56,14 @@ def over_particles(fn: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
 
     def in_batches(shared: Any, particles: Any) -> Any:
         size = _largest_divisor(len(jax.tree.leaves(particles)[0]), _MAX_BATCH)
-        return lax.map(partial(fn, shared), particles, batch_size=size)
+        batches = jax.tree.map(
+            lambda leaf: leaf.reshape(len(leaf) // size, size, *leaf.shape[1:]), particles
+        )
+        # `lax.map` can batch by itself, but not when a result is empty, as a hard site's noise is.
+        return jax.tree.map(
+            partial(lax.collapse, start_dimension=0, stop_dimension=2),
+            lax.map(jax.vmap(partial(fn, shared)), batches),
+        )
 
     @jax.jit
     def on_devices(shared: Any, particles: Any) -> Any:

@@ -15,7 +15,6 @@ from numpyro_coarea.errors import ConstraintError, ConstraintWarning
 from numpyro_coarea.infer import refusals
 from numpyro_coarea.infer.blueprint import Blueprint, Trace, trace_model
 from numpyro_coarea.infer.host import (
-    THROW_REMEDY,
     SolverThrew,
     catching_throws,
     fetch,
@@ -25,6 +24,7 @@ from numpyro_coarea.infer.host import (
 from numpyro_coarea.infer.program import array_arguments, trace_program
 from numpyro_coarea.infer.starts import Starter, flat_params, initial_scale
 from numpyro_coarea.infer.strategy import candidate_layouts, with_strategy
+from numpyro_coarea.infer.throws import throw_error
 from numpyro_coarea.manifold import probes
 from numpyro_coarea.manifold.layout import DenseLayout
 from numpyro_coarea.manifold.start import Start
@@ -180,12 +180,6 @@ def first_trace(request: Request) -> Trace:
         except SolverThrew as error:
             thrown = error
     raise throw_error("Before any constraint site", thrown) from thrown
-
-
-def throw_error(subject: str, error: SolverThrew) -> ConstraintError:
-    return ConstraintError(
-        f"{subject}: the model's solver throws an error ({error}). {THROW_REMEDY}"
-    )
 
 
 def _probe(tools: Tools, surface: Surface, position: Any) -> probes.Reading:

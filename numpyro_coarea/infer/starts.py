@@ -75,7 +75,7 @@ class Starter:
                 break
             if np.isfinite(found.distance).sum() >= max_attempts:
                 break
-        return choose(found, surface.dimension, first=not is_free)
+        return choose(found, first=not is_free)
 
     def _attempt(self, surface: Surface, descend: bool, candidates: Any) -> Start:
         try:

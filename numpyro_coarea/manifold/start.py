@@ -1,6 +1,6 @@
 """The search for a start: reach the surface, then move along it to where the mass is."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,13 +10,15 @@ from numpyro_coarea.manifold.surface import FINEST_TOLERANCE, Surface
 
 _MAX_RESTORATIONS = 200
 _MAX_DESCENTS = 100
+_MAX_SOUNDINGS = 12  # descents past the typical set, which only measure the basin
+_MARGIN = 3.0  # a basin this much shallower than another holds about 5% of its mass
 
 
 class Start(NamedTuple):
     position: Array
     residual: Array
     distance: Array  # to the surface, roughly; infinite where the model failed
-    potential: Array  # V; infinite unless the position is on the surface
+    potential: Array  # V near the bottom of its basin; infinite unless it is on the surface
 
 
 def search(surface: Surface, candidates: Array, descend: Array) -> Start:
@@ -35,53 +37,65 @@ def search(surface: Surface, candidates: Array, descend: Array) -> Start:
     index = lax.while_loop(is_unusable, lambda index: index + 1, 0)
     none, zero = jnp.array(jnp.inf, positions.dtype), jnp.zeros_like(positions[0])
     nowhere = Start(positions[index], jnp.full_like(surface.rounding, jnp.nan), none, none)
-    begin = _Descent(nowhere, none, zero, zero[0] + 1, jnp.bool_(False), index == len(positions), 0)
+    no, is_hopeless = jnp.bool_(False), index == len(positions)
+    begin = _Descent(nowhere, nowhere, none, zero, zero[0] + 1, no, is_hopeless, 0, 0)
 
     def improve(state: _Descent) -> _Descent:
         length = jnp.max(jnp.abs(surface.split(state.slope)[0]))
         share = jnp.minimum(1, state.reach / length)
         is_first = state.count == 0
         budget = jnp.where(is_first, _MAX_RESTORATIONS, _MAX_RESTORATIONS // 8)
-        found, guide, slope = _restore(surface, state.best.position - share * state.slope, budget)
+        trial = state.lowest.position - share * state.slope
+        found, guide, slope = _restore(surface, trial, budget)
         gain = state.guide - guide
-        # Stopping once the gains are thermal keeps chains apart, and out of the necks of funnels.
-        is_gathering_speed = (share < 1) & ~state.has_overshot
-        is_typical = (gain > 0) & (gain < 1 + max(surface.dimension, 0) / 2) & ~is_gathering_speed
-        accept = is_first | ((gain > 0) & ~is_typical)
-        best, guide, slope = jax.tree.map(
-            lambda new, old: jnp.where(accept, new, old),
-            (found, guide, slope),
-            (state.best, state.guide, state.slope),
+        accept = is_first | (gain > 0)
+        is_slowing = (gain > 0) & ((share == 1) | state.has_overshot)
+        # A start taken once the gains are thermal keeps chains apart, and out of funnels' necks.
+        is_typical = is_slowing & (gain < 1 + max(surface.dimension, 0) / 2)
+        soundings = state.soundings + (is_typical | (state.soundings > 0))
+        typical = _select(accept & (soundings == 0), found, state.typical)
+        lowest, guide, slope = _select(
+            accept, (found, guide, slope), (state.lowest, state.guide, state.slope)
         )
         reach = jnp.where(is_first, 1, jnp.where(accept, 2 * state.reach, share * length / 4))
-        is_done = is_typical | ~descend | ~jnp.isfinite(guide) | ~(reach > 1e-9)
+        is_done = (is_slowing & (gain < 0.05)) | (soundings >= _MAX_SOUNDINGS)
+        is_done |= ~descend | ~jnp.isfinite(guide) | ~(reach > 1e-9)
         has_overshot = state.has_overshot | ~accept
-        return _Descent(best, guide, slope, reach, has_overshot, is_done, state.count + 1)
+        return _Descent(
+            typical, lowest, guide, slope, reach, has_overshot, is_done, soundings, state.count + 1
+        )
 
-    return lax.while_loop(lambda s: ~s.is_done & (s.count < _MAX_DESCENTS), improve, begin).best
+    end = lax.while_loop(lambda s: ~s.is_done & (s.count < _MAX_DESCENTS), improve, begin)
+    return end.typical._replace(potential=end.lowest.potential)
 
 
-def choose(starts: Start, dimension: int, *, first: bool) -> Start:
-    """The first start that is not much worse than the best, or else the nearest miss.
+def choose(starts: Start, *, first: bool) -> Start:
+    """The first start whose basin is not much shallower than the deepest, or the nearest miss.
 
-    Always taking the best would put every chain on the same branch, and hide the others from R-hat.
+    Always taking the deepest would put every chain on one branch, and hide the others from R-hat.
     With `first`, any start on the surface is good enough.
     """
     xp = starts.potential.__array_namespace__()
-    margin = xp.inf if first else 5 + max(dimension, 0) / 2
+    margin = xp.inf if first else _MARGIN
     is_good = xp.isfinite(starts.potential) & (starts.potential <= starts.potential.min() + margin)
     miss = xp.where(xp.isfinite(starts.distance), xp.abs(starts.residual).max(axis=1), xp.inf)
     index = xp.where(is_good.any(), is_good.argmax(), miss.argmin())
     return jax.tree.map(lambda leaf: leaf[index], starts)
 
 
+def _select(condition: Array, new: Any, old: Any) -> Any:
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), new, old)
+
+
 class _Descent(NamedTuple):
-    best: Start
+    typical: Start
+    lowest: Start
     guide: Array
     slope: Array
     reach: Array
     has_overshot: Array
     is_done: Array
+    soundings: Array | int
     count: Array | int
 
 

@@ -165,7 +165,7 @@ def test_resuming_with_other_rows_is_refused():
 
     mcmc = chains_of(CoCoS(model), draws=5, warmup=5)
     mcmc.post_warmup_state = start(model, np.zeros(2))
-    with pytest.raises(ConstraintError, match="other rows.*post_warmup_state"):
+    with pytest.raises(ConstraintError, match=r"other rows.*post_warmup_state"):
         mcmc.run(KEY, np.zeros(3))
 
 
@@ -179,7 +179,7 @@ def test_an_outer_jit(closed_over):
 
     for total in (3.0, -3.0):
         assert_moments(np.asarray(sample(KEY, total)), total / 3, np.sqrt(2 / 3))
-    with pytest.raises(Exception, match="'total'.*NaN"):
+    with pytest.raises(Exception, match=r"'total'.*NaN"):
         jax.block_until_ready(sample(KEY, jnp.nan))
 
 

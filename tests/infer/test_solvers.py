@@ -33,8 +33,8 @@ def by_lineax(x):
 
 
 def by_optimistix(x):
-    solver = optimistix.Newton(rtol=1e-10, atol=1e-10)
-    return optimistix.root_find(lambda y, x: y**2 - jnp.exp(2 * x), solver, jnp.cosh(x), x).value
+    solver = optimistix.Newton(rtol=1e-8, atol=1e-8)
+    return optimistix.root_find(lambda y, x: jnp.log(y) - x, solver, jnp.exp(x) / 2, x).value
 
 
 def with_reverse_rule(exponential):
@@ -92,3 +92,12 @@ def test_the_search_steps_around_a_solver_that_throws_on_some_draws():
 
     with pytest.warns(ConstraintWarning, match="'c'.*no solution.*throw=False"):
         assert start(model).z["x"].sum() == pytest.approx(6)
+
+
+def test_a_solver_that_throws_while_sampling_names_the_remedy():
+    def model():
+        x = normal("x", 2)
+        constraint("c", eqx.error_if(x, x[0] > 2.5, "no solution").sum(), obs=0)
+
+    with pytest.raises(Exception, match=r"'c'.*throws.*no solution.*throw=False"):
+        run(model, init_params={"x": np.zeros(2)}, draws=20_000)

@@ -8,11 +8,16 @@ import jax.numpy as jnp
 import mici
 import numpy as np
 
-from benchmarks.rates import Run
+from benchmarks.speed.rates import Run
 
 
 def run_mici(
-    forward: Callable, observed: np.ndarray, start: np.ndarray, seed: int, num_samples: int
+    forward: Callable,
+    observed: np.ndarray,
+    start: np.ndarray,
+    seed: int,
+    num_samples: int,
+    num_warmup: int = 500,
 ) -> Run:
     """Mici cannot find a start, so it is given a feasible one for free."""
     began = time.process_time()
@@ -21,7 +26,7 @@ def run_mici(
     integrator = mici.integrators.ConstrainedLeapfrogIntegrator(system)
     sampler = mici.samplers.DynamicMultinomialHMC(system, integrator, np.random.default_rng(seed))
     options = {"n_worker": 1, "display_progress": False}
-    warm, *_ = sampler.sample_chains(500, 0, [start], **options)
+    warm, *_ = sampler.sample_chains(num_warmup, 0, [start], **options)
     warmed = time.process_time()
     _, traces, _ = sampler.sample_chains(0, num_samples, warm, adapters=[], **options)
     seconds = time.process_time() - warmed

@@ -1,12 +1,22 @@
 """Effective draws per CPU second, with compilation and warm-up kept apart."""
 
+import multiprocessing
 import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from numpyro.diagnostics import effective_sample_size
 from numpyro.infer.mcmc import MCMCKernel
+
+
+class Measurement(NamedTuple):
+    work: str
+    quantity: str
+    values: Any  # one for each seed
+    x: float = np.nan  # where the figure puts it
 
 
 class Run(NamedTuple):
@@ -66,3 +76,9 @@ class Timer:
             return state, (draw, state.num_steps, getattr(state, "num_solves", state.num_steps))
 
         return jax.lax.scan(step, state, length=self.chunk)
+
+
+def in_a_new_process(fn: Callable, *args: Any) -> Any:
+    """So that nothing is compiled or allocated beforehand."""
+    with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(fn, *args).result()
