@@ -1,7 +1,25 @@
 """Flows that are trained once, answer each data set quickly, and say how far to trust them."""
 
 from numpyro_coarea.flows.conversion import to_arviz
+from numpyro_coarea.flows.field_diagnostics import (
+    FieldMoments,
+    energy_spectrum,
+    field_errors,
+    field_moments,
+    plot_errors,
+    plot_spectra,
+)
 from numpyro_coarea.flows.flow import CoCoFlow
 from numpyro_coarea.flows.student import projection_student
 
-__all__ = ["CoCoFlow", "projection_student", "to_arviz"]
+__all__ = [
+    "CoCoFlow",
+    "FieldMoments",
+    "energy_spectrum",
+    "field_errors",
+    "field_moments",
+    "plot_errors",
+    "plot_spectra",
+    "projection_student",
+    "to_arviz",
+]

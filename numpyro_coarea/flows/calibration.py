@@ -72,7 +72,8 @@ class Calibration:
         shares = ", ".join(f"{p:.0%}: {self.coverage(p):.1%}" for p in (0.5, 0.9, 0.95))
         return (
             f"The ranks {'pass for' if self.ok else 'are NOT'} uniform over "
-            f"{len(as_matrix(self.ranks))} data sets ({self.num_failed} failed). Coverage at {shares}"
+            f"{len(as_matrix(self.ranks))} data sets ({self.num_failed} failed). "
+            f"Coverage at {shares}"
         )
 
     def _excess(self) -> np.ndarray:

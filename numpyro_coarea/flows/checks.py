@@ -1,6 +1,6 @@
 """Checks of arguments that several entry points share."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
@@ -25,3 +25,8 @@ def require_dict(name: str, value: Any) -> None:
             f"`{name}` must be a dict from site names to arrays, not {type(value).__name__}. "
             "Write it as {site: values}."
         )
+
+
+def require_choice(name: str, value: Any, choices: Iterable) -> None:
+    if not isinstance(value, str | bool | None) or value not in choices:
+        raise ConstraintError(f"`{name}` must be one of {list(choices)}: got {value!r}.")

@@ -77,8 +77,8 @@ def assess(
     r_hat = largest_r_hat(chains)
     if not r_hat <= MAX_R_HAT:
         warnings.warn(
-            f"The chains disagree (R-hat {r_hat:.2f}), so they keep some of the flow's error. Raise "
-            "`num_samples`. If they sit on separate branches, only CoCoSMC can weigh those.",
+            f"The chains disagree (R-hat {r_hat:.2f}), so they keep some of the flow's error. "
+            "Raise `num_samples`. If they sit on separate branches, only CoCoSMC can weigh those.",
             ConstraintWarning,
             stacklevel=3,
         )

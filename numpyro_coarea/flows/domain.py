@@ -22,10 +22,11 @@ class Domain(eqx.Module):
 
     @classmethod
     def fit(cls, data: np.ndarray, normalised: np.ndarray) -> "Domain":
-        _, first = np.unique(data, axis=0, return_index=True)
+        changes = np.flatnonzero(np.append(True, np.any(data[1:] != data[:-1], axis=1)))
+        starts = np.random.RandomState(0).permutation(changes)[: 20 * _MAX_LANDMARKS]
+        first = starts[np.unique(data[starts], axis=0, return_index=True)[1]]
         # A discrete site has few values, but then each draw brings its own.
-        changes = np.any(data[1:] != data[:-1], axis=1).sum()
-        if len(first) < MIN_DATA_SETS and changes < len(data) / 10:
+        if len(first) < MIN_DATA_SETS and len(changes) <= len(data) / 10:
             return cls(data[first], None)
         rows = normalised[np.random.RandomState(0).permutation(first)].astype(np.float32)
         landmarks, probes = rows[:_MAX_LANDMARKS], rows[: 5 * _MAX_LANDMARKS]

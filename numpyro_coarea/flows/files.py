@@ -1,12 +1,11 @@
 """The file format of a flow.
 
-Version 1 is an .npz archive. Its entry "header" is UTF-8 JSON, with the objective and the backbone
-each named beside its settings. The other entries are arrays, named by their path in `Fitted`, so
+Version 1 is an .npz archive. Its entry "header" is UTF-8 JSON, with the architecture, the
+sites and the record. The other entries are arrays, named by their path in `Fitted`, so
 renaming an attribute there changes the format.
 """
 
-from dataclasses import asdict
-from functools import partial
+from dataclasses import asdict, replace
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -15,13 +14,22 @@ import numpy as np
 
 from numpyro_coarea.errors import ConstraintError
 from numpyro_coarea.flows import archive
+from numpyro_coarea.flows.architecture import Architecture
+from numpyro_coarea.flows.centring import Centring
 from numpyro_coarea.flows.domain import Domain
+from numpyro_coarea.flows.fields import describe, rebuild
 from numpyro_coarea.flows.fitted import Fitted
-from numpyro_coarea.flows.network import GatedMLP
-from numpyro_coarea.flows.normalisers import DataNormaliser, LatentNormaliser
-from numpyro_coarea.flows.objective import FlowMatching
+from numpyro_coarea.flows.normalisers import (
+    DataNormaliser,
+    GridNormaliser,
+    LatentNormaliser,
+    Normaliser,
+)
+from numpyro_coarea.flows.objectives import OBJECTIVES
+from numpyro_coarea.flows.options import BACKBONES
 from numpyro_coarea.flows.records import ErrorTerm, Ledger, Source, TrainingRecord
 from numpyro_coarea.flows.schema import Input, Latent, Schema
+from numpyro_coarea.flows.subspace import NUM_LEADING, Subspace
 from numpyro_coarea.flows.supports import SUPPORT_NAMES, Support, as_tuples
 from numpyro_coarea.flows.witness import Witness
 
@@ -38,8 +46,8 @@ class Contents(NamedTuple):
 def write(path: archive.PathLike, contents: Contents) -> None:
     fitted, schema, record, witness = contents
     header = {
-        "objective": {"name": fitted.field.name, "settings": {}},
-        "backbone": {"name": fitted.field.network.name, "settings": fitted.field.network.settings},
+        "architecture": asdict(replace(fitted.architecture, fields=())),
+        "fields": {name: describe(field) for name, field in fitted.architecture.fields},
         "domain": {"radius": fitted.domain.radius},
         "schema": asdict(schema),
         "record": asdict(record),
@@ -52,8 +60,8 @@ def read(path: archive.PathLike) -> Contents:
     header, arrays = archive.read(path, "flow", VERSION)
     try:
         schema, witness = _schema(header["schema"]), header["witness"]
-        _require_known(path, "objective", [header["objective"]["name"]], [FlowMatching.name])
-        _require_known(path, "backbone", [header["backbone"]["name"]], [GatedMLP.name])
+        _require_known(path, "objective", [header["architecture"]["objective"]], OBJECTIVES)
+        _require_known(path, "backbone", [header["architecture"]["backbone"]], BACKBONES)
         supports = [site.support.name for site in schema.latents if site.support]
         _require_known(path, "support", supports, SUPPORT_NAMES)
         fitted = archive.filled(_skeleton(header, schema, arrays), arrays)
@@ -78,15 +86,25 @@ def _require_known(path: archive.PathLike, part: str, names: list[str], known: A
 
 
 def _skeleton(header: dict, schema: Schema, arrays: dict[str, np.ndarray]) -> Fitted:
-    build = partial(GatedMLP, **header["backbone"]["settings"])
-    latents, data = np.zeros(schema.num_latents), np.zeros(schema.num_inputs)
+    fields = tuple((name, rebuild(each)) for name, each in header["fields"].items())
+    shape, key = _build(Architecture, header["architecture"], fields=fields), jax.random.key(0)
+    state, data = np.ones(shape.size), np.zeros(schema.num_inputs)
+    latents: Normaliser = LatentNormaliser(state, state, state)
+    subspace = centring = None
+    if shape.is_white:
+        latents = GridNormaliser(fields[0][1], state, state)
+    elif shape.size != schema.num_latents:
+        subspace = Subspace(np.ones((schema.num_latents - NUM_LEADING, shape.size - NUM_LEADING)))
+    if shape.is_centred:
+        centring = jax.eval_shape(lambda: Centring.blank(key, shape.size, len(data)))
     knots = np.zeros((len(data), arrays["data.knots"].shape[-1]))
     landmarks = np.zeros((len(arrays["domain.landmarks"]), len(data)))
     return Fitted(
-        FlowMatching(eqx.filter_eval_shape(build, jax.random.key(0))),
-        LatentNormaliser(latents, latents, latents),
+        jax.eval_shape(lambda: shape.build(key, latents, subspace)),
+        latents,
         DataNormaliser(knots, data, np.eye(len(data))),
         Domain(landmarks, header["domain"]["radius"]),
+        *(subspace, centring, shape),
     )
 
 

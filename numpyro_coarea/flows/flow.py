@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import equinox as eqx
@@ -20,14 +21,17 @@ from numpyro_coarea.flows.bridge import Bridge
 from numpyro_coarea.flows.calibration import Calibration, rank_truths
 from numpyro_coarea.flows.checks import require_dict, require_key
 from numpyro_coarea.flows.coordinates import Sites, densities, unconstrain
-from numpyro_coarea.flows.fitted import Fitted, fit
+from numpyro_coarea.flows.field_simulation import field_set, reduced
+from numpyro_coarea.flows.fields import regridded, values_of
+from numpyro_coarea.flows.fitted import Fitted
+from numpyro_coarea.flows.fitting import fit
 from numpyro_coarea.flows.importance import WeightedSamples, weigh
+from numpyro_coarea.flows.options import Options
 from numpyro_coarea.flows.projections import projected_set
 from numpyro_coarea.flows.records import SamplingRecord, TrainingRecord
 from numpyro_coarea.flows.runs import run_set
 from numpyro_coarea.flows.schema import Schema
 from numpyro_coarea.flows.simulation import simulate, simulated_set
-from numpyro_coarea.flows.training import Options
 from numpyro_coarea.flows.training_set import MIN_DRAWS, TrainingSet
 from numpyro_coarea.flows.transport import Solver
 from numpyro_coarea.flows.witness import Witness
@@ -38,19 +42,31 @@ Data = Mapping[str, Any]
 _DRAWS = Solver(tolerance=1e-3, max_steps=256)
 _DENSITIES = Solver(tolerance=1e-4, max_steps=256)
 _MAX_COMPARED = 20_000
+_RUNGE_KUTTA_STEPS = 8
+_NUM_SIMULATIONS = 500_000
 
 
 class CoCoFlow(eqx.Module):
-    """A posterior, distilled by conditional flow matching. Train one with a `from_` method.
+    """A posterior, distilled into a network. Train one with a `from_` method.
 
-    Every `from_` method takes these options:
-        max_steps: the optimiser's budget, over which its rate falls to zero. Default 16,000.
-        batch_size: default 1,024.
+    Every `from_` method takes these options. The defaults of sizes are for vectors, then for a
+    field's coefficients, then for operators.
+        objective: "flow_matching" (the default), or "mean_flow" for a draw in one step. The
+            baselines are "original_mean_flow", "encode_decode_mean_flow", "improved_mean_flow"
+            and "diffusion".
+        fields: `{site: GaussianField}`, for latent sites that are a field's coefficients.
+        backbone: "mlp" (the default) or, on the grid of one field, "fno", "podno" or "unet".
+        reference: where a field's draws start: its "prior" (the default), or "white" noise.
+        centre: whether to fit a Gaussian to each posterior first. By default held-out pairs
+            decide, but flow matching on plain vectors is not centred.
+        max_steps: the optimiser's budget, over which its rate falls to zero: 16,000, 4,000, 2,000.
+        batch_size: 1,024, 256, 16.
         learning_rate: Muon's largest. Default 0.01.
         tolerance: training stops once the best validation loss has fallen by no more than this
             share in ten rounds, each 1/64 of the budget. Default 1e-5.
-        width: of the network. By default 64, or more for many latents or data.
-        depth: the number of residual blocks. Default 4.
+        width: 64, or more for many latents or data. An operator has 16 channels.
+        depth: the number of blocks, or a U-Net's levels: 4, 3, 3.
+        num_modes: an FNO's along each axis (12), or a PODNO's in all (64).
         checkpoint: a file that is written every round. The same call resumes from it.
         progress_bar: default True.
 
@@ -72,7 +88,7 @@ class CoCoFlow(eqx.Module):
         model_args: tuple = (),
         model_kwargs: dict | None = None,
         *,
-        num_simulations: int = 500_000,
+        num_simulations: int | None = None,
         observed: str | Iterable[str] | None = None,
         **options: Any,
     ) -> "CoCoFlow":
@@ -81,15 +97,22 @@ class CoCoFlow(eqx.Module):
         Every observed site is an input of the flow. Its data in `model_args` give only its shape.
 
         Args:
+            num_simulations: by default 500,000. With `fields` it is 10,000 if an emulator can
+                stand in for the solver after that, and otherwise 100,000.
             observed: the sites to read as data, where `model_args` gives them none. By default
                 these are the noisy constraints or, if there are none and nothing is observed, the
                 model's only hard constraint or deterministic site.
         """
         require_key(key)
-        require_counts(MIN_DRAWS, num_simulations=num_simulations)
+        count = _NUM_SIMULATIONS if num_simulations is None else num_simulations
+        require_counts(MIN_DRAWS, num_simulations=count)
         settings, bridge = Options.of(options), Bridge(model, model_args, model_kwargs, observed)
+        settings.check_sites(bridge.schema, bridge)
         data_key, training_key = jax.random.split(key)
-        pairs = simulated_set(data_key, bridge, num_simulations, settings.progress_bar)
+        if settings.fields:
+            pairs = field_set(data_key, bridge, num_simulations, settings)
+        else:
+            pairs = simulated_set(data_key, bridge, count, settings.progress_bar)
         return trained(training_key, pairs, bridge.schema, bridge, settings)
 
     @classmethod
@@ -161,6 +184,8 @@ class CoCoFlow(eqx.Module):
         data: Data | None = None,
         *,
         return_record: bool = False,
+        resolution: int | None = None,
+        num_steps: int | None = None,
         tolerance: float = _DRAWS.tolerance,
         max_steps: int = _DRAWS.max_steps,
     ) -> Any:
@@ -170,12 +195,23 @@ class CoCoFlow(eqx.Module):
             data: by site. A flow that was taught by one data set needs none.
             return_record: return the pair of the draws and their `SamplingRecord`. Failures are
                 then only recorded, and not raised or warned of.
+            resolution: a number of cells along each axis. Each site in `fields` then holds the
+                field's values on that grid, in place of its coefficients.
+            num_steps: fixed steps, by default 1 for a mean flow and 320 for diffusion. For flow
+                matching they are Runge–Kutta steps, and replace the adaptive ODE solver.
             tolerance: of the ODE solver, relative and in prior standard deviations.
             max_steps: of the ODE solver, for each draw.
         """
         require_counts(num_samples=num_samples)
-        solver = _solver(tolerance, max_steps)
-        samples, _, record = self._draw(key, num_samples, self._read(data), solver)
+        solver = _solver(tolerance, max_steps)._replace(num_jumps=self._num_jumps(num_steps))
+        flow = self
+        if resolution is not None:
+            require_counts(2, resolution=resolution)
+            flow = replace(self, _fitted=self._field.at(resolution))
+        samples, _, record = flow._draw(key, num_samples, self._read(data), solver)
+        if resolution is not None and samples:
+            for name, field in self._field.architecture.fields:
+                samples[name] = values_of(regridded(field, resolution), samples[name])
         if return_record:
             return jax.device_put(samples), record
         sampling.report_failures(record)
@@ -191,7 +227,8 @@ class CoCoFlow(eqx.Module):
     ) -> Array:
         """The flow's log density at each draw: −inf outside the supports, NaN if the ODE fails.
 
-        Under a hard constraint the posterior has no such density, though the flow does.
+        Under a hard constraint the posterior has no such density, though the flow does. That of a
+        mean flow is the density of its draws in the limit of many steps.
         """
         fitted, vector, solver = self._field, self._read(data), _solver(tolerance, max_steps)
         _require_concrete(samples, vector)
@@ -202,7 +239,7 @@ class CoCoFlow(eqx.Module):
             raise ConstraintError(f"Site {holed}: `samples` holds NaN. Leave those draws out.")
         latents, log_det = unconstrain(self._sites, values, vector)
         is_inside = np.isfinite(latents).all(axis=1)
-        latents = np.where(is_inside[:, None], latents, fitted.latents.centre)
+        latents = np.where(is_inside[:, None], latents, 0.0)
         log_prob = np.where(is_inside, fitted.log_prob(latents, vector, solver) - log_det, -np.inf)
         if num_failed := np.isnan(log_prob).sum():
             warnings.warn(
@@ -221,9 +258,11 @@ class CoCoFlow(eqx.Module):
         bridge, vector = self._model_for("importance_sample"), self._read(data)
         if bridge.hard_sites:
             raise ConstraintError(
-                f"Site {bridge.hard_sites} is hard, so a draw that misses its surface by any amount "
+                f"Site {bridge.hard_sites} is hard, so a draw that misses its surface at all "
                 "has no weight. Use `correct`, or give the site `noise`."
             )
+        self._field.require_density()
+        # By the ODE even for a mean flow, since only those draws have a known density.
         samples, latents, record = self._draw(key, num_samples, vector, _DENSITIES)
         sampling.report_failures(record)
         log_prior, log_likelihood, _ = densities(bridge, latents, vector)
@@ -250,7 +289,7 @@ class CoCoFlow(eqx.Module):
         bridge, vector = self._model_for("correct"), self._read(data)
         flow_key, chain_key = jax.random.split(key)
         count = min(num_chains * num_samples, _MAX_COMPARED)
-        drawn, latents, record = self._draw(flow_key, count, vector, _DRAWS)
+        drawn, latents, record = self._draw(flow_key, count, vector, self._default_solver)
         sampling.report_failures(record)
         sizes = {"num_chains": num_chains, "num_warmup": num_warmup, "num_samples": num_samples}
         mcmc = correction.run_chains(
@@ -289,29 +328,30 @@ class CoCoFlow(eqx.Module):
         else:
             raise ConstraintError("`pairs` must be (samples, data): two dicts of arrays by site.")
         rows = rows[0][:num_data_sets], rows[1][:num_data_sets]
-        return rank_truths(flow_key, fitted, schema, self._sites, rows, num_samples, _DRAWS)
+        solver = self._default_solver
+        return rank_truths(flow_key, fitted, schema, self._sites, rows, num_samples, solver)
 
     def as_prior(
-        self, name: str, data: Data | None = None, *, num_steps: int = 8
+        self, name: str, data: Data | None = None, *, num_steps: int | None = None
     ) -> dict[str, Array]:
         """Inside a NumPyro model: sample the base variable as site `name`, and return its image.
 
         The image is a smooth function of a standard normal, so CoCoS conditions it exactly.
 
         Args:
-            num_steps: of the Runge–Kutta method whose map is the prior.
+            num_steps: of the map that is the prior, as for `sample`. Flow matching takes 8.
         """
-        require_counts(num_steps=num_steps)
+        count = self._num_jumps(num_steps) or _RUNGE_KUTTA_STEPS
         fitted, vector = self._field, self._read(data)
         if not is_traced((fitted, vector)):
             with jax.core.eval_context():
                 sampling.require_regular(fitted, vector)
                 sampling.check_domain(fitted, self._schema, vector)
-        law = dist.Normal().expand([self._schema.num_latents]).to_event(1)
+        law = dist.Normal().expand([fitted.base_size]).to_event(1)
         base = numpyro.sample(name, law)
 
         def image(base: Array) -> dict[str, Array]:
-            latents = fitted.smooth_map(base, vector, num_steps)
+            latents = fitted.smooth_map(base, vector, count)
             sites = self._schema if self._schema.has_supports else self._sites
             with numpyro.handlers.block():
                 values = sites.constrain(latents, vector)
@@ -367,6 +407,16 @@ class CoCoFlow(eqx.Module):
     def _sites(self) -> Sites:
         return self._bridge or self._schema
 
+    @property
+    def _default_solver(self) -> Solver:
+        return _DRAWS._replace(num_jumps=self._num_jumps(None))
+
+    def _num_jumps(self, num_steps: int | None) -> int | None:
+        if num_steps is None:
+            return self._field.field.default_steps
+        require_counts(num_steps=num_steps)
+        return int(num_steps)
+
     def _model_for(self, method: str) -> Bridge:
         if self._bridge is None:
             raise ConstraintError(
@@ -392,7 +442,9 @@ class CoCoFlow(eqx.Module):
 def trained(
     key: Array, pairs: TrainingSet, schema: Schema, bridge: Bridge | None, options: Options
 ) -> CoCoFlow:
-    fitted, record = fit(key, pairs, options)
+    options.check_sites(schema, bridge)
+    pairs = reduced(pairs, len(schema.latents), options)
+    fitted, record = fit(key, pairs, schema, options)
     if not record.ok:
         warnings.warn(
             f"Training ended as {record.status}, so the flow has no field. {record.message}",

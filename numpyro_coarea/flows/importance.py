@@ -46,8 +46,8 @@ def weigh(
     limit = min(_MAX_PARETO_K, 1 - 1 / np.log10(len(log_ratios)))
     if not pareto_k <= limit:
         warnings.warn(
-            f"The importance weights are unreliable: Pareto k is {pareto_k:.2f}, above {limit:.2f}. "
-            "Train the flow for longer, or use `correct`.",
+            f"The importance weights are unreliable: Pareto k is {pareto_k:.2f}, above "
+            f"{limit:.2f}. Train the flow for longer, or use `correct`.",
             ConstraintWarning,
             stacklevel=3,
         )

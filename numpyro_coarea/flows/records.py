@@ -40,13 +40,15 @@ class Ledger:
             "discretization": "the model's grid and basis",
             "kernel": "whether the training draws follow the posterior",
             "burn-in": "what the training draws remember of their start",
+            "emulator": "",
             "statistical": "from a finite training set",
             "approximation": "from a network of finite size",
             "optimizer": "the distance to the best network of this size",
             "ode-solver": "the steps are controlled, but no bound is certified",
             "monte-carlo": "from a finite number of draws",
         }
-        return cls(tuple(ErrorTerm(name, "unquantified", None, n) for name, n in unknown.items()))
+        terms = tuple(ErrorTerm(name, "unquantified", None, note) for name, note in unknown.items())
+        return cls(terms).not_applicable("emulator", "none stood in for the model's solver")
 
     def measured(self, name: str, value: float, note: str) -> "Ledger":
         return self._with(ErrorTerm(name, "measured", float(value), note))
@@ -93,6 +95,7 @@ class TrainingRecord:
             the best validation loss fell in the last ten rounds.
         history: the step, the training loss and the validation loss after each round.
         training_loss: at the round whose weights were kept, like `validation_loss`.
+        is_centred: whether the flow works on what a Gaussian fit to each posterior leaves.
     """
 
     status: TrainingStatus
@@ -106,6 +109,7 @@ class TrainingRecord:
     training_loss: float | None = None
     validation_loss: float | None = None
     history: tuple[tuple[int, float, float], ...] = ()
+    is_centred: bool = False
 
     @property
     def ok(self) -> bool:
@@ -148,7 +152,7 @@ class SamplingRecord:
 
     Attributes:
         draw_status: one of `DRAW_STATUSES` for each. Only the successes are returned.
-        num_steps: the ODE solver's steps for each.
+        num_steps: the solver's steps for each.
         is_in_domain: whether the data resemble those of the training set.
     """
 

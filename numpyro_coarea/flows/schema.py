@@ -161,7 +161,7 @@ def _read(role: str, given: Mapping[str, Any], shapes: dict[str, tuple]) -> dict
     require_dict(role, given)
     if missing := [name for name in shapes if given.get(name) is None]:
         raise ConstraintError(
-            f"`{role}` lacks {missing}: it has {list(given)}. Give values for all of {list(shapes)}."
+            f"`{role}` lacks {missing}: it has {list(given)}. Give values for {list(shapes)}."
         )
     return {name: as_floats(name, role, given[name]) for name in shapes}
 

@@ -14,8 +14,9 @@ from numpyro_coarea.errors import ConstraintError
 from numpyro_coarea.flows.batches import in_batches
 from numpyro_coarea.flows.bridge import Bridge, is_factor
 from numpyro_coarea.flows.records import Ledger, Source
+from numpyro_coarea.flows.schema import Schema
 from numpyro_coarea.flows.training_set import TrainingSet
-from numpyro_coarea.infer.blueprint import is_latent, trace_model
+from numpyro_coarea.infer.blueprint import Trace, is_latent, trace_model
 from numpyro_coarea.infer.host import THROW_REMEDY, SolverThrew, catching_throws, fast_key
 from numpyro_coarea.infer.rows import site_shape
 from numpyro_coarea.sites import TAG, unwrap
@@ -23,11 +24,12 @@ from numpyro_coarea.sites import TAG, unwrap
 _BATCH = 1024
 
 
-def simulated_set(key: Array, bridge: Bridge, count: int, progress_bar: bool) -> TrainingSet:
+def simulated_set(key: Array, bridge: Bridge, count: int, *settings: Any) -> TrainingSet:
+    """`settings` are the last arguments of `simulate`."""
     ledger = independent_ledger()
     try:
         with catching_throws():
-            latents, data = simulate(key, bridge, count, progress_bar)
+            latents, data = simulate(key, bridge, count, *settings)
     except SolverThrew as error:
         nothing, source = np.zeros((0, 0)), Source("simulations", count, count, 0.0)
         failure = f"The model's solver throws an error ({error}). {THROW_REMEDY}"
@@ -37,9 +39,18 @@ def simulated_set(key: Array, bridge: Bridge, count: int, progress_bar: bool) ->
 
 
 def simulate(
-    key: Array, bridge: Bridge, count: int, progress_bar: bool
+    key: Array,
+    bridge: Bridge,
+    count: int,
+    progress_bar: bool,
+    batch_size: int = _BATCH,
+    is_noiseless: bool = False,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Unconstrained latents from the prior, and the data that each of them gives."""
+    """Unconstrained latents from the prior, and the data that each of them gives.
+
+    Args:
+        is_noiseless: give the data's means and then their standard deviations, in place of a draw.
+    """
     require_proper_prior(bridge)
     _require_simulable_data(bridge)
     schema = bridge.schema
@@ -48,11 +59,32 @@ def simulate(
         prior_key, data_key = jax.random.split(jax.random.fold_in(fast_key(key), index))
         model = _draw_observations(bridge.model, data_key)
         trace = trace_model(model, bridge.args, bridge.kwargs, prior_key, lambda site: None)
-        data = schema.join_data({name: trace[name]["value"] for name in schema.input_names})
-        return bridge.read_latents(trace), data
+        if is_noiseless:
+            parts = [_normal_parameter(schema, trace, name) for name in ("loc", "scale")]
+        else:
+            parts = [{name: trace[name]["value"] for name in schema.input_names}]
+        return bridge.read_latents(trace), jnp.concatenate([*map(schema.join_data, parts)])
 
     label = "simulating" if progress_bar else None
-    return in_batches(jax.jit(jax.vmap(pair)), np.arange(count), min(count, _BATCH), label)
+    return in_batches(jax.jit(jax.vmap(pair)), np.arange(count), min(count, batch_size), label)
+
+
+def has_additive_noise(bridge: Bridge) -> bool:
+    """Whether all data are Normal about values that no noisy reading can have steered."""
+    sites = [bridge.trace[name] for name in bridge.schema.input_names]
+    if not sites or not all(type(unwrap(site["fn"])[0]) is dist.Normal for site in sites):
+        return False
+    if all(site["infer"].get(TAG) is True for site in sites):
+        return True
+    *_, last = (site for site in bridge.trace.values() if site["type"] == "sample")
+    return len(sites) == 1 and last is sites[0] and "_control_flow_done" not in last
+
+
+def _normal_parameter(schema: Schema, trace: Trace, name: str) -> dict[str, Array]:
+    return {
+        site.name: jnp.broadcast_to(getattr(unwrap(trace[site.name]["fn"])[0], name), site.shape)
+        for site in schema.inputs
+    }
 
 
 def independent_ledger() -> Ledger:

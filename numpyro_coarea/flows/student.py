@@ -13,9 +13,9 @@ from numpyro_coarea.flows.bridge import Bridge
 from numpyro_coarea.flows.checks import require_key
 from numpyro_coarea.flows.coordinates import unconstrain
 from numpyro_coarea.flows.flow import CoCoFlow, trained
+from numpyro_coarea.flows.options import Options
 from numpyro_coarea.flows.records import Source
 from numpyro_coarea.flows.simulation import independent_ledger
-from numpyro_coarea.flows.training import Options
 
 
 def projection_student(

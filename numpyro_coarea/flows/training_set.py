@@ -7,6 +7,7 @@ import numpy as np
 
 from numpyro_coarea.errors import ConstraintError, ConstraintWarning
 from numpyro_coarea.flows.records import Ledger, Source
+from numpyro_coarea.flows.subspace import Subspace
 
 MIN_DRAWS = 100
 _VALIDATION_SHARE = 0.1
@@ -21,6 +22,7 @@ class TrainingSet:
     Attributes:
         groups: rows with one label depend on each other, and stay on one side of the split.
         failure: why no rows could be made.
+        subspace: if there is one, `latents` are the coordinates in it.
     """
 
     latents: np.ndarray
@@ -29,6 +31,7 @@ class TrainingSet:
     source: Source
     ledger: Ledger
     failure: str | None = None
+    subspace: Subspace | None = None
 
     @classmethod
     def of(cls, route: str, latents: np.ndarray, data: np.ndarray, ledger: Ledger) -> "TrainingSet":
@@ -61,8 +64,8 @@ class TrainingSet:
         size = effective_size(weights)
         if not size >= 2 * MIN_DRAWS:
             raise ConstraintError(
-                f"The weights have collapsed: {len(weights)} draws are worth {size:.1f}, and a flow "
-                f"needs {2 * MIN_DRAWS}. Use more draws, or train on simulations or a CoCoS run."
+                f"The weights have collapsed: {len(weights)} draws are worth {size:.1f}, and a "
+                f"flow needs {2 * MIN_DRAWS}. Use more draws, or train on simulations or a run."
             )
         marks = (np.arange(len(weights)) + 0.5) / len(weights)
         rows = np.searchsorted(np.cumsum(weights) / weights.sum(), marks)

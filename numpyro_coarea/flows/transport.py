@@ -1,4 +1,4 @@
-"""Solving a flow's ODE: to draw, to find a density, and as a smooth map for a sampler."""
+"""Moving along a flow: by an adaptive solver or by fixed jumps, and with or without a density."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -10,15 +10,16 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.stats import norm
 
-from numpyro_coarea.flows.objective import FlowMatching
+from numpyro_coarea.flows.objectives import Objective
 from numpyro_coarea.flows.records import DRAW_STATUSES
 
 
 class Solver(NamedTuple):
-    """The budget of Tsitouras' adaptive method, for each draw."""
+    """The budget of Tsitouras' adaptive method for each draw, or the jumps that replace it."""
 
     tolerance: float
     max_steps: int
+    num_jumps: int | None = None
 
 
 class Solved(NamedTuple):
@@ -28,17 +29,25 @@ class Solved(NamedTuple):
 
 
 @eqx.filter_jit
-def push(field: FlowMatching, solver: Solver, batch: tuple[Array, Array]) -> Solved:
+def push(field: Objective, solver: Solver, batch: tuple[Array, Array]) -> Solved:
     """The ends of the paths from a batch of base draws, each with its own data."""
-    return jax.vmap(lambda x, data: _solve(field, solver, 0, 1, x, data))(*batch)
+
+    def one(x: Array, data: Array) -> Solved:
+        if solver.num_jumps is None:
+            return _solve(field.velocity, solver, 0, 1, x, data)
+        end = jumps(field, x, data, solver.num_jumps)
+        status = jnp.where(jnp.isfinite(end).all(), 0, DRAW_STATUSES.index("non-finite"))
+        return Solved(end, status, jnp.asarray(solver.num_jumps))
+
+    return jax.vmap(one)(*batch)
 
 
 @eqx.filter_jit
-def log_density(field: FlowMatching, solver: Solver, batch: tuple[Array, Array]) -> Solved:
+def log_density(field: Objective, solver: Solver, batch: tuple[Array, Array]) -> Solved:
     """By Liouville's formula, back along each path, with the exact divergence."""
 
     def with_divergence(t: Array, state: tuple[Array, Array], data: Array) -> tuple[Array, Array]:
-        velocity, push_forward = jax.linearize(lambda x: field(t, x, data), state[0])
+        velocity, push_forward = jax.linearize(lambda x: field.velocity(t, x, data), state[0])
         return velocity, jnp.trace(jax.vmap(push_forward)(jnp.eye(len(velocity), dtype=t.dtype)))
 
     def one(x: Array, data: Array) -> Solved:
@@ -49,25 +58,14 @@ def log_density(field: FlowMatching, solver: Solver, batch: tuple[Array, Array])
     return jax.vmap(one)(*batch)
 
 
-def smooth_push(field: FlowMatching, base: Array, data: Array, num_steps: int) -> Array:
-    """Fixed steps of the classical Runge–Kutta method, in the precision of `base`.
+def jumps(field: Objective, start: Array, data: Array, count: int) -> Array:
+    """From t = 0 to t = 1 in equal steps of the objective's own kind."""
+    times = jnp.linspace(0, 1, count + 1, dtype=start.dtype)
 
-    Adaptive steps would make the map jump, and a constraint on it needs two derivatives.
-    """
-    field, data = jax.tree.map(lambda leaf: jnp.asarray(leaf, base.dtype), (field, data))
-    h = 1 / num_steps
-    nodes = jnp.array([0, 1 / 2, 1 / 2, 1], base.dtype)
-    weights = jnp.array([1 / 6, 1 / 3, 1 / 3, 1 / 6], base.dtype)
+    def step(x: Array, ends: tuple[Array, Array]) -> tuple[Array, None]:
+        return field.jump(*ends, x, data), None
 
-    def step(x: Array, t: Array) -> tuple[Array, None]:
-        # A loop over the stages compiles the network once, not four times.
-        def stage(slope: Array, node: Array) -> tuple[Array, Array]:
-            slope = field(t + node * h, x + node * h * slope, data)
-            return slope, slope
-
-        return x + h * weights @ lax.scan(stage, jnp.zeros_like(x), nodes)[1], None
-
-    return lax.scan(step, base, h * jnp.arange(num_steps, dtype=base.dtype))[0]
+    return lax.scan(step, start, (times[:-1], times[1:]))[0]
 
 
 def _solve(field: Callable, solver: Solver, t0: int, t1: int, start: Any, data: Array) -> Solved:

@@ -19,6 +19,7 @@ class Witness:
     def of(cls, bridge: Bridge, pairs: TrainingSet) -> "Witness":
         # Off the surface, so that the residual is more than rounding.
         latents, data = pairs.latents[0] + 0.3 * pairs.latents.std(axis=0), pairs.data[0]
+        latents = pairs.subspace.expand(latents) if pairs.subspace else latents
         values = tuple(tuple(each.tolist()) for each in _evaluate(bridge, latents, data))
         return cls(tuple(latents.tolist()), tuple(data.tolist()), values)
 

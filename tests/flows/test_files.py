@@ -89,9 +89,9 @@ def test_a_damaged_file_is_refused(damage, tmp_path):
     [
         (lambda header, _: header.update(version=2), "version 2.*Upgrade"),
         (lambda header, _: header.update(format="other"), "not a flow"),
-        (lambda header, _: header["objective"].update(name="other"), "objective.*Upgrade"),
-        (lambda header, _: header["backbone"].update(name="other"), "backbone.*Upgrade"),
-        (lambda header, _: header["backbone"]["settings"].update(width=7), "damaged"),
+        (lambda header, _: header["architecture"].update(objective="x"), "objective.*Upgrade"),
+        (lambda header, _: header["architecture"].update(backbone="x"), "backbone.*Upgrade"),
+        (lambda header, _: header["architecture"].update(width=7), "damaged"),
         (lambda _, arrays: arrays.pop("latents.scale"), "damaged"),
         (lambda _, arrays: arrays.update(extra=np.array([{}])), "allow_pickle"),
     ],

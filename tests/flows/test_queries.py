@@ -106,7 +106,7 @@ def test_the_lipschitz_bound_holds(flow):
     @jax.jit
     @jax.vmap
     def probe(t, x):
-        return jax.jacfwd(field, 1)(t, x, data), field(t, 0 * x, data)
+        return jax.jacfwd(field.velocity, 1)(t, x, data), field.velocity(t, 0 * x, data)
 
     slopes, origins = probe(t, x)
     assert np.linalg.norm(slopes, 2, axis=(1, 2)).max() <= record.regularity.lipschitz < np.inf
@@ -180,6 +180,8 @@ def test_draws_convert_to_arviz(flow):
         (lambda f: f.sample(KEY, 10, {"y": 0.5}), "shape"),
         (lambda f: f.sample(KEY, 10, {"y": [0.0, np.nan]}), "NaN"),
         (lambda f: f.sample(KEY, 0, DATA), "num_samples"),
+        (lambda f: f.sample(KEY, 10, DATA, num_steps=0), "num_steps"),
+        (lambda f: f.sample(KEY, 10, DATA, resolution=32), "applies to fields"),
         (lambda f: f.sample(0, 10, DATA), "random key"),
         (lambda f: jax.jit(lambda key: f.sample(key, 10, DATA))(KEY), "under jit"),
         (lambda f: f.log_prob({"level": [0.0], "rate": [1.0, 2.0]}, DATA), "leading axis"),

@@ -39,11 +39,11 @@ def test_an_interrupted_run_resumes_to_the_same_flow(tmp_path, monkeypatch):
     whole = CoCoFlow.from_arrays(KEY, *PAIRS, **BRIEF)
     options, one_round, starts = {**BRIEF, "checkpoint": tmp_path / "run"}, training._round, []
 
-    def interrupted(key, state, pairs, steps, options):
-        starts.append(steps.start)
+    def interrupted(*arguments):
+        starts.append(arguments[-2].start)
         if len(starts) == 5:
             raise KeyboardInterrupt
-        return one_round(key, state, pairs, steps, options)
+        return one_round(*arguments)
 
     monkeypatch.setattr(training, "_round", interrupted)
     with pytest.raises(KeyboardInterrupt):
