@@ -69,7 +69,9 @@ def aliases(is_damped: bool = True) -> Case:
     for frequency in (angle, 2 * np.pi - angle, 2 * np.pi + angle, 4 * np.pi - angle):
         swing = (second * np.exp(damping) - first * np.cos(frequency)) / np.sin(frequency)
         rest = np.array([first + 0 * swing, swing * frequency - damping * first, frequency])
-        log_prior = sum(p.log_prob(x) for p, x in zip(oscillator.PRIORS.values(), rest, strict=False))
+        log_prior = sum(
+            p.log_prob(x) for p, x in zip(oscillator.PRIORS.values(), rest, strict=False)
+        )
         volume = np.abs(np.linalg.det(jacobian(rest.T, damping)))
         masses.append(np.sum(weights * np.exp(log_prior) / volume))
     return Case(

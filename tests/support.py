@@ -93,5 +93,5 @@ def plane(total=3.0, noise=None):
 
 def conditional_gaussian(mean, covariance, matrix, data, noise=0.0):
     gram = matrix @ covariance @ matrix.T + np.diag(np.broadcast_to(noise, len(data)) ** 2)
-    gain = np.linalg.solve(gram, matrix @ covariance).T
+    gain = np.linalg.lstsq(gram, matrix @ covariance)[0].T
     return mean + gain @ (data - matrix @ mean), covariance - gain @ matrix @ covariance

@@ -155,9 +155,9 @@ class CoCoS(MCMCKernel):
         return partial(constrain_fn, model, *inputs, return_deterministic=True)
 
     def get_diagnostics_str(self, state: CoCoSState) -> str:
-        steps, size, accepted, stuck = jax.device_get(
-            (state.num_steps, state.adapt_state.step_size, state.mean_accept_prob, state.num_stuck)
-        )
+        shown = state.num_steps, state.adapt_state.step_size, state.mean_accept_prob
+        # This runs at every iteration, and `jax.device_get` would cost more than a small step.
+        steps, size, accepted, stuck = map(np.asarray, (*shown, state.num_stuck))
         if stuck == FROZEN_AFTER:
             warnings.warn(
                 f"A CoCoS chain has not moved for {stuck} iterations. Call "

@@ -99,7 +99,8 @@ def _project(surface: Surface, latents: Array) -> tuple[Array, Array, Array]:
     """The latents on the surface, or NaN; log √det G and the tolerance there."""
     stale = jax.tree.map(jnp.asarray, unsettled(surface, _lift(surface, latents)))
     point = settle(surface, stale, jnp.bool_(True), with_force=False)
-    latents = surface.scale * surface.split(point.position)[0]
+    polished = point.position - point.factor.correction(point.residual)
+    latents = surface.scale * surface.split(polished)[0]
     return latents, point.factor.half_log_det, point.tolerance
 
 

@@ -50,7 +50,9 @@ class _Rewriter:
             params = {name: self.value(each) for name, each in old.params.items()}
             if old.primitive.name == "pure_callback":
                 params["callback"] = partial(_call, self.subject, params["callback"])
-            return old if _same(params.values(), old.params.values()) else old.replace(params=params)
+            return (
+                old if _same(params.values(), old.params.values()) else old.replace(params=params)
+            )
         if isinstance(old, Jaxpr):
             equations = [self.value(each) for each in old.eqns]
             return old if _same(equations, old.eqns) else old.replace(eqns=equations)

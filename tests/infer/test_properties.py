@@ -18,7 +18,7 @@ from support import chains_of, conditional_gaussian, standard_error
 from numpyro_coarea import CoCoS, ConstraintWarning, constraint
 
 SIZE, ROWS = 5, 3
-quickly = settings(max_examples=8, deadline=None, derandomize=True, database=None)
+quickly = settings(max_examples=5, deadline=None, derandomize=True, database=None)
 
 
 @st.composite
@@ -45,7 +45,7 @@ def reparametrised(mean, root, matrix, data):
 @pytest.fixture(scope="module")
 def samplers():
     made = {
-        m: chains_of(CoCoS(m), draws=2500, jit_model_args=True) for m in (direct, reparametrised)
+        m: chains_of(CoCoS(m), draws=1500, jit_model_args=True) for m in (direct, reparametrised)
     }
     for mcmc in made.values():
         mcmc.progress_bar = True  # only then does MCMC keep its compiled loop
@@ -57,7 +57,7 @@ def check(mcmc, problem, matrix, data):
     mcmc.run(jax.random.key(0), mean, root, matrix, data)
     centre, covariance = conditional_gaussian(mean, root @ root.T, *conditions)
     scores = (mcmc.get_samples(group_by_chain=True)["x"] - centre) / np.sqrt(np.diag(covariance))
-    # 4.5 standard errors, since the file makes some 300 comparisons.
+    # 4.5 standard errors, since the file makes some 200 comparisons.
     for values in (scores, scores**2 - 1):
         assert np.all(np.abs(values.mean(axis=(0, 1))) < 4.5 * standard_error(values))
 

@@ -12,14 +12,15 @@ from numpyro_coarea import CoCoS, diagnose, problems
 
 DARCY = [f"darcy1d_d{size}_{seed}" for size in (8, 16) for seed in range(3)]
 BURGERS = ["burgers1d_d8_0", "burgers1d_d16_0"]
-DRAWS = {"nuts": 2500, "hmc": 2500, "random_walk": 25_000}
 
 
 @cache
 def sampler(family, size, proposal):
     """Data sets of one shape share the compiled loop, which `MCMC` keeps only with its bar."""
     model = problems.quadric() if family == "quadric" else getattr(problems, family)(size)
-    options = {"draws": DRAWS[proposal], "thinning": DRAWS[proposal] // 2500, "warmup": 300}
+    draws = 400 if family == "burgers1d" else 2500  # which give 20,000 effective ones
+    thinning = 10 if proposal == "random_walk" else 1
+    options = {"draws": draws * thinning, "thinning": thinning, "warmup": 300}
     mcmc = chains_of(CoCoS(model, proposal=proposal), chains=32, jit_model_args=True, **options)
     mcmc.progress_bar = True
     return mcmc

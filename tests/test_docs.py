@@ -1,0 +1,41 @@
+"""The code in the manual runs, and its own assertions hold."""
+
+import re
+
+import pytest
+from support import ROOT
+
+BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
+PAGES = {
+    path.name: path.read_text("utf-8") for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+}
+
+
+def run_page(name):
+    names = {}
+    for block in BLOCK.findall(PAGES[name]):
+        exec(compile(block, name, "exec"), names)
+    return names
+
+
+def test_the_readme_model():
+    names = run_page("README.md")
+    assert names["diagnose"](names["mcmc"]).ok
+
+
+@pytest.mark.parametrize(
+    "name",
+    sorted(name for name, text in PAGES.items() if BLOCK.search(text) and name != "README.md"),
+)
+def test_page(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert run_page(name)
+
+
+def test_troubleshooting_quotes_real_messages():
+    source = " ".join(path.read_text("utf-8") for path in ROOT.glob("numpyro_coarea/**/*.py"))
+    source = re.sub(r'"\s+f?"', "", source)
+    tables = PAGES["troubleshooting.md"].split("## Findings")[0]
+    quotes = re.findall(r"^\| (?!The )(.+?) \|", tables, re.MULTILINE)
+    assert len(quotes) > 20
+    assert [quote for quote in quotes if quote not in source] == []
