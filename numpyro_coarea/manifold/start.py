@@ -38,7 +38,10 @@ def search(surface: Surface, candidates: Array, descend: Array) -> Start:
     none, zero = jnp.array(jnp.inf, positions.dtype), jnp.zeros_like(positions[0])
     nowhere = Start(positions[index], jnp.full_like(surface.rounding, jnp.nan), none, none)
     no, is_hopeless = jnp.bool_(False), index == len(positions)
-    begin = _Descent(nowhere, nowhere, none, zero, zero[0] + 1, no, is_hopeless, 0, 0)
+    begin = _Descent(
+        (nowhere, none), nowhere, nowhere, none, zero, zero[0] + 1, no, is_hopeless, 0, 0
+    )
+    thermal = 1 + max(surface.dimension, 0) / 2
 
     def improve(state: _Descent) -> _Descent:
         length = jnp.max(jnp.abs(surface.split(state.slope)[0]))
@@ -51,8 +54,9 @@ def search(surface: Surface, candidates: Array, descend: Array) -> Start:
         accept = is_first | (gain > 0)
         is_slowing = (gain > 0) & ((share == 1) | state.has_overshot)
         # A start taken once the gains are thermal keeps chains apart, and out of funnels' necks.
-        is_typical = is_slowing & (gain < 1 + max(surface.dimension, 0) / 2)
+        is_typical = is_slowing & (gain < thermal)
         soundings = state.soundings + (is_typical | (state.soundings > 0))
+        first = _select(is_first, (found, guide), state.first)
         typical = _select(accept & (soundings == 0), found, state.typical)
         lowest, guide, slope = _select(
             accept, (found, guide, slope), (state.lowest, state.guide, state.slope)
@@ -62,11 +66,14 @@ def search(surface: Surface, candidates: Array, descend: Array) -> Start:
         is_done |= ~descend | ~jnp.isfinite(guide) | ~(reach > 1e-9)
         has_overshot = state.has_overshot | ~accept
         return _Descent(
-            typical, lowest, guide, slope, reach, has_overshot, is_done, soundings, state.count + 1
-        )
+            first, typical, lowest, guide, slope, reach, has_overshot, is_done, soundings,
+            state.count + 1,
+        )  # fmt: skip
 
     end = lax.while_loop(lambda s: ~s.is_done & (s.count < _MAX_DESCENTS), improve, begin)
-    return end.typical._replace(potential=end.lowest.potential)
+    first, first_guide = end.first
+    start = _select(first_guide - end.guide < thermal + 1, first, end.typical)
+    return start._replace(potential=end.lowest.potential)
 
 
 def choose(starts: Start, *, first: bool) -> Start:
@@ -88,6 +95,7 @@ def _select(condition: Array, new: Any, old: Any) -> Any:
 
 
 class _Descent(NamedTuple):
+    first: tuple[Start, Array]  # with its guide, since it may have been typical all along
     typical: Start
     lowest: Start
     guide: Array

@@ -25,13 +25,14 @@ def test_a_pinned_coordinate_and_a_constant_determinant_raise_no_alarm():
 
 
 def test_chains_on_different_branches():
-    def model():
-        constraint("c", normal("x", loc=0.5) ** 2 - normal("y") ** 2, obs=1)
+    def model(loc, level):
+        constraint("c", normal("x", loc=loc) ** 2 - normal("y") ** 2, obs=level)
 
-    mcmc = run(model, chains=8, draws=500)
-    assert len(set(jnp.sign(mcmc.get_samples()["x"]).tolist())) == 2
-    assert "'c'" in findings_of(mcmc)["branches"]
-    assert "CoCoSMC" in findings_of(mcmc)["branches"]
+    # Across the narrow gap a chain jumps now and then, so R-hat may be what speaks.
+    narrow, wide = (run(model, *gap, chains=8, draws=500) for gap in ((0.5, 1.0), (0.0, 16.0)))
+    assert "CoCoSMC" in str(diagnose(narrow).findings[0])
+    assert "'c': the chains sit on different branches" in findings_of(wide)["branches"]
+    assert "CoCoSMC" in findings_of(wide)["branches"]
 
 
 def test_a_surface_that_crosses_itself():
