@@ -268,7 +268,7 @@ def _regular_position(tools: Tools, surface: Surface, start: Start) -> Any:
 
     nearby = _probe(tools, surface, on_host(off_surface, start.position, start, here))
 
-    def judge(start: Start, here: probes.Reading, nearby: probes.Reading) -> np.ndarray:
+    def judge(start: Start, here: probes.Reading, nearby: probes.Reading) -> Array:
         if len(start.residual) == tools.blueprint.num_rows:
             refusals.require_feasible(tools.blueprint, start)
         refusals.require_regular(tools.blueprint, here, nearby)

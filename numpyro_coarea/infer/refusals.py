@@ -95,7 +95,7 @@ def require_regular(blueprint: Blueprint, here: Reading, nearby: Reading) -> Non
     with np.errstate(invalid="ignore", divide="ignore"):
         has_collapsed = not nearby.half_log_det - here.half_log_det < np.log(4)
         growth = np.nan_to_num(nearby.row_sizes / here.row_sizes, nan=1)
-    has_collapsed &= np.isfinite(nearby.half_log_det) or not np.isfinite(here.half_log_det)
+    has_collapsed &= bool(np.isfinite(nearby.half_log_det) or not np.isfinite(here.half_log_det))
     is_coarse = here.resolution > COARSEST_TOLERANCE
     if has_collapsed and not (is_coarse and dtype != np.float64):
         rows = np.flatnonzero((growth > 4) | (here.row_sizes == 0))

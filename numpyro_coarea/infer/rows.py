@@ -55,7 +55,8 @@ def read_rows(site: dict[str, Any]) -> SiteRows:
     shape = site_shape(site)
     if mask is not True:
         mask = jnp.broadcast_to(mask, shape)
-    data, log_jacobian = _masked(mask, site["value"], 1.0), 0.0
+    data = _masked(mask, site["value"], 1.0)
+    log_jacobian: Any = 0.0
     if isinstance(base, dist.LogNormal):
         data = jnp.log(data)
         log_jacobian = -data

@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Callable
-from numbers import Integral
 from typing import Any
 
 import jax
@@ -37,12 +36,12 @@ class CoCoSMC:
     def __init__(
         self, model: Callable, *, num_particles: int = 4000, progress_bar: bool = True
     ) -> None:
-        if not isinstance(num_particles, Integral) or num_particles < _MIN_PARTICLES:
+        if not isinstance(num_particles, int | np.integer) or num_particles < _MIN_PARTICLES:
             raise ConstraintError(
                 f"`num_particles` must be an integer of at least {_MIN_PARTICLES}: got "
                 f"{num_particles!r}."
             )
-        self.model, self.num_particles, self.progress_bar = model, num_particles, progress_bar
+        self.model, self.num_particles, self.progress_bar = model, int(num_particles), progress_bar
         self._kernel = CoCoS(model)
         self._args: tuple = ()
         self._kwargs: dict[str, Any] = {}

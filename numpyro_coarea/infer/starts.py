@@ -85,7 +85,7 @@ class Starter:
             self.throws.append(error)
         none = np.array(np.inf, candidates.dtype)
         position = np.pad(candidates[0], (0, surface.num_lifted))
-        return Start(position, np.full_like(surface.rounding, np.nan), none, none)
+        return Start._make([position, np.full_like(surface.rounding, np.nan), none, none])
 
 
 def initial_scale(prior_draws: np.ndarray) -> np.ndarray:

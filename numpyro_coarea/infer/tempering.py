@@ -18,7 +18,7 @@ from numpyro.distributions.transforms import biject_to
 from numpyro_coarea.infer.blueprint import Blueprint, is_latent, trace_model
 from numpyro_coarea.infer.problem import Request
 from numpyro_coarea.infer.rows import is_constraint
-from numpyro_coarea.manifold.surface import Surface
+from numpyro_coarea.manifold.surface import AnyArray, Surface
 
 
 class Temperature(NamedTuple):
@@ -30,7 +30,7 @@ class Temperature(NamedTuple):
 @dataclass(frozen=True)
 class Path:
     exact: Surface
-    widths: Array  # each row's typical residual under the prior
+    widths: AnyArray  # each row's typical residual under the prior
     log_likelihood: Callable[[Array], Array] = field(metadata={"static": True})
 
     def noise(self, own: Array, temperature: Temperature) -> Array:
@@ -49,7 +49,7 @@ class Path:
         residual, own = self.exact.rows_fn(x)
         return residual, self.noise(own, temperature)
 
-    def surface(self, temperature: Temperature, scale: Array) -> Surface:
+    def surface(self, temperature: Temperature, scale: AnyArray) -> Surface:
         return replace(
             self.exact,
             potential_fn=Partial(Path.potential, self, temperature),

@@ -32,7 +32,7 @@ class Workspace:
         self.problem: Problem | None = None
         self.has_compiled_for_any_data = False  # as with jit_model_args
         self._witnesses: dict[Hashable, _Witness] = {}
-        self._plans: dict[Hashable, Hashable] = {}
+        self._plans: dict[Hashable, tuple] = {}
 
     def problem_for(self, request: Request) -> Problem:
         last, self.problem = self.problem, None

@@ -10,16 +10,16 @@ import numpy as np
 from jax import Array
 from scipy.special import comb
 
-from numpyro_coarea.manifold.surface import Surface
+from numpyro_coarea.manifold.surface import AnyArray, Surface
 
 _SPACINGS = 10.0 ** -np.arange(1, 8)
 _OFFSETS = np.arange(-3, 4)
 
 
 class Reading(NamedTuple):
-    residual: Array
-    slope: Array  # J @ direction
-    row_sizes: Array
+    residual: AnyArray
+    slope: AnyArray  # J @ direction
+    row_sizes: AnyArray
     entries: Any
     half_log_det: Array
     resolution: Array

@@ -49,22 +49,22 @@ def project(
 
     def is_running(state: _Iterate) -> Array:
         allowed = jnp.maximum(state.envelope, near)
-        return (state.error > tolerance) & (state.error <= allowed) & (state.count < _MAX_SOLVES)
+        return (state.error > tolerance) & (state.error <= allowed) & (state.turns < _MAX_SOLVES)
 
     def iterate(state: _Iterate) -> _Iterate:
         newton = state.inverse.solve(point.factor, surface.residual(point.position + state.move))
         # Broyden's good update of the inverse only rescales this step, and adds rank one.
-        is_first = state.count == 0
+        is_first = state.turns == 0
         length = jnp.where(is_first, 1, inner(state.step, state.step))
         stretch = length / (length + inner(state.step, newton))
         step = -stretch * newton
         return _Iterate(
             move=state.move + step,
             step=step,
-            inverse=state.inverse.update(step / length, state.step, state.count - 1),
+            inverse=state.inverse.update(step / length, state.step, state.turns - 1),
             error=jnp.abs(stretch) * jnp.linalg.norm(newton),
             envelope=state.envelope * _ENVELOPE_RATE,
-            count=state.count + 1,
+            turns=state.turns + 1,
         )
 
     reach = _ENVELOPE_START * jnp.linalg.norm(move) + near
@@ -76,7 +76,7 @@ def project(
         (~jnp.isnan(end.error), Failure.NON_FINITE),
         (end.error <= tolerance, Failure.PROJECTION),
     )
-    return Projection(end.move, failure, end.count)
+    return Projection(end.move, failure, end.turns)
 
 
 class _Explicit(NamedTuple):
@@ -124,4 +124,4 @@ class _Iterate(NamedTuple):
     inverse: _Explicit | _LimitedMemory
     error: Array
     envelope: Array
-    count: Array
+    turns: Array

@@ -30,17 +30,17 @@ def settle(surface: Surface, point: Point, is_stale: Array, *, with_force: bool)
     def iterate(state: _Settling) -> _Settling:
         trial = state.point.position - state.share * state.step
         distance = jnp.linalg.norm(state.point.factor.correction(surface.residual(trial)))
-        is_better = (distance < jnp.linalg.norm(state.step)) | (state.count == 0)
+        is_better = (distance < jnp.linalg.norm(state.step)) | (state.turns == 0)
         position = jnp.where(is_better, trial, state.point.position)
         point = surface.point(position, with_force=with_force)
         step = point.factor.correction(point.residual)
         reach = 1 / jnp.maximum(1, jnp.max(jnp.abs(surface.split(step)[0])))
         share = jnp.where(is_better, jnp.clip(2 * state.share, reach, 1), state.share / 4)
         is_done = point.is_on_surface & point.is_finite
-        return _Settling(point, step, share, is_done, state.count + 1)
+        return _Settling(point, step, share, is_done, state.turns + 1)
 
     def is_running(state: _Settling) -> Array:
-        return ~state.is_done & (state.count < _MAX_STEPS)
+        return ~state.is_done & (state.turns < _MAX_STEPS)
 
     zero = jnp.zeros_like(point.position)
     is_lost = jnp.isnan(point.position[0])
@@ -61,4 +61,4 @@ class _Settling(NamedTuple):
     step: Array
     share: Array
     is_done: Array
-    count: Array
+    turns: Array

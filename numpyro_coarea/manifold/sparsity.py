@@ -7,7 +7,7 @@ pattern may be too full, but never too empty.
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +19,7 @@ from scipy import sparse
 _MAX_LINKS = 20_000_000
 
 # A value is a concrete array, or a matrix with a row for each entry and a column for each latent.
-Links = sparse.csr_array
+Links: TypeAlias = sparse.csr_array
 
 _ELEMENTWISE = frozenset(
     """abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil

@@ -34,7 +34,7 @@ def search(surface: Surface, candidates: Array, descend: Array) -> Start:
         value += jnp.sum(surface.residual(positions[index]))
         return (index < len(positions)) & ~jnp.isfinite(value)
 
-    index = lax.while_loop(is_unusable, lambda index: index + 1, 0)
+    index = lax.while_loop(is_unusable, lambda index: index + 1, jnp.int32(0))
     none, zero = jnp.array(jnp.inf, positions.dtype), jnp.zeros_like(positions[0])
     nowhere = Start(positions[index], jnp.full_like(surface.rounding, jnp.nan), none, none)
     no, is_hopeless = jnp.bool_(False), index == len(positions)
@@ -46,7 +46,7 @@ def search(surface: Surface, candidates: Array, descend: Array) -> Start:
     def improve(state: _Descent) -> _Descent:
         length = jnp.max(jnp.abs(surface.split(state.slope)[0]))
         share = jnp.minimum(1, state.reach / length)
-        is_first = state.count == 0
+        is_first = state.turns == 0
         budget = jnp.where(is_first, _MAX_RESTORATIONS, _MAX_RESTORATIONS // 8)
         trial = state.lowest.position - share * state.slope
         found, guide, slope = _restore(surface, trial, budget)
@@ -67,10 +67,10 @@ def search(surface: Surface, candidates: Array, descend: Array) -> Start:
         has_overshot = state.has_overshot | ~accept
         return _Descent(
             first, typical, lowest, guide, slope, reach, has_overshot, is_done, soundings,
-            state.count + 1,
+            state.turns + 1,
         )  # fmt: skip
 
-    end = lax.while_loop(lambda s: ~s.is_done & (s.count < _MAX_DESCENTS), improve, begin)
+    end = lax.while_loop(lambda s: ~s.is_done & (s.turns < _MAX_DESCENTS), improve, begin)
     first, first_guide = end.first
     start = _select(first_guide - end.guide < thermal + 1, first, end.typical)
     return start._replace(potential=end.lowest.potential)
@@ -90,7 +90,7 @@ def choose(starts: Start, *, first: bool) -> Start:
     return jax.tree.map(lambda leaf: leaf[index], starts)
 
 
-def _select(condition: Array, new: Any, old: Any) -> Any:
+def _select(condition: Array | bool, new: Any, old: Any) -> Any:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), new, old)
 
 
@@ -104,7 +104,7 @@ class _Descent(NamedTuple):
     has_overshot: Array
     is_done: Array
     soundings: Array | int
-    count: Array | int
+    turns: Array | int
 
 
 class _Restoration(NamedTuple):
@@ -117,7 +117,7 @@ class _Restoration(NamedTuple):
     potential: Array
     radius: Array
     damping: Array
-    count: Array | int
+    turns: Array | int
 
 
 def _restore(surface: Surface, position: Array, budget: Array) -> tuple[Start, Array, Array]:
@@ -135,7 +135,7 @@ def _restore(surface: Surface, position: Array, budget: Array) -> tuple[Start, A
 
     def is_running(state: _Restoration) -> Array:
         is_open = (distance(state) > grain(state)) & (state.radius > grain(state) / 4)
-        return is_open & (state.count < budget)
+        return is_open & (state.turns < budget)
 
     def iterate(state: _Restoration) -> _Restoration:
         length = jnp.max(jnp.abs(surface.split(state.step)[0]))
@@ -168,7 +168,7 @@ def _restore(surface: Surface, position: Array, budget: Array) -> tuple[Start, A
         potential = plain + factor.half_log_det
         return _Restoration(
             position, residual, 1 / sizes, step, slope, guide, potential, radius, damping,
-            state.count + 1,
+            state.turns + 1,
         )  # fmt: skip
 
     size, num_hard = surface.num_latents, surface.num_hard

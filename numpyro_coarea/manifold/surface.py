@@ -6,7 +6,7 @@ surface measure. The mass matrix is a change of coordinates, so the geometry see
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
@@ -16,6 +16,9 @@ from jax.tree_util import register_dataclass
 from numpyro_coarea.manifold.derivatives import Modes, value_and_gradient
 from numpyro_coarea.manifold.factors import Factor
 from numpyro_coarea.manifold.layout import Layout
+
+# JAX's under a trace, and NumPy's during set-up on the host.
+AnyArray: TypeAlias = Any
 
 # Distances to the surface, in scaled coordinates. Rounding sets the tolerance between the two.
 FINEST_TOLERANCE = 1e-9
@@ -59,8 +62,8 @@ class Surface:
 
     potential_fn: Callable[[Array, Array], tuple[Array, Array]]
     rows_fn: Callable[[Array], tuple[Array, Array]]
-    scale: Array
-    rounding: Array
+    scale: AnyArray
+    rounding: AnyArray
     layout: Layout = field(metadata={"static": True})
     num_lifted: int = field(default=0, metadata={"static": True})
     modes: Modes = field(default=Modes(), metadata={"static": True})

@@ -144,7 +144,7 @@ def test_refusal_in_single_precision(case):
 @pytest.mark.parametrize(
     "model",
     [
-        rows(lambda x: 3e6 + x.sum(), 3e6 + 1),
+        rows(lambda x: (1e6 + x).sum(), 3e6 + 1),
         rows(lambda x: jnp.vander(jnp.linspace(0, 1, 20), 3) @ x, 1.0, noise=1e-7),
     ],
     ids=["offset", "tiny noise"],
