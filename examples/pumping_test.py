@@ -22,6 +22,8 @@ from numpyro_coarea import CoCoS, constraint, diagnose
 
 THICKNESS, DISCHARGE = 7.0, 788.0  # m and m³/day
 FILES = {30.0: "piezometer_h30.txt", 90.0: "piezometer_h90.txt"}  # by distance
+# A comment counts as a separator, but a spreadsheet's #DIV/0! is a bad cell.
+SEPARATOR = r'#(?![A-Z]+[/!?]).*|[\s,;"]+'
 
 
 def well_function(u: Array) -> Array:
@@ -44,15 +46,18 @@ def model(distance: Array, days: Array, head: Array, noise: float | None = None)
 def read_table(path: Path) -> np.ndarray:
     """Two columns of numbers, under any title or header, split by blanks, commas or semicolons."""
     cells = pd.read_csv(
-        path, sep=r"[\s,;\"]+", engine="python", names=range(64), index_col=False, dtype=str,
-        comment="#", quoting=3, skip_blank_lines=False, encoding="utf-8-sig",
+        path, sep=SEPARATOR, engine="python", names=range(64), index_col=False, dtype=str,
+        quoting=3, skip_blank_lines=False, keep_default_na=False, na_values="",
+        encoding="utf-8-sig",
     )  # fmt: skip
     rows = {line: row.dropna().str.replace("−", "-") for line, row in cells.iterrows()}
     table: list[np.ndarray] = []
     for line, row in rows.items():
         numbers = pd.to_numeric(row, errors="coerce").to_numpy(float)
-        is_heading = not table and len(row) > 0 and row.iloc[0][0].isalpha()
-        if is_heading or len(row) == 0:
+        if len(row) == 0:
+            continue
+        # A first reading whose time is spoilt still ends in a head, and must not pass as a title.
+        if not table and row.iloc[0][0] not in "0123456789.+-" and not numbers[-1] <= 0:
             continue
         if len(row) != 2 or not np.isfinite(numbers).all() or numbers[0] <= 0:
             raise ValueError(

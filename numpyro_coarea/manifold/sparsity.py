@@ -80,7 +80,7 @@ def _apply(equation: JaxprEqn, operands: list[Any], width: int) -> list[Any]:
     name, params = equation.primitive.name, equation.params
     if name in _CALLS:
         return _run(params[_CALLS[name]], operands, width)
-    is_known = [not isinstance(operand, Links) for operand in operands]
+    is_known = [not isinstance(operand, sparse.csr_array) for operand in operands]
     if all(is_known):
         return _evaluate(equation, operands)
     shapes = [_shape(atom) for atom in equation.invars]
@@ -89,7 +89,7 @@ def _apply(equation: JaxprEqn, operands: list[Any], width: int) -> list[Any]:
         parts = (
             operand[np.broadcast_to(_numbered(shape), out_shape).ravel()]
             for operand, shape in zip(operands, shapes, strict=True)
-            if isinstance(operand, Links)
+            if isinstance(operand, sparse.csr_array)
         )
         return [_union(parts)]
     if name in _MOVES and all(is_known[len(operands[_MOVES[name]]) :]):
@@ -135,7 +135,11 @@ def _product(equation: JaxprEqn, operands: list[Any], side: int) -> Links:
 
     own_shape, other_shape = _shape(equation.invars[side]), _shape(equation.invars[1 - side])
     other = operands[1 - side]
-    is_live = np.ones(other_shape, bool) if isinstance(other, Links) else np.asarray(other) != 0
+    is_live = (
+        np.ones(other_shape, bool)
+        if isinstance(other, sparse.csr_array)
+        else np.asarray(other) != 0
+    )
     own = as_batch_free_contracted(_numbered(own_shape), side)
     _require_room(np.count_nonzero(is_live) * own.shape[1])
     is_live = as_batch_free_contracted(is_live, 1 - side)
@@ -184,7 +188,9 @@ def _evaluate(equation: JaxprEqn, operands: list[Any]) -> list[Any]:
 
 
 def _as_links(value: Any, width: int) -> Links:
-    return value if isinstance(value, Links) else Links((np.size(value), width), dtype=bool)
+    return (
+        value if isinstance(value, sparse.csr_array) else Links((np.size(value), width), dtype=bool)
+    )
 
 
 def _numbered(shape: Sequence[int]) -> np.ndarray:

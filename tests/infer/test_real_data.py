@@ -34,6 +34,13 @@ def test_a_bad_line_is_named(tmp_path, line):
         pumping_test.read_table(tmp_path / "table.txt")
 
 
+@pytest.mark.parametrize("time", ["inf", "#DIV/0!", "about 0.5", "NA"])
+def test_a_spoilt_first_reading_is_not_taken_for_a_title(tmp_path, time):
+    (tmp_path / "table.txt").write_text(f"time,head\n{time},-0.1\n2,-0.25\n")
+    with pytest.raises(ValueError, match="line 2"):
+        pumping_test.read_table(tmp_path / "table.txt")
+
+
 def test_pumping_test_agrees_with_the_published_fit():
     mcmc = pumping_test.main(pumping_test.read_data(public_data("pumping-test")))
     k = draws_of(mcmc)["k"]
