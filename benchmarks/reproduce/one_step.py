@@ -156,7 +156,9 @@ def one_step_timing(study: Study) -> None:
         for objective, count in (("mean_flow", study.size(10_240, 256)), ("diffusion", 256)):
             flow = _flow(study, "advection", model, **options | {"objective": objective}).flow
             query = partial(flow.sample, key, count, {"y": y})
-            seconds[f"{objective}, {backbone}"] = min(cpu_seconds(query)[1] for _ in range(2)) / count
+            seconds[f"{objective}, {backbone}"] = (
+                min(cpu_seconds(query)[1] for _ in range(2)) / count
+            )
 
     num_warmup, num_samples = study.size((300, 1000), (30, 30))
     mcmc = MCMC(NUTS(model), num_warmup=num_warmup, num_samples=num_samples)

@@ -10,7 +10,7 @@ from jax import Array
 
 from numpyro_coarea.flows.canvas import Canvas, FourierModes, PODModes
 from numpyro_coarea.flows.fields import Fields
-from numpyro_coarea.flows.layers import FEATURES_PER_TIME, Network
+from numpyro_coarea.flows.layers import Network, num_time_features
 from numpyro_coarea.flows.mlp import GatedMLP
 from numpyro_coarea.flows.normalisers import Normaliser
 from numpyro_coarea.flows.objectives import OBJECTIVES, EncodeDecodeMeanFlow, Objective
@@ -86,7 +86,7 @@ class Architecture:
 
 @eqx.filter_jit
 def _network(key: Array, shape: Architecture, canvas: Any, modes: Any) -> Network:
-    context_size = shape.data_size + FEATURES_PER_TIME * OBJECTIVES[shape.objective].num_times
+    context_size = shape.data_size + num_time_features(OBJECTIVES[shape.objective].num_times)
     key, sizes = fast_key(key), (shape.width, shape.depth)
     if shape.backbone == "mlp":
         return GatedMLP(key, shape.size, context_size, shape.size, *sizes)

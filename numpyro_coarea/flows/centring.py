@@ -56,7 +56,9 @@ class Adjustment(eqx.Module):
     def _parameters(self, data: Array) -> tuple[Array, Array, Array]:
         outputs = self.network.regress(jnp.concatenate([data / 2, data @ self.colouring]))
         mean, raw = jnp.split(outputs, [len(self.informed)])
-        by_axis, by_reading = jnp.split(_MAX_LOG_SCALE * jnp.tanh(raw / _MAX_LOG_SCALE), [len(mean)])
+        by_axis, by_reading = jnp.split(
+            _MAX_LOG_SCALE * jnp.tanh(raw / _MAX_LOG_SCALE), [len(mean)]
+        )
         return mean, by_axis, by_reading
 
     def _stretch(self, x: Array, log_scales: Array) -> Array:
@@ -100,7 +102,9 @@ class Centring(eqx.Module):
         network_key, training_key = jax.random.split(key)
         network = cls.blank(network_key, x.shape[1], data.shape[1]).adjustment.network
         blank = Adjustment(network, colouring, _orthonormal(directions))
-        linear = jax.tree.map(lambda a: np.asarray(a, np.float32), cls(slopes, axes, spreads, blank))
+        linear = jax.tree.map(
+            lambda a: np.asarray(a, np.float32), cls(slopes, axes, spreads, blank)
+        )
         split = [(linear._whitened(*pairs), pairs[1]) for pairs in (training, held_out)]
         budget = options.side_budget("centring")
         best = train(training_key, linear.adjustment, split[0], split[1], budget).best

@@ -121,6 +121,6 @@ def _record(fields: dict) -> TrainingRecord:
     return _build(TrainingRecord, fields, source=_build(Source, fields["source"]), ledger=ledger)
 
 
-def _build(kind: type, fields: dict, **nested: Any) -> Any:
+def _build(kind: type, fields: dict, /, **nested: Any) -> Any:
     """A frozen dataclass from JSON, which has turned its tuples into lists."""
     return kind(**dict(zip(fields, as_tuples(list(fields.values())), strict=True)) | nested)

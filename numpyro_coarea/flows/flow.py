@@ -62,7 +62,7 @@ class CoCoFlow(eqx.Module):
         max_steps: the optimiser's budget, over which its rate falls to zero: 16,000, 4,000, 2,000.
         batch_size: 1,024, 256, 16.
         learning_rate: Muon's largest. Default 0.01.
-        tolerance: training stops once the best validation loss has fallen by no more than this
+        tolerance: training stops once the validation loss has surely fallen by no more than this
             share in ten rounds, each 1/64 of the budget. Default 1e-5.
         width: 64, or more for many latents or data. An operator has 16 channels.
         depth: the number of blocks, or a U-Net's levels: 4, 3, 3.

@@ -12,7 +12,6 @@ from numpyro_coarea.flows.records import Regularity
 
 SILU_SLOPE = 1.1  # the largest is 1.0998
 _FREQUENCIES = np.pi * np.array([0.5, 1, 2, 4], np.float32)
-FEATURES_PER_TIME = 2 * len(_FREQUENCIES) + 1  # each lies in [−1, 1] for t in [0, 1]
 
 
 class Dense(eqx.Module):
@@ -36,9 +35,19 @@ class Dense(eqx.Module):
 
 
 def context_of(times: Array, data: Array) -> Array:
-    phases = jnp.outer(times, _FREQUENCIES).ravel()
+    """The data, then features of the times, which lie in [−1, 1].
+
+    Of two times, the first gets one slow wave: Mean Flows differentiate by it, and fast waves make
+    that training diverge.
+    """
+    first, last = times[:-1], times[-1:]
+    phases = jnp.concatenate([last * _FREQUENCIES, first * _FREQUENCIES[0]])
     # The last feature resolves the end, where draws close in on a hard constraint.
-    return jnp.concatenate([data, jnp.sin(phases), jnp.cos(phases), 0.05 / (1.05 - times)])
+    return jnp.concatenate([data, jnp.sin(phases), jnp.cos(phases), 0.05 / (1.05 - last)])
+
+
+def num_time_features(num_times: int) -> int:
+    return 2 * (len(_FREQUENCIES) + num_times - 1) + 1
 
 
 class Bound(NamedTuple):

@@ -92,7 +92,7 @@ class TrainingRecord:
 
     Attributes:
         statistic: the stopping statistic, which is compared with `tolerance`: the share by which
-            the best validation loss fell in the last ten rounds.
+            the validation loss fell in the last ten rounds, plus two standard errors.
         history: the step, the training loss and the validation loss after each round.
         training_loss: at the round whose weights were kept, like `validation_loss`.
         is_centred: whether the flow works on what a Gaussian fit to each posterior leaves.

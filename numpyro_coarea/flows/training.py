@@ -16,23 +16,21 @@ from tqdm.auto import tqdm
 from numpyro_coarea.errors import ConstraintError
 from numpyro_coarea.flows import archive
 from numpyro_coarea.flows.options import Budget
+from numpyro_coarea.flows.stopping import Round, kept, progress, verdict
 from numpyro_coarea.infer.host import fast_key
 
 _ROUNDS = 64
-_PATIENCE = 10  # rounds
 _WARMUP_STEPS = 100
 _AVERAGED = 20  # the average spans about the last twentieth of the steps so far
-_MAX_VALIDATION_BATCHES = 32
-_DIVERGED = 10  # times the first validation loss
+_VALIDATION_BATCHES = 8, 32  # at least, and at most
 _CHECKPOINT_VERSION = 1
 _TRAINED = ("weight", "bias", "kernel")  # arrays of any other name are constants
 
 Pairs = tuple[np.ndarray, np.ndarray]  # normalised latents and data
-History = list[tuple[int, float, float]]
 
 
 class Outcome(NamedTuple):
-    best: Any  # the averaged module at its lowest validation loss, or None if training failed
+    best: Any  # the averaged module of the round that was kept, or None if training failed
     report: dict[str, Any]  # fields of a `TrainingRecord`
 
 
@@ -40,7 +38,7 @@ class State(NamedTuple):
     weights: Any
     optimiser: Any
     average: Any
-    best: Any  # the average at the lowest validation loss
+    best: Any  # the average after the round that is kept
 
 
 class Schedule(NamedTuple):
@@ -68,65 +66,48 @@ def _matrices(weights: Any) -> Any:
 
 def train(key: Array, module: Any, training: Pairs, held_out: Pairs, budget: Budget) -> Outcome:
     round_size = math.ceil(budget.max_steps / _ROUNDS)
-    num_batches = min(max(round_size // 4, 4), _MAX_VALIDATION_BATCHES)
+    num_batches = int(np.clip(round_size // 4, *_VALIDATION_BATCHES))
     step_key, validation_key = jax.random.split(fast_key(key))
     batches = _repeated(held_out, num_batches, budget.batch_size)
     is_trained = jax.tree.map_with_path(lambda path, _: path[-1].name in _TRAINED, module)
     weights, constants = jax.device_put(eqx.partition(module, is_trained))
 
-    def validate(weights: Any) -> float:
+    def validate(weights: Any) -> list[float]:
         # With the same times and noise in every round, so that small gains show.
         whole = eqx.combine(weights, constants)
-        losses = [_validate(validation_key, i, whole, batch) for i, batch in enumerate(batches)]
-        return float(np.mean(losses))
+        return [float(_validate(validation_key, i, whole, each)) for i, each in enumerate(batches)]
 
     state, first = _start(weights, _schedule(budget)), validate(weights)
     checkpoint = _Checkpoint(budget, key, module, training)
-    state, history = checkpoint.resume(state, [(0, first, first)])
+    state, rounds = checkpoint.resume(state, [Round(0, float(np.mean(first)), first)])
     bar = tqdm(
-        total=budget.max_steps, initial=history[-1][0], desc=budget.label, disable=not budget.label
+        total=budget.max_steps, initial=rounds[-1].step, desc=budget.label, disable=not budget.label
     )
     with bar:
-        while (ending := _ending(history, budget)) is None:
-            start, stop = history[-1][0], min(history[-1][0] + round_size, budget.max_steps)
-            state, loss = _round(step_key, state, constants, training, range(start, stop), budget)
-            validation = validate(state.average)
-            if validation < min(entry[2] for entry in history):
+        while (ending := verdict(rounds, budget)) is None:
+            steps = range(rounds[-1].step, min(rounds[-1].step + round_size, budget.max_steps))
+            state, loss = _round(step_key, state, constants, training, steps, budget)
+            rounds.append(Round(steps.stop, loss, validate(state.average)))
+            if kept(rounds) is rounds[-1]:
                 state = state._replace(best=state.average)
-            history.append((stop, loss, validation))
-            checkpoint.save(state, history)
-            bar.set_postfix_str(f"validation loss {validation:.4g}", refresh=False)
-            bar.update(stop - start)
+            checkpoint.save(state, rounds)
+            bar.set_postfix_str(f"validation loss {rounds[-1].validation:.4g}", refresh=False)
+            bar.update(len(steps))
 
+    history = ((each.step, each.loss, each.validation) for each in rounds)
     finite = tuple(entry for entry in history if np.isfinite(entry).all())
-    report = {**ending, "num_steps": history[-1][0], "history": finite}
+    report = {**ending, "num_steps": rounds[-1].step, "history": finite}
     if ending["status"] == "optimizer-failed":
         return Outcome(None, report)
-    _, loss, validation = min(history, key=lambda entry: entry[2])
-    report.update(training_loss=loss, validation_loss=validation, statistic=_progress(history))
+    best = kept(rounds)
+    report.update(
+        training_loss=best.loss, validation_loss=best.validation, statistic=progress(rounds)
+    )
     return Outcome(eqx.combine(jax.device_put(state.best), constants), report)
 
 
 def _schedule(budget: Budget) -> Schedule:
     return Schedule(budget.max_steps, budget.learning_rate)
-
-
-def _ending(history: History, budget: Budget) -> dict[str, Any] | None:
-    step, *losses = history[-1]
-    if not all(loss <= _DIVERGED * history[0][2] < np.inf for loss in losses):
-        message = f"The loss diverged to {np.max(losses):.3g}. Lower `learning_rate`."
-        return {"status": "optimizer-failed", "message": message}
-    if _progress(history) <= budget.tolerance:
-        return {"status": "criterion-met", "message": "The validation loss has stopped falling."}
-    if step == budget.max_steps:
-        return {"status": "budget-exhausted", "message": "A larger `max_steps` may do better."}
-    return None
-
-
-def _progress(history: History) -> float:
-    """The share by which the best validation loss has fallen lately. At first it is one."""
-    losses = [entry[2] for entry in history]
-    return 1 - min(losses) / min(losses[:-_PATIENCE]) if len(losses) > _PATIENCE else 1.0
 
 
 @jax.jit
@@ -184,19 +165,19 @@ class _Checkpoint:
                 digest.update(np.ascontiguousarray(array).tobytes())
             self._run = digest.hexdigest()
 
-    def resume(self, state: State, history: History) -> tuple[State, History]:
+    def resume(self, state: State, rounds: list[Round]) -> tuple[State, list[Round]]:
         if self._path is None or not Path(self._path).exists():
-            self.save(state, history)
-            return state, history
+            self.save(state, rounds)
+            return state, rounds
         header, arrays = archive.read(self._path, "checkpoint", _CHECKPOINT_VERSION)
         if header["run"] != self._run:
             raise ConstraintError(
                 f"The checkpoint {self._path} is of a run with another key, other data or other "
                 "options. Repeat that call exactly, or delete the file to start again."
             )
-        return archive.filled(state, arrays), [tuple(entry) for entry in header["history"]]
+        return archive.filled(state, arrays), [Round(*entry) for entry in header["rounds"]]
 
-    def save(self, state: State, history: History) -> None:
+    def save(self, state: State, rounds: list[Round]) -> None:
         if self._path is not None:
-            header, arrays = {"run": self._run, "history": history}, archive.named_leaves(state)
+            header, arrays = {"run": self._run, "rounds": rounds}, archive.named_leaves(state)
             archive.write(self._path, "checkpoint", _CHECKPOINT_VERSION, header, arrays)

@@ -14,7 +14,7 @@ from numpyro.infer import MCMC
 from support import assert_mean, run
 
 from benchmarks.reproduce import instances
-from numpyro_coarea import CoCoS, ConstraintError, constraint
+from numpyro_coarea import CoCoS, CoCoSMC, ConstraintError, constraint
 from numpyro_coarea.diagnostics import w1, w1_floor
 from numpyro_coarea.flows import CoCoFlow, projection_student
 from numpyro_coarea.flows.bridge import Bridge
@@ -29,7 +29,7 @@ def error(flow):
 
 
 def finished_run(y, model=linear, count=100):
-    """Exact draws, with the attributes of a CoCoSMC."""
+    """Exact draws, with the attributes of a sampler: real runs by the dozen would be slow."""
     rng, exact = np.random.default_rng(0), linear_posterior(y)
     level, log_rate = rng.multivariate_normal(exact.mean, exact.covariance_matrix, count).T
     samples = {"level": level, "rate": np.exp(log_rate)}
@@ -56,6 +56,21 @@ def test_a_run_recovers_the_quadric_and_answers_no_other_data():
         flow.sample(KEY, 5, {"y": QUADRIC.y + 0.01})
     with pytest.raises(ConstraintError, match="answers only"):
         flow.calibrate(KEY)
+
+
+def test_particles_teach_a_flow_the_weights_of_separate_branches():
+    def model():
+        x = numpyro.sample("x", dist.Normal(np.array([0.5, 0.0])).to_event(1))
+        constraint("square", x[0] ** 2, obs=1.0)
+
+    smc = CoCoSMC(model, progress_bar=False)
+    smc.run(KEY)
+    drawn = CoCoFlow.from_mcmc(KEY, smc, **OPTIONS).sample(KEY, 4000)["x"]
+    taught = np.mean(smc.get_samples()["x"][:, 0] > 0)
+    # The branches are at ±1, where the prior's densities are as e to 1.
+    assert taught == pytest.approx(np.e / (1 + np.e), abs=0.05)
+    assert np.mean(drawn[:, 0] > 0) == pytest.approx(taught, abs=0.02 + 4 * (0.2 / 4000) ** 0.5)
+    assert np.quantile(np.abs(np.abs(drawn[:, 0]) - 1), 0.9) < 0.1
 
 
 def test_weighted_projections_recover_the_quadric_and_plain_ones_do_not():

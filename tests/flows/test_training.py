@@ -5,7 +5,7 @@ from flows.cases import BRIEF, DATA, KEY, SMALL, linear_pairs
 from numpy.testing import assert_allclose, assert_array_equal
 
 from numpyro_coarea import ConstraintError, ConstraintWarning
-from numpyro_coarea.flows import CoCoFlow, training
+from numpyro_coarea.flows import CoCoFlow, stopping, training
 from numpyro_coarea.flows.normalisers import DataNormaliser, LatentNormaliser
 
 PAIRS = linear_pairs(1000)
@@ -22,7 +22,17 @@ def test_overfitting_stops_training_and_the_best_weights_are_kept():
     assert record.status == "criterion-met"
     assert record.num_steps < 2000
     assert record.statistic <= record.tolerance
-    assert record.validation_loss == min(entry[2] for entry in record.history)
+    assert record.validation_loss < record.history[-1][2]
+
+
+def test_only_a_loss_that_is_surely_no_better_stops_training():
+    def rounds(last):
+        losses = [[2.0] * 4, [1.0] * 4, *[last] * 10]
+        return [stopping.Round(step, 1.0, each) for step, each in enumerate(losses)]
+
+    noisy, worse = rounds([0.9, 1.1, 0.95, 1.09]), rounds([1.01, 1.02, 1.01, 1.02])
+    assert stopping.progress(worse) < 0 < stopping.progress(noisy)
+    assert (stopping.kept(worse).step, stopping.kept(noisy).step) == (1, 11)
 
 
 @pytest.mark.parametrize("rate", [1e3, 1e30])
