@@ -103,6 +103,8 @@ def train(study: Study, label: str, fit: Callable[..., CoCoFlow], *model: Any) -
         key = jax.random.key(zlib.crc32(label.encode()))
         flow, seconds = cpu_seconds(partial(fit, key, **options))
         print(str(flow.record).splitlines()[0])
+        if not flow.record.ok:
+            return Trained(flow, seconds)  # its checkpoint ends the same way at once
         timing.write_text(str(np.nan if is_resumed else seconds))
         flow.save(path)
         checkpoint.unlink()

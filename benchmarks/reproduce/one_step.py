@@ -191,7 +191,9 @@ def _assess(study: Study, name: str, count: int, **options: Any) -> dict[str, An
     model = _problem(study, name)
     cases, (flow, seconds) = references(study, name, model), _flow(study, name, model, **options)
     row = {"status": flow.record.status, "centred": flow.record.is_centred, "cpu_s": seconds}
-    return _errors([_moments(study, flow, model, case, count) for case in cases], cases) | row
+    if flow.record.ok:
+        row = _errors([_moments(study, flow, model, case, count) for case in cases], cases) | row
+    return row
 
 
 def _moments(

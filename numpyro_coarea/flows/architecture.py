@@ -43,7 +43,7 @@ class Architecture:
 
     @classmethod
     def of(cls, options: Options, size: int, data_size: int, is_centred: bool) -> "Architecture":
-        width = min(max(64, 2 * size, data_size), _MAX_DEFAULT_WIDTH)
+        width = min(max(64, min(2 * size, 128), size, data_size), _MAX_DEFAULT_WIDTH)
         num_modes = min(_POD_MODES, size) if options.backbone == "podno" else _FOURIER_MODES
         return cls(
             *(options.objective, options.backbone, options.fields, options.is_white),

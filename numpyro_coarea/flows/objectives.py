@@ -15,7 +15,7 @@ from jax import Array, lax
 
 from numpyro_coarea.flows.records import Regularity
 
-_INSTANTANEOUS = 0.5  # the share of a batch that learns the velocity itself
+_INSTANTANEOUS = 5 / 8  # the share of a batch that learns the velocity itself
 
 
 class Objective(eqx.Module):
@@ -125,14 +125,19 @@ class MeanFlow(Objective):
         mean, change = jax.jvp(lambda t, x: self.mean_velocity(t, s, x, data), (t, x), tangents)
         return mean, lax.stop_gradient(velocity + (s - t) * change)
 
+    def _interval(self, first: Array, second: Array) -> tuple[Array, Array]:
+        """t and s, from two uniform draws."""
+        # Stretched and clipped, so that the ends of a whole step are met often.
+        second = jnp.clip(1.5 * second - 0.25, 0, 1)
+        return jnp.minimum(first, second), jnp.maximum(first, second)
+
     def _loss(self, compare: Any, key: Array, latents: Array, data: Array) -> Array:
         key, end_key = jax.random.split(key)
         first, base = _times_and_noise(key, latents)
-        # Stretched and clipped, so that the ends of a whole step are met often.
-        second = jnp.clip(1.5 * jax.random.uniform(end_key, first.shape, first.dtype) - 0.25, 0, 1)
         split = int(_INSTANTANEOUS * len(first))
-        t = first.at[split:].min(second[split:])
-        s = jnp.maximum(first, second)[split:]
+        second = jax.random.uniform(end_key, (len(first) - split,), first.dtype)
+        begin, s = self._interval(first[split:], second)
+        t = first.at[split:].set(begin)
         noise = jax.vmap(self.start)(base)
         line = latents - noise
         x = noise + t[:, None] * line
@@ -162,14 +167,28 @@ class ImprovedMeanFlow(MeanFlow):
         return self._improved(t, s, x, line, data)
 
 
-class DistilledMeanFlow(MeanFlow):
-    """The network's own velocity replaces the line's throughout, so the target has no noise."""
+class LagrangianMeanFlow(MeanFlow):
+    """The same u, from the identity at the path's far end: u + (s − t)·∂u/∂s = v(s, end).
+
+    There v is the network's own, so the target has no noise. The derivative is trained too, and
+    not held fixed, so a large error is reduced where the other variants can feed it back.
+    """
 
     def prediction_and_target(
         self, t: Array, s: Array, x: Array, line: Array, data: Array
     ) -> tuple[Array, Array]:
-        velocity = self.velocity(t, x, data)
-        return self._identity(t, s, x, velocity, velocity, data)
+        mean, change = jax.jvp(
+            lambda s: self.mean_velocity(t, s, x, data), (s,), (jnp.ones_like(s),)
+        )
+        at_end = self.velocity(s, x + (s - t) * mean, data)
+        return mean + (s - t) * change, lax.stop_gradient(at_end)
+
+    def validation_loss(self, key: Array, latents: Array, data: Array) -> Array:
+        return self.loss(key, latents, data)
+
+    def _interval(self, first: Array, second: Array) -> tuple[Array, Array]:
+        # Two in three start where a whole step does.
+        return first * jnp.maximum(3 * second - 2, 0), first
 
 
 class Diffusion(Objective):
@@ -202,7 +221,7 @@ class Diffusion(Objective):
 
 OBJECTIVES: dict[str, type[Objective]] = {
     "flow_matching": FlowMatching,
-    "mean_flow": DistilledMeanFlow,
+    "mean_flow": LagrangianMeanFlow,
     "original_mean_flow": MeanFlow,
     "encode_decode_mean_flow": EncodeDecodeMeanFlow,
     "improved_mean_flow": ImprovedMeanFlow,

@@ -31,7 +31,7 @@ def exact_mean_velocity(times, x, data):
     return MEAN + growth * (x - t * MEAN)
 
 
-@pytest.mark.parametrize("name", ["original_mean_flow", "improved_mean_flow", "mean_flow"])
+@pytest.mark.parametrize("name", ["original_mean_flow", "improved_mean_flow"])
 def test_the_mean_flow_target_averages_to_its_closed_form(name):
     objective = objectives.OBJECTIVES[name](exact_mean_velocity, jnp.ones(1), False)
     t, s, x = 0.2, 0.9, 0.7
@@ -45,6 +45,17 @@ def test_the_mean_flow_target_averages_to_its_closed_form(name):
     tolerance = 4 * targets.std() / len(lines) ** 0.5 + 1e-12
     assert abs(targets.mean() - (end - x) / (s - t)) < tolerance
     assert abs(targets.mean() - exact_velocity(t, x)) > 10 * tolerance
+
+
+def test_the_lagrangian_identity_holds_for_the_closed_form_alone():
+    def pair(network):
+        objective = objectives.OBJECTIVES["mean_flow"](network, jnp.ones(1), False)
+        return objective.prediction_and_target(0.2, 0.9, 0.7, None, None)
+
+    end = 0.9 * MEAN + spread(0.9) / spread(0.2) * (0.7 - 0.2 * MEAN)
+    assert_allclose(pair(exact_mean_velocity), exact_velocity(0.9, end), rtol=1e-12)
+    prediction, target = pair(lambda times, x, data: exact_velocity(times[0], x))
+    assert abs(prediction - target) > 0.1
 
 
 def test_a_silent_network_carries_a_standard_normal_along_its_exact_path():
