@@ -48,7 +48,7 @@ def main(output: Path = Path("output")) -> dict[str, CoCoSMC]:
         frequency = np.asarray(smc.get_samples()["frequency"])
         label = f"{name}: log evidence {smc.log_evidence:.2f} ± {smc.log_evidence_se:.2f}"
         print(label, f"Weights of the aliases: {alias_weights(frequency)}", diagnose(smc), sep="\n")
-        right.hist(frequency, 80, (0, 4 * np.pi), density=True, alpha=0.7, label=label)
+        right.hist(frequency, 80, range=(0, 4 * np.pi), density=True, alpha=0.7, label=label)
     right.set(xlabel="frequency", ylabel="density", ymargin=0.3)
     right.legend()
 

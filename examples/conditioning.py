@@ -34,14 +34,15 @@ def band_and_marginals() -> Figure:
     right.plot(x, density / np.trapezoid(density, x), "k--", label="exact", zorder=3)
     bins = {"bins": 50, "range": (-2, 3), "density": True}
     kernels = {"CoCoS": CoCoS(model), "no co-area factor": baselines.Hausdorff(model)}
-    for (label, kernel), style in zip(kernels.items(), ("stepfilled", "step"), strict=True):
+    styles = {"color": "lightsteelblue"}, {"histtype": "step", "color": "C1"}
+    for (label, kernel), style in zip(kernels.items(), styles, strict=True):
         mcmc = MCMC(kernel, num_warmup=500, num_samples=60_000, progress_bar=False)
         mcmc.run(jax.random.key(0))
-        right.hist(np.asarray(mcmc.get_samples()["x"]), histtype=style, label=label, **bins)
+        right.hist(np.asarray(mcmc.get_samples()["x"]), label=label, **style, **bins)
     projected = baselines.projection(jax.random.key(0), model, num_samples=60_000)
     right.hist(projected.samples["x"], histtype="step", color="C3", label="projection", **bins)
-    right.set(xlim=(-1.5, 2.5), xlabel="x", ylabel="posterior density")
-    right.legend()
+    right.set(xlim=(-2, 3), xlabel="x", ylabel="posterior density")
+    right.legend(frameon=False, handlelength=1.2)
     return figure
 
 

@@ -25,7 +25,7 @@ def main(output: Path = Path("output")) -> MCMC:
         CoCoS(model), num_warmup=500, num_samples=1000, num_chains=4, chain_method="sequential"
     )
     mcmc.run(jax.random.key(1), forward, forward(truth))
-    print(az.summary(az.from_numpyro(mcmc)), diagnose(mcmc), sep="\n\n")
+    print(az.summary(az.from_numpyro(mcmc)).to_string(), diagnose(mcmc), sep="\n\n")
 
     fields = jax.vmap(forward.field)(mcmc.get_samples()["theta"])
     figure = diagnostics.plot_field(

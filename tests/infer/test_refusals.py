@@ -59,9 +59,11 @@ def bare_callback(x):
     return jax.pure_callback(np.sum, jax.ShapeDtypeStruct((), x.dtype), x)
 
 
+GROWTH = diffrax.ODETerm(lambda t, y, _: y)
+
+
 def always_throws(x):
-    term = diffrax.ODETerm(lambda t, y, _: y)
-    return diffrax.diffeqsolve(term, diffrax.Euler(), 0, 1, 0.01, x.sum(), max_steps=2).ys[0]
+    return diffrax.diffeqsolve(GROWTH, diffrax.Euler(), 0, 1, 0.01, x.sum(), max_steps=2).ys[0]
 
 
 REFUSALS = {
