@@ -1,6 +1,7 @@
 """Lifted CoCoS beside NumPyro's NUTS on real data: lynx-hare over seeds, and a soil ridge."""
 
 import argparse
+import signal
 import time
 from collections import Counter
 from pathlib import Path
@@ -15,17 +16,30 @@ from numpyro.infer import MCMC, NUTS
 from benchmarks import real_data
 from numpyro_coarea import CoCoS, ManifoldConstraint, diagnose
 
+# A chain whose step has collapsed would take several minutes. Healthy runs take a few seconds.
+_PATIENCE, _PATIENCE_TO_COMPILE = 25, 90  # CPU seconds
+
+
+def _give_up(*_: object) -> None:
+    raise TimeoutError
+
 
 def _mean_and_error(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return draws.mean(axis=(0, 1)), draws.std(axis=(0, 1)) / np.sqrt(effective_sample_size(draws))
 
 
 def _outcome(mcmc: MCMC, seed: int, reference: pd.DataFrame) -> str:
+    signal.signal(signal.SIGPROF, _give_up)
+    signal.setitimer(signal.ITIMER_PROF, _PATIENCE if seed else _PATIENCE_TO_COMPILE)
     try:
         mcmc.run(jax.random.key(seed))
         draws = real_data.as_columns(mcmc.get_samples(group_by_chain=True), reference)
     except (RuntimeError, ValueError):
         return "crashed"
+    except TimeoutError:
+        return "stalled"
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
     if np.all(draws == draws[:, :1]):
         return "froze"
     mean, error = _mean_and_error(draws)
@@ -40,11 +54,8 @@ def lynx_hare(folder: Path, num_seeds: int) -> None:
     data, reference = real_data.read_posteriordb(folder)
     model = real_data.lynx_hare(data, real_data.by_diffrax)
     for kernel in (CoCoS(ManifoldConstraint(model, lift="y")), NUTS(model)):
-        mcmc, outcomes, began = (
-            MCMC(kernel, num_warmup=200, num_samples=300),
-            [],
-            time.process_time(),
-        )
+        mcmc = MCMC(kernel, num_warmup=200, num_samples=300)
+        outcomes, began = [], time.process_time()
         for seed in range(num_seeds):
             outcomes.append(_outcome(mcmc, seed, reference))
             print(f"{type(kernel).__name__}, seed {seed}: {outcomes[-1]}", flush=True)

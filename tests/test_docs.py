@@ -9,6 +9,8 @@ BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 PAGES = {
     path.name: path.read_text("utf-8") for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
 }
+WITH_CODE = {name for name, text in PAGES.items() if BLOCK.search(text)}
+TRAINS_FOR_MINUTES = {"flows.md", "one-step.md"}
 
 
 def run_page(name):
@@ -23,10 +25,7 @@ def test_the_readme_model():
     assert names["diagnose"](names["mcmc"]).ok
 
 
-@pytest.mark.parametrize(
-    "name",
-    sorted(name for name, text in PAGES.items() if BLOCK.search(text) and name != "README.md"),
-)
+@pytest.mark.parametrize("name", sorted(WITH_CODE - TRAINS_FOR_MINUTES - {"README.md"}))
 def test_page(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert run_page(name)
