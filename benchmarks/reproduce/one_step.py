@@ -136,7 +136,7 @@ def one_step_spectra(study: Study) -> None:
         methods = {"exact": case.coefficient_rms[None]}
         shells, exact = energy_spectrum(field, methods["exact"])
         for reference in ("prior", "white"):
-            options = {"objective": "original_mean_flow", "reference": reference, "max_steps": 1500}
+            options = {"objective": "original_mean_flow", "reference": reference, "max_steps": 800}
             flow = _flow(study, "identity", model, **_PLAIN, **options).flow
             drawn = flow.sample(jax.random.key(KEY), study.size(1000, 16), {"y": case.y})["theta"]
             methods[reference] = drawn
@@ -160,7 +160,7 @@ def one_step_timing(study: Study) -> None:
                 min(cpu_seconds(query)[1] for _ in range(2)) / count
             )
 
-    num_warmup, num_samples = study.size((300, 1000), (30, 30))
+    num_warmup, num_samples = study.size((150, 400), (30, 30))
     mcmc = MCMC(NUTS(model), num_warmup=num_warmup, num_samples=num_samples)
     mcmc.warmup(key, y)
     mcmc.run(key, y)  # compiles

@@ -19,6 +19,8 @@ _MAX_LOG_SCALE = 3.0
 _MIN_SPREAD = 1e-3  # in prior standard deviations
 _MAX_KURTOSIS = 5.0  # a normal's is 3
 _BATCH = 4096
+_TRAINING_BATCH = 1024  # rare data sets need many pairs, and most of a step's cost is fixed
+_DEPTH = 3
 
 
 class Adjustment(eqx.Module):
@@ -29,22 +31,22 @@ class Adjustment(eqx.Module):
 
     Attributes:
         colouring: from whitened data back to standardised readings.
-        informed: orthonormal columns, each as near as can be to one reading's direction.
+        weight: a stack of frames, along whose rows it scales in turn. They are trained too.
     """
 
     network: GatedMLP
     colouring: Any
-    informed: Any
+    weight: Any
 
     def encode(self, residual: Array, data: Array) -> tuple[Array, Array]:
         """And the log-determinant of the way back."""
-        mean, by_axis, by_reading = self._parameters(data)
-        adjusted = self._stretch(residual - mean, -by_reading) * jnp.exp(-by_axis)
-        return adjusted, by_axis.sum() + by_reading.sum()
+        outer, inner, log_scales = self._parameters(data)
+        shrunk = _stretch(residual - outer, self.weight[::-1], -log_scales[::-1])
+        return shrunk - inner, log_scales.sum()
 
     def decode(self, adjusted: Array, data: Array) -> Array:
-        mean, by_axis, by_reading = self._parameters(data)
-        return mean + self._stretch(adjusted * jnp.exp(by_axis), by_reading)
+        outer, inner, log_scales = self._parameters(data)
+        return outer + _stretch(adjusted + inner, self.weight, log_scales)
 
     def loss(self, key: Array, residuals: Array, data: Array) -> Array:
         """The Gaussian log loss, as the variance that would cost as much."""
@@ -54,15 +56,10 @@ class Adjustment(eqx.Module):
     validation_loss = loss
 
     def _parameters(self, data: Array) -> tuple[Array, Array, Array]:
+        """A shift on each side of the scaling: a reading's pull on the mean scales too."""
         outputs = self.network.regress(jnp.concatenate([data / 2, data @ self.colouring]))
-        mean, raw = jnp.split(outputs, [len(self.informed)])
-        by_axis, by_reading = jnp.split(
-            _MAX_LOG_SCALE * jnp.tanh(raw / _MAX_LOG_SCALE), [len(mean)]
-        )
-        return mean, by_axis, by_reading
-
-    def _stretch(self, x: Array, log_scales: Array) -> Array:
-        return x + self.informed @ (jnp.expm1(log_scales) * (x @ self.informed))
+        rows = outputs.reshape(2 + len(self.weight), -1)
+        return rows[0], rows[1], _MAX_LOG_SCALE * jnp.tanh(rows[2:] / _MAX_LOG_SCALE)
 
 
 class Centring(eqx.Module):
@@ -81,9 +78,9 @@ class Centring(eqx.Module):
 
     @classmethod
     def blank(cls, key: Array, size: int, data_size: int) -> "Centring":
-        informed = np.eye(size, min(size, data_size))
-        network = _new_regressor(fast_key(key), 2 * data_size, 2 * size + informed.shape[1])
-        adjustment = Adjustment(network, np.eye(data_size), informed)
+        frames = _frames(np.zeros((size, 0)))
+        network = _new_regressor(fast_key(key), 2 * data_size, (2 + len(frames)) * size, _DEPTH)
+        adjustment = Adjustment(network, np.eye(data_size), frames)
         return cls(np.zeros((data_size + 1, size)), np.eye(size), np.ones(size), adjustment)
 
     @classmethod
@@ -101,12 +98,12 @@ class Centring(eqx.Module):
 
         network_key, training_key = jax.random.split(key)
         network = cls.blank(network_key, x.shape[1], data.shape[1]).adjustment.network
-        blank = Adjustment(network, colouring, _orthonormal(directions))
+        blank = Adjustment(network, colouring, _frames(directions))
         linear = jax.tree.map(
             lambda a: np.asarray(a, np.float32), cls(slopes, axes, spreads, blank)
         )
         split = [(linear._whitened(*pairs), pairs[1]) for pairs in (training, held_out)]
-        budget = options.side_budget("centring")
+        budget = options.side_budget("centring", _TRAINING_BATCH)
         best = train(training_key, linear.adjustment, split[0], split[1], budget).best
         centring = eqx.tree_at(lambda each: each.adjustment, linear, best or linear.adjustment)
         return centring if options.centre or centring._helps(held_out) else None
@@ -139,12 +136,21 @@ def _least_squares(inputs: np.ndarray, outputs: np.ndarray) -> np.ndarray:
     return np.linalg.lstsq(inputs.T @ inputs, inputs.T @ outputs, rcond=1e-9)[0]
 
 
-def _orthonormal(columns: np.ndarray) -> np.ndarray:
-    """The nearest orthonormal columns. Of too many, the most independent are kept."""
-    if not columns.size:
-        return columns
-    kept = qr(columns, mode="r", pivoting=True)[1][: len(columns)]
-    return polar(columns[:, np.sort(kept)])[0]
+def _stretch(x: Array, frames: Array, log_scales: Array) -> Array:
+    for frame, inverse, each in zip(frames, jnp.linalg.inv(frames), log_scales, strict=True):
+        x = x + (jnp.expm1(each) * (x @ inverse)) @ frame
+    return x
+
+
+def _frames(directions: np.ndarray) -> np.ndarray:
+    """The axes, between two orthonormal frames that lie as near as can be to these columns."""
+    size = len(directions)
+    informed = np.eye(size)
+    if directions.size:
+        # Of too many columns, the most independent are kept.
+        kept = qr(directions, mode="r", pivoting=True)[1][:size]
+        informed = qr(polar(directions[:, np.sort(kept)])[0])[0].T
+    return np.stack([informed, np.eye(size), informed])
 
 
 _new_regressor = eqx.filter_jit(regressor)

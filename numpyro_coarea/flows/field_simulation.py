@@ -20,7 +20,7 @@ from numpyro_coarea.flows.training_set import TrainingSet
 
 _FOR_AN_EMULATOR = 10_000
 _WITHOUT_AN_EMULATOR = 100_000
-_MAX_PAIRS = 400_000
+_MAX_PAIRS = 1_000_000
 _MAX_ENTRIES = 2**26  # of the states of all pairs
 _BATCH = 8  # a solver on a grid is fastest while its batch fits the cache
 
@@ -45,7 +45,7 @@ def field_set(key: Array, bridge: Bridge, count: int | None, options: Options) -
         is_smooth = may_emulate and not pairs.source.num_failed and not np.ptp(noise, axis=0).any()
         if not is_smooth or num_pairs <= total:
             continue
-        budget = options.side_budget("emulating")
+        budget = options.side_budget("emulating", 256)
         held = pairs.is_validation()
         emulator = Emulator.fit(emulator_key, pairs.latents, readings / noise, held, budget)
         if emulator.error <= MAX_ERROR:

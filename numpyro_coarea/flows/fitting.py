@@ -22,6 +22,8 @@ from numpyro_coarea.flows.schema import Schema
 from numpyro_coarea.flows.training import train
 from numpyro_coarea.flows.training_set import TrainingSet
 
+_CENTRED_RATE = 0.3  # of the usual one, whose noise would swamp the little that is left to learn
+
 
 def fit(
     key: Array, pairs: TrainingSet, schema: Schema, options: Options
@@ -49,6 +51,7 @@ def fit(
         centring = Centring.fit(jax.random.fold_in(key, 2), *split, colouring, options)
     if centring:
         x = centring.encode_rows(x, context)[0]
+        budget = budget._replace(learning_rate=_CENTRED_RATE * budget.learning_rate)
 
     network_key, training_key = jax.random.split(key)
     shape = Architecture.of(options, x.shape[1], context.shape[1], centring is not None)

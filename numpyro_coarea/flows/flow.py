@@ -61,7 +61,7 @@ class CoCoFlow(eqx.Module):
             decide, but flow matching on plain vectors is not centred.
         max_steps: the optimiser's budget, over which its rate falls to zero: 16,000, 4,000, 2,000.
         batch_size: 1,024, 256, 16.
-        learning_rate: Muon's largest. Default 0.01.
+        learning_rate: Muon's largest. Default 0.01, of which a centred flow uses 30%.
         tolerance: training stops once the validation loss has surely fallen by no more than this
             share in ten rounds, each 1/64 of the budget. Default 1e-5.
         width: 64, or more for many latents or data. An operator has 16 channels.

@@ -86,10 +86,10 @@ class Options:
     def check_sites(self, schema: Schema, bridge: Bridge | None) -> None:
         check_fields(self.fields, schema, bridge, self.backbone != "mlp" or self.is_white)
 
-    def side_budget(self, label: str) -> Budget:
+    def side_budget(self, label: str, batch_size: int) -> Budget:
         """For a small regression that prepares the flow's training."""
         shown = label if self.progress_bar else None
-        return Budget(min(int(self.max_steps), 4000), 256, 0.01, 1e-5, None, shown)
+        return Budget(min(int(self.max_steps), 4000), batch_size, 0.01, 1e-5, None, shown)
 
     @property
     def _lacks_standard_reference(self) -> bool:
