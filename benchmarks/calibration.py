@@ -30,7 +30,8 @@ class WithoutLogDeterminant(CoCoS):
         return replace(problem.surface, coarea=False)
 
 
-def p_value(kernel: type[CoCoS], noise: float | None, num_sets: int) -> float:
+def p_value(kernel: type[CoCoS], noise: float | None, num_sets: int) -> tuple[float, str]:
+    """The corrected p-value, and the statistic that gave it."""
     problem = problems.darcy1d(noise=noise)
 
     def statistics(theta: Array) -> Array:
@@ -50,16 +51,18 @@ def p_value(kernel: type[CoCoS], noise: float | None, num_sets: int) -> float:
 
     ranks = np.array([rank(jax.random.key(seed)) for seed in trange(num_sets, leave=False)])
     levels = (ranks + np.random.default_rng(0).random(ranks.shape)) / (NUM_DRAWS + 1)
-    return min(1.0, levels.shape[1] * stats.ks_1samp(levels, stats.uniform.cdf).pvalue.min())
+    p = stats.ks_1samp(levels, stats.uniform.cdf).pvalue
+    names = [*(f"theta[{index}]" for index in range(problem.size)), "log √det G"]
+    return min(1.0, len(p) * p.min()), names[p.argmin()]
 
 
 def main(num_sets: int) -> bool:
     is_as_expected = True
     for noise in (None, 1e-3):
         for kernel in (CoCoS, WithoutLogDeterminant):
-            p = p_value(kernel, noise, num_sets)
+            p, worst = p_value(kernel, noise, num_sets)
             verdict = "uniform" if p > LEVEL else "not uniform"
-            print(f"{kernel.__name__}, noise {noise}: p = {p:.2g}, {verdict}", flush=True)
+            print(f"{kernel.__name__}, noise {noise}: p = {p:.2g} ({worst}), {verdict}", flush=True)
             is_as_expected &= (p > LEVEL) == (kernel is CoCoS)
     return is_as_expected
 

@@ -72,6 +72,8 @@ class ManifoldConstraint(Messenger):
         self._noise = {name: _frozen(name, "noise", value) for name, value in by_site.items()}
         self._lift = frozenset([lift] if isinstance(lift, str) else lift)
         self._seen: set[str] = set()
+        # Not kept in the message, whose unknown keys become static data in a trace's pytree.
+        self._own_values: dict[int, Any] = {}
         if stray := sorted(self._noise.keys() - self._data.keys()):
             raise ConstraintError(f"`noise` names {stray}, which `data` lacks. Add their readings.")
         if noise is not None and not self._data:
@@ -88,7 +90,7 @@ class ManifoldConstraint(Messenger):
         return dict(self._data)
 
     def __enter__(self) -> "ManifoldConstraint":
-        self._seen = set()
+        self._seen, self._own_values = set(), {}
         super().__enter__()
         return self
 
@@ -117,15 +119,15 @@ class ManifoldConstraint(Messenger):
 
     def postprocess_message(self, msg: dict[str, Any]) -> None:
         # Outer traces have recorded the readings by now; the model goes on with its own value.
-        if "_forward_value" in msg:
-            msg["value"] = msg.pop("_forward_value")
+        if id(msg) in self._own_values:
+            msg["value"] = self._own_values.pop(id(msg))
 
     def _condition(self, msg: dict[str, Any]) -> None:
         name, noise = msg["name"], self._noise.get(msg["name"])
         if msg["type"] == "deterministic":
             # Masks pass deterministic sites by, so ask for the one in force.
             value, mask = msg["value"], numpyro.get_mask()
-            msg["_forward_value"] = value
+            self._own_values[id(msg)] = value
             msg.update(args=(), kwargs={"rng_key": None, "sample_shape": ()}, scale=None)
             msg.update(type="sample", intermediates=[], infer={TAG: True})
             value = jnp.asarray(as_floats(name, "value", value))
