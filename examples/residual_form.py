@@ -65,7 +65,8 @@ def main(num_samples: int = 3000, output: Path = Path("output")) -> None:
         )
         print(f"{label}: W1 to the solver form {distance:.4f}, floor {floor:.4f}, ESS {size:.0f}")
     output.mkdir(parents=True, exist_ok=True)
-    figure = diagnostics.plot_marginals(draws, reference, coordinates=(0, 1, 2))
+    most_moved = np.argsort(-np.abs(draws["naive"].mean(axis=0) - reference.mean))[:3]
+    figure = diagnostics.plot_marginals(draws, reference, coordinates=most_moved.tolist())
     figure.savefig(output / "residual_form.png", dpi=80)
 
 

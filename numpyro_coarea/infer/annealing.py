@@ -170,5 +170,5 @@ def _ess(log_weights: np.ndarray) -> float:
 def _resample(key: Array, log_weights: np.ndarray) -> np.ndarray:
     # Among the living only, so that rounding in the cumulative sum cannot pick a dead particle.
     (alive,) = np.nonzero(np.isfinite(log_weights))
-    weights = special.softmax(log_weights[alive])
+    weights = jax.numpy.asarray(special.softmax(log_weights[alive]))
     return alive[np.asarray(blackjax().smc.resampling.systematic(key, weights, len(log_weights)))]
