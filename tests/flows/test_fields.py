@@ -16,7 +16,7 @@ from scipy.stats import multivariate_normal
 from support import conditional_gaussian
 
 from numpyro_coarea import ConstraintError, ConstraintWarning, constraint, flows, pde
-from numpyro_coarea.flows import CoCoFlow
+from numpyro_coarea.flows import CoCoFlow, training
 from numpyro_coarea.flows.bridge import Bridge
 from numpyro_coarea.flows.field_simulation import field_set
 from numpyro_coarea.flows.options import Options
@@ -148,8 +148,10 @@ def test_an_operator_learns_a_posterior_without_centring(backbone):
     ],
     ids=["podno", "unet", "white"],
 )
-def test_a_flow_on_a_grid_is_bounded_saved_and_tied_to_it(options, tmp_path):
+def test_a_flow_on_a_grid_is_bounded_saved_and_tied_to_it(options, tmp_path, monkeypatch):
     is_white = "reference" in options
+    if not is_white:  # Their steps are tested above, and are slow to compile.
+        monkeypatch.setattr(training, "_round", lambda key, state, *_: (state, 0.0))
     with pytest.warns(ConstraintWarning, match="White") if is_white else contextlib.nullcontext():
         flow = train(PLATE, num_simulations=200, width=4, batch_size=8, **options)
     # Random weights, so that no path through the network is silent.
@@ -217,7 +219,7 @@ def test_a_field_that_does_not_fit_is_refused(model, options, message):
 
 
 def test_a_field_may_stand_beside_other_sites():
-    options = {"objective": "mean_flow", "fields": {"theta": ROD}, **BRIEF}
+    options = {"objective": "mean_flow", "fields": {"theta": ROD}, "centre": False, **BRIEF}
     flow = CoCoFlow.from_simulations(KEY, with_a_second_site, num_simulations=2000, **options)
     drawn = flow.sample(KEY, 3, DATA, resolution=10)
     assert (drawn["offset"].shape, drawn["theta"].shape) == ((3,), (3, 11))

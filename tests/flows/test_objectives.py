@@ -1,5 +1,6 @@
 """Each objective against a Gaussian, whose flow is known in closed form."""
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,6 +10,7 @@ from numpy.testing import assert_allclose
 
 from numpyro_coarea import ConstraintError, ConstraintWarning
 from numpyro_coarea.flows import CoCoFlow, objectives, transport
+from numpyro_coarea.flows.centring import Centring
 
 MEAN, SD = 1.5, 0.3
 SAMPLES, READINGS = linear_pairs(100_000)
@@ -93,6 +95,17 @@ def test_a_one_step_run_that_diverges_is_no_flow():
         flow = CoCoFlow.from_arrays(KEY, *PAIRS, **options)
     with pytest.raises(ConstraintError, match="optimizer-failed"):
         flow.sample(KEY, 1, DATA)
+
+
+def test_the_centring_is_invertible_with_the_volume_that_it_reports():
+    rng = np.random.default_rng(0)
+    centring = jax.tree.map(lambda a: a + 0.1 * rng.normal(size=a.shape), Centring.blank(KEY, 2, 2))
+    centring = eqx.tree_at(lambda c: c.axes, centring, np.linalg.qr(centring.axes)[0])
+    x, data = rng.normal(size=(2, 2))
+    centred, log_stretch = jax.jit(Centring.encode)(centring, x, data)
+    assert_allclose(jax.jit(Centring.decode)(centring, centred, data), x)
+    slopes = jax.jit(jax.jacfwd(Centring.decode, 1))(centring, centred, data)
+    assert log_stretch == pytest.approx(np.linalg.slogdet(slopes)[1])
 
 
 def test_held_out_pairs_choose_whether_to_centre():

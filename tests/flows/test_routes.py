@@ -65,8 +65,8 @@ def test_particles_teach_a_flow_the_weights_of_separate_branches():
 
     smc = CoCoSMC(model, progress_bar=False)
     smc.run(KEY)
-    drawn = CoCoFlow.from_mcmc(KEY, smc, **OPTIONS).sample(KEY, 4000)["x"]
-    taught = np.mean(smc.get_samples()["x"][:, 0] > 0)
+    drawn = np.asarray(CoCoFlow.from_mcmc(KEY, smc, **OPTIONS).sample(KEY, 4000)["x"])
+    taught = float(np.mean(smc.get_samples()["x"][:, 0] > 0))
     # The branches are at ±1, where the prior's densities are as e to 1.
     assert taught == pytest.approx(np.e / (1 + np.e), abs=0.05)
     assert np.mean(drawn[:, 0] > 0) == pytest.approx(taught, abs=0.02 + 4 * (0.2 / 4000) ** 0.5)
