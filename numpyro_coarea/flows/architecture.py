@@ -69,12 +69,12 @@ class Architecture:
         encoding = []
         if kind is EncodeDecodeMeanFlow:
             encoding, metric = [latents.centre, latents.scale], metric * latents.scale**2
-        metric, *encoding = (
+        weights, *units = (
             jnp.asarray(each, jnp.float32) for each in (metric / metric.mean(), *encoding)
         )
         # An operator that is not centred is the published one, with nothing known in advance.
         has_drift = self.backbone == "mlp" or self.is_centred
-        return kind(_network(key, self, canvas, modes), metric, has_drift, *encoding)
+        return kind(_network(key, self, canvas, modes), weights, has_drift, *units)
 
     def _modes(self, canvas: Canvas, states: Any) -> FourierModes | PODModes:
         if self.backbone != "podno":

@@ -106,7 +106,7 @@ class Bridge:
         values = {site.name: trace[site.name]["value"] for site in self.schema.latents}
         return self.schema.invert(self._transforms(trace), values)[0]
 
-    def densities(self, latents: Array, data: Array) -> Densities:
+    def densities(self, latents: Array, data: Any) -> Densities:
         unconstrained = self.schema.split_latents(latents)
         log_prior = log_likelihood = jnp.zeros(())
         residuals = [jnp.zeros(0)]

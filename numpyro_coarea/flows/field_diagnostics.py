@@ -28,7 +28,8 @@ def field_moments(field: GaussianField, coefficients: ArrayLike) -> FieldMoments
     draws = _read(field, coefficients, minimum=2)
     centre, squares = draws.mean(axis=0), np.zeros(field.grid.shape)
     # With few modes, a triangular factor has the same sums of squares in far fewer rows.
-    rows = np.linalg.qr(draws - centre, mode="r") if field.num_modes <= BATCH else draws - centre
+    rows: Any = draws - centre
+    rows = np.linalg.qr(rows, mode="r") if field.num_modes <= BATCH else rows
     for start in range(0, len(rows), BATCH):
         squares += np.sum(values_of(field, rows[start : start + BATCH]) ** 2, axis=0)
     return FieldMoments(np.asarray(field(centre)), np.sqrt(squares / (len(draws) - 1)))

@@ -267,7 +267,7 @@ class CoCoFlow(eqx.Module):
         sampling.report_failures(record)
         log_prior, log_likelihood, _ = densities(bridge, latents, vector)
         log_q = self._field.log_prob(latents, vector, _DENSITIES)
-        return weigh(samples, log_prior + log_likelihood, log_q)
+        return weigh(samples, np.asarray(log_prior + log_likelihood), log_q)
 
     def correct(
         self,

@@ -120,7 +120,7 @@ def _evenly(readings: np.ndarray, scores: np.ndarray) -> np.ndarray:
     return readings.mean() + max(readings.std(), 1e-5 * abs(readings.mean()), 1e-12) * scores
 
 
-def _normal_score(readings: Array, knots: Array) -> Array:
+def _normal_score(readings: Array, knots: Any) -> Array:
     """Past the last knots it grows as a logarithm, so an outlier cannot upset training."""
     if len(knots) == 2:
         return (readings - knots[0]) / (knots[1] - knots[0])

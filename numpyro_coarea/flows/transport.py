@@ -24,8 +24,8 @@ class Solver(NamedTuple):
 
 class Solved(NamedTuple):
     value: Any
-    status: Array  # an index into DRAW_STATUSES
-    num_steps: Array
+    status: Any  # an index into DRAW_STATUSES
+    num_steps: Any
 
 
 @eqx.filter_jit
