@@ -23,7 +23,7 @@ from numpyro_coarea.diagnostics import Summary, w1, w1_floor
 from numpyro_coarea.flows import CoCoFlow
 
 KEY = 1  # of every query; each training has the key of its label
-QUICK_TRAINING = {"max_steps": 64, "batch_size": 128, "depth": 1}
+QUICK_TRAINING = {"max_steps": 4, "batch_size": 16, "depth": 1}
 _BUDGETS = {
     "quadric": {"max_steps": 4000},
     "darcy1d_d8": {},

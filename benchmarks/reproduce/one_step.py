@@ -48,7 +48,7 @@ _VARIANTS: list[tuple[str, str, str, tuple[float, float] | None]] = [
 def one_step_fields(study: Study) -> None:
     """The default one-step flow on each of the five problems."""
     rows = {}
-    for name in study.size(list(PROBLEMS), ["identity", "allen_cahn"]):
+    for name in study.size(list(PROBLEMS), ["advection", "allen_cahn"]):
         model = _problem(study, name)
         cases, (flow, seconds) = references(study, name, model), _flow(study, name, model)
         moments = [_moments(study, flow, model, case, 40_000) for case in cases]
