@@ -43,8 +43,8 @@ def figure_3(study: Study) -> None:
     figure, (left, right) = panels(2, width=4.5)
     left.bar_label(left.barh(table.index, 100 * table["sd_error"]), fmt="%.1f", padding=2)
     right.bar_label(right.barh(table.index, table["w1_over_floor"]), fmt="%.1f", padding=2)
-    left.set(xlabel="error of the standard deviation, %", xmargin=0.15)
-    right.set(xlabel="W1 over its floor", xmargin=0.15)
+    left.set(xlabel="error of the standard deviation, %", xmargin=0.25)
+    right.set(xlabel="W1 over its floor", xmargin=0.25)
     study.save_figure("figure_3", figure)
 
 

@@ -121,12 +121,12 @@ def plot_covariances(methods: Mapping[str, Samples], reference: Samples | Summar
     for label, draws in methods.items():
         error = moment_errors(draws, reference).covariance
         covariances[f"{label}: {error:.0%}"] = moments(draws)[1]
-    limit = max(np.abs(each).max() for each in covariances.values())
+    limit = 1.5 * np.abs(covariances["reference"]).max()  # a wild method must not blank the rest
     figure, row = panels(len(covariances), width=2.8)
     for axes, (title, covariance) in zip(row, covariances.items(), strict=True):
         image = axes.imshow(covariance, cmap="RdBu_r", vmin=-limit, vmax=limit)
         axes.set_title(title)
-    figure.colorbar(image, ax=row, shrink=0.8)
+    figure.colorbar(image, ax=row, shrink=0.8, extend="both")
     return figure
 
 
