@@ -19,6 +19,7 @@ from numpyro_coarea.manifold.deferred import blackjax
 from numpyro_coarea.manifold.failures import Failure
 from numpyro_coarea.manifold.surface import Point
 from numpyro_coarea.manifold.transitions import Info, Tuning
+from numpyro_coarea.manifold.trees import select
 
 _MAX_WINDOWS = 32
 _GRADIENT_TRUST = 2.0
@@ -86,11 +87,7 @@ class Adaptation:
         size = len(state.inverse_mass_matrix)
         seen = jnp.concatenate([v[:size] for v in (point.position, point.gradient, info.momentum)])
         is_collected = iteration >= state.schedule.first_collected
-        moments = jax.tree.map(
-            lambda new, old: jnp.where(is_collected, new, old),
-            _welford()[1](state.moments, seen),
-            state.moments,
-        )
+        moments = select(is_collected, _welford()[1](state.moments, seen), state.moments)
         is_window_end = jnp.any(iteration == state.schedule.window_ends)
         return lax.cond(
             is_window_end, self._close_window, lambda state: state, state._replace(moments=moments)

@@ -1,12 +1,13 @@
 """The search for a start: reach the surface, then move along it to where the mass is."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from numpyro_coarea.manifold.surface import FINEST_TOLERANCE, Surface
+from numpyro_coarea.manifold.trees import select
 
 _MAX_RESTORATIONS = 200
 _MAX_DESCENTS = 100
@@ -56,9 +57,9 @@ def search(surface: Surface, candidates: Array, descend: Array) -> Start:
         # A start taken once the gains are thermal keeps chains apart, and out of funnels' necks.
         is_typical = is_slowing & (gain < thermal)
         soundings = state.soundings + (is_typical | (state.soundings > 0))
-        first = _select(is_first, (found, guide), state.first)
-        typical = _select(accept & (soundings == 0), found, state.typical)
-        lowest, guide, slope = _select(
+        first = select(is_first, (found, guide), state.first)
+        typical = select(accept & (soundings == 0), found, state.typical)
+        lowest, guide, slope = select(
             accept, (found, guide, slope), (state.lowest, state.guide, state.slope)
         )
         reach = jnp.where(is_first, 1, jnp.where(accept, 2 * state.reach, share * length / 4))
@@ -72,7 +73,7 @@ def search(surface: Surface, candidates: Array, descend: Array) -> Start:
 
     end = lax.while_loop(lambda s: ~s.is_done & (s.turns < _MAX_DESCENTS), improve, begin)
     first, first_guide = end.first
-    start = _select(first_guide - end.guide < thermal + 1, first, end.typical)
+    start = select(first_guide - end.guide < thermal + 1, first, end.typical)
     return start._replace(potential=end.lowest.potential)
 
 
@@ -88,10 +89,6 @@ def choose(starts: Start, *, first: bool) -> Start:
     miss = xp.where(xp.isfinite(starts.distance), xp.abs(starts.residual).max(axis=1), xp.inf)
     index = xp.where(is_good.any(), is_good.argmax(), miss.argmin())
     return jax.tree.map(lambda leaf: leaf[index], starts)
-
-
-def _select(condition: Array | bool, new: Any, old: Any) -> Any:
-    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), new, old)
 
 
 class _Descent(NamedTuple):

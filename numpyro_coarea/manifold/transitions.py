@@ -13,6 +13,7 @@ from numpyro_coarea.manifold.factors import inner
 from numpyro_coarea.manifold.failures import DIVERGENCE_THRESHOLD, Failure, first_failure
 from numpyro_coarea.manifold.integrator import Step, check_return, hop, rattle
 from numpyro_coarea.manifold.surface import Point, Surface
+from numpyro_coarea.manifold.trees import select
 
 _MAX_HMC_STEPS = 1024
 
@@ -149,7 +150,7 @@ class Hamiltonian:
         accept = threshold < acceptance
         energy = jnp.where(accept, end_energy, start_energy)
         info = Info(acceptance, quality / count, energy, failure, count, end.num_solves, momentum)
-        return _select(accept, end.point, point), info
+        return select(accept, end.point, point), info
 
 
 @dataclass(frozen=True)
@@ -176,7 +177,7 @@ class RandomWalk:
         info = Info(
             acceptance, acceptance, energy, there.failure, jnp.int32(1), there.num_solves, noise
         )
-        return _select(accept, there.point, point), info
+        return select(accept, there.point, point), info
 
 
 class _Leaf(NamedTuple):
@@ -210,7 +211,3 @@ def _quality(origin: Point, momentum: Array, step: Step) -> Array:
     """Acceptance under the guide: what the force leaves out does not shrink with the step."""
     gained = _kinetic_energy(step.momentum) - _kinetic_energy(momentum)
     return _acceptance(step.point.guide - origin.guide + gained, step.failure)
-
-
-def _select(accept: Array, new: Point, old: Point) -> Point:
-    return jax.tree.map(lambda a, b: jnp.where(accept, a, b), new, old)
