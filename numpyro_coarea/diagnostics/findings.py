@@ -20,6 +20,10 @@ _MIN_ANCESTORS = 20
 _MAX_DIVERGENT_SHARE = 0.005
 _FALSE_ALARM_RATE = 1e-6  # of the test of a lifted site's fit
 _SINGULAR_RANGE = 30.0  # of √det G
+_WEIGH_BRANCHES = (
+    "Use CoCoSMC to weigh the branches, or rule all but one out with the prior. The faces that "
+    "max, sort or abs give a surface count as branches."
+)
 
 
 @dataclass(frozen=True)
@@ -130,12 +134,7 @@ def divergent(draws: Replay, counts: np.ndarray) -> list[Finding]:
 
 def unmixed(draws: Replay, r_hat: np.ndarray, ess: np.ndarray) -> list[Finding]:
     names, latents = draws.blueprint, draws.latents
-    low, high = np.quantile(latents, [0.01, 0.99], axis=1)
-    # Chains that drift apart slowly also fail to overlap, but they do not each mix by themselves.
-    first, second = (half.mean(axis=1) for half in np.array_split(latents, 2, axis=1))
-    is_settled = np.abs(first - second) < latents.std(axis=1) / 2
-    low, high = np.where(is_settled, low, -np.inf), np.where(is_settled, high, np.inf)
-    is_split = (low.max(axis=0) > high.min(axis=0)) & (r_hat > _MAX_R_HAT)
+    is_split = (_gaps(list(latents)) > 0) & (r_hat > _MAX_R_HAT)
     found = []
     if is_split.any():
         message = (
@@ -143,8 +142,7 @@ def unmixed(draws: Replay, r_hat: np.ndarray, ess: np.ndarray) -> list[Finding]:
             f"{names.latent_name(int(np.argmax(is_split)))}. Their shares of the draws are "
             "accidents of where they started."
         )
-        advice = "Use CoCoSMC to weigh the branches, or rule all but one out with the prior."
-        found.append(Finding("branches", message, advice))
+        found.append(Finding("branches", message, _WEIGH_BRANCHES))
     elif r_hat.max() > _MAX_R_HAT:
         message = f"R-hat is {r_hat.max():.2f} for {names.latent_name(int(np.argmax(r_hat)))}."
         advice = (
@@ -156,6 +154,20 @@ def unmixed(draws: Replay, r_hat: np.ndarray, ess: np.ndarray) -> list[Finding]:
         message = f"{names.latent_name(int(np.argmin(ess)))} has {ess.min():.0f} effective draws."
         found.append(Finding("ess", message, f"Draw more samples, for at least {_MIN_ESS}."))
     return found
+
+
+def unvisited(draws: Replay, scouted: np.ndarray | None, resolution: np.ndarray) -> list[Finding]:
+    if scouted is None:
+        return []
+    is_apart = _gaps([np.vstack(draws.latents), scouted]) > resolution
+    if not is_apart.any():
+        return []
+    message = (
+        f"{draws.blueprint.site_names()}: the draws miss a branch of similar density. A short "
+        f"chain from another start stayed apart from them in "
+        f"{draws.blueprint.latent_name(int(np.argmax(is_apart)))}."
+    )
+    return [Finding("branches", message, _WEIGH_BRANCHES)]
 
 
 def degenerate(draws: Replay, record: Record) -> list[Finding]:
@@ -182,6 +194,19 @@ def degenerate(draws: Replay, record: Record) -> list[Finding]:
         advice = "It may be singular or nearly touch itself: give the site `noise`."
         found.append(Finding("projection", message, advice + _hint()))
     return found
+
+
+def _gaps(chains: list[np.ndarray]) -> np.ndarray:
+    """For each latent, the widest gap between the ranges of two chains that have settled."""
+    lows, highs = [], []
+    for chain in chains:
+        # Chains that drift apart slowly also fail to overlap, but they do not mix by themselves.
+        first, second = (half.mean(axis=0) for half in np.array_split(chain, 2))
+        is_settled = (np.abs(first - second) <= chain.std(axis=0) / 2) & np.any(chain != chain[0])
+        low, high = np.quantile(chain, [0.01, 0.99], axis=0)
+        lows.append(np.where(is_settled, low, -np.inf))
+        highs.append(np.where(is_settled, high, np.inf))
+    return np.max(lows, axis=0) - np.min(highs, axis=0)
 
 
 def _hint() -> str:

@@ -54,7 +54,7 @@ def replay(problem: Problem, samples: Mapping[str, Array]) -> Replay:
         return unconstrained(trace, blueprint), rows
 
     shape = samples[names[0]].shape[:2]
-    flat = {name: np.reshape(samples[name], (-1, *samples[name].shape[2:])) for name in names}
+    flat = {name: lax.collapse(samples[name], 0, 2) for name in names}
     latents, rows = jax.device_get(lax.map(evaluate, flat))
     sites, largest = {}, [np.zeros(0)]
     for site in blueprint.hard:

@@ -11,6 +11,7 @@ from numpyro.infer import MCMC
 from numpyro_coarea.diagnostics import findings
 from numpyro_coarea.diagnostics.findings import Finding
 from numpyro_coarea.diagnostics.replay import Replay, SiteSummary, replay
+from numpyro_coarea.diagnostics.scout import scout
 from numpyro_coarea.errors import ConstraintError
 from numpyro_coarea.infer.kernel import CoCoS
 from numpyro_coarea.infer.smc import CoCoSMC
@@ -58,7 +59,7 @@ class Report:
 
 
 def diagnose(mcmc: MCMC | CoCoSMC) -> Report:
-    """Check a finished run of `CoCoS` or `CoCoSMC`. It takes several chains to see branches."""
+    """Check a finished run of `CoCoS` or `CoCoSMC`."""
     if isinstance(mcmc, CoCoSMC):
         return _diagnose_particles(mcmc)
     if not isinstance(getattr(mcmc, "sampler", None), CoCoS):
@@ -78,7 +79,8 @@ def diagnose(mcmc: MCMC | CoCoSMC) -> Report:
     found = findings.lost(draws)
     r_hat = ess = np.full(1, np.nan)
     if not found:
-        r_hat, ess = _mixing(draws, 20 * tolerance * scale)
+        resolution = 20 * tolerance * scale
+        r_hat, ess = _mixing(draws, resolution)
         unhealthy = [
             *findings.stuck(draws, mcmc.thinning, failures),
             *findings.divergent(draws, counts),
@@ -91,6 +93,8 @@ def diagnose(mcmc: MCMC | CoCoSMC) -> Report:
             *(findings.singular(draws, log_det) if unhealthy else ()),
             *unhealthy,
         ]
+        if not found:
+            found = findings.unvisited(draws, scout(mcmc, problem, draws, resolution), resolution)
     mixing = float(r_hat.max()), float(ess.min())
     return Report(tuple(found), draws.sites, failures, *mixing, _spread(log_det))
 

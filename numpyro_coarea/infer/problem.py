@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -14,6 +15,7 @@ from numpyro.infer import init_to_sample, init_to_uniform
 from numpyro_coarea.errors import ConstraintError, ConstraintWarning
 from numpyro_coarea.infer import refusals
 from numpyro_coarea.infer.blueprint import Blueprint, Trace, trace_model
+from numpyro_coarea.infer.crossing import require_crossing
 from numpyro_coarea.infer.host import (
     SolverThrew,
     catching_throws,
@@ -108,6 +110,12 @@ class Problem:
             return jax.numpy.where(is_found, found.position, self.start)
         return found.position if is_found else self.start
 
+    def rival_starts(self, key: Array, known: np.ndarray) -> np.ndarray:
+        """Unconstrained latents where further chains could start, given one chain's latents."""
+        surface, data = self.search_surface, self.tools.data(self.request)
+        positions = self.tools.starter.rivals(key, surface, data, known)
+        return positions[:, : surface.num_latents] * surface.scale
+
 
 def prepare(request: Request, reusable: Tools | None = None) -> Problem:
     """Find the surface, or raise a ConstraintError that says why it cannot be sampled.
@@ -143,7 +151,11 @@ def _examine(request: Request, tools: Tools) -> Problem:
             message + "during sampling will end the run.", ConstraintWarning, stacklevel=2
         )
 
-    surface = replace(surface, rounding=_rounding(tools, surface, start))
+    lines = _lines(tools, surface, start)
+    if not request.is_traced:
+        elsewhere = partial(_residuals_elsewhere, tools, surface, start, lines[0], prior_draws)
+        require_crossing(blueprint, start, lines, elsewhere)
+    surface = replace(surface, rounding=_rounding(blueprint, surface, start, lines))
     here = _probe(tools, surface, start.position)
     kept, final_tools, final = blueprint, tools, surface
     if not request.is_traced and blueprint.num_hard and _may_lack_rank(tools, here, start):
@@ -187,27 +199,50 @@ def _probe(tools: Tools, surface: Surface, position: Any) -> probes.Reading:
     return fetch(tools.probe(surface, position, direction))
 
 
-def _rounding(tools: Tools, surface: Surface, start: Start) -> Any:
-    """Each row's rounding error, once the Jacobian has passed a finite-difference check."""
+def _lines(tools: Tools, surface: Surface, start: Start) -> list[probes.Line]:
+    """One through the start, and one nearby in case the start lies on a kink."""
     if not isinstance(start.distance, jax.core.Tracer):
         refusals.require_finite(tools.blueprint, start)
-    direction = probes.generic_direction(len(start.position))
-    line = (probes.stencil()[:, None] * direction).astype(start.position.dtype)
-    # The second centre is there in case the first lies on a kink.
-    centres = [start.position, start.position + (0.05 * direction).astype(line.dtype)]
-    values = [fetch(tools.residuals(surface, centre + line)) for centre in centres]
-    readings = [_probe(tools, surface, centre)._replace(entries=None) for centre in centres]
+    direction = probes.generic_direction(len(start.position)).astype(start.position.dtype)
+    return [
+        probes.Line(
+            fetch(tools.residuals(surface, centre + probes.stencil(direction))),
+            _probe(tools, surface, centre)._replace(entries=None),
+        )
+        for centre in (start.position, start.position + 0.05 * direction)
+    ]
 
-    def judge(start: Start, values: list, readings: list[probes.Reading]) -> np.ndarray:
-        refusals.require_finite(tools.blueprint, start)
-        errors = [
-            probes.slope_error(each, reading.slope, reading.row_sizes)
-            for each, reading in zip(values, readings, strict=True)
-        ]
-        refusals.require_right_jacobian(tools.blueprint, np.nan_to_num(np.fmin(*errors)))
-        return probes.rounding_error(values[0], readings[0].slope)
 
-    return on_host(judge, surface.rounding, start, values, readings)
+def _residuals_elsewhere(
+    tools: Tools, surface: Surface, start: Start, line: probes.Line, prior_draws: np.ndarray
+) -> np.ndarray:
+    """Along the normal, towards the origin, along other lines and at draws of the prior."""
+    position, normal = start.position, line.reading.normal
+    with np.errstate(invalid="ignore"):
+        directions = [normal / np.abs(normal).max(), 3 * position]
+    directions += [probes.generic_direction(len(position), seed) for seed in (1, 2, 3)]
+    batches = [position + probes.stencil(np.nan_to_num(each)) for each in directions]
+    draws = np.vstack(prior_draws)[: len(batches[0])] / surface.scale
+    batches.append(np.pad(draws, ((0, 0), (0, surface.num_lifted))))
+    found = [line.residuals]
+    for batch in batches:
+        with suppress(SolverThrew), catching_throws():
+            found.append(fetch(tools.residuals(surface, batch.astype(position.dtype))))
+    return np.vstack(found)
+
+
+def _rounding(
+    blueprint: Blueprint, surface: Surface, start: Start, lines: list[probes.Line]
+) -> Any:
+    """Each row's rounding error, once the Jacobian has passed a finite-difference check."""
+
+    def judge(start: Start, lines: list[probes.Line]) -> np.ndarray:
+        refusals.require_finite(blueprint, start)
+        errors = [probes.slope_error(values, at.slope, at.row_sizes) for values, at in lines]
+        refusals.require_right_jacobian(blueprint, np.nan_to_num(np.fmin(*errors)))
+        return probes.rounding_error(lines[0].residuals, lines[0].reading.slope)
+
+    return on_host(judge, surface.rounding, start, lines)
 
 
 def _may_lack_rank(tools: Tools, here: probes.Reading, start: Start) -> bool:

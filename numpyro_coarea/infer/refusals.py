@@ -40,6 +40,15 @@ def require_right_jacobian(blueprint: Blueprint, errors: np.ndarray) -> None:
         warnings.warn(message, ConstraintWarning, stacklevel=2)
 
 
+def require_dependence(blueprint: Blueprint, is_constant: np.ndarray, dtype: np.dtype) -> None:
+    if is_constant.any():
+        raise ConstraintError(
+            f"Row {blueprint.row_names(np.flatnonzero(is_constant))} depends on no latent site: up "
+            f"to rounding in {dtype} it is the same wherever it was tried, as a simplex's sum is. "
+            "So there is nothing to constrain. Remove the row, or mask it."
+        )
+
+
 def redundant_rows(
     blueprint: Blueprint, jacobians: list[np.ndarray], residual: np.ndarray, rounding: np.ndarray
 ) -> list[int]:
@@ -48,11 +57,7 @@ def redundant_rows(
     size = blueprint.num_hard
     usable = [np.asarray(each[:size], float) for each in jacobians if np.isfinite(each).all()]
     rows = np.hstack([each / max(np.abs(each).max(), np.finfo(float).tiny) for each in usable])
-    if len(constant := np.flatnonzero(~rows.any(axis=1))):
-        raise ConstraintError(
-            f"Row {blueprint.row_names(constant)} depends on no latent site (its gradient is zero "
-            "wherever it was tried), so there is nothing to constrain. Remove the row, or mask it."
-        )
+    require_dependence(blueprint, ~rows.any(axis=1), residual.dtype)
     combinations = dependence(rows, eps**0.7)
     for row, weights in combinations.items():
         terms = np.append(-weights * residual[:size], residual[row])
@@ -105,6 +110,11 @@ def require_regular(blueprint: Blueprint, here: Reading, nearby: Reading) -> Non
             f"{subject}: {cause} on the surface, so the Jacobian is rank deficient and the "
             "conditional is not defined. Write each row so that it changes sign across the surface "
             "(f = 0, not f**2 = 0), remove rows that others imply, or give the site `noise`."
+        )
+    if len(rows := np.flatnonzero(growth[: blueprint.num_hard] < 1 / 4)) and not is_coarse:
+        raise ConstraintError(
+            f"Row {blueprint.row_names(rows)}: the gradient is infinite on the surface, so the "
+            "co-area factor is not defined. Take any root off the row (f = 0, not cbrt(f) = 0)."
         )
     if is_coarse:
         raise ConstraintError(

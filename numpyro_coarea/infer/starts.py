@@ -22,7 +22,7 @@ from numpyro_coarea.infer.host import (
     stack,
 )
 from numpyro_coarea.infer.program import with_arrays
-from numpyro_coarea.manifold.start import Start, choose, search
+from numpyro_coarea.manifold.start import Start, choose, is_deep, search
 from numpyro_coarea.manifold.surface import Surface
 
 _ATTEMPTS = 8  # in a round
@@ -63,9 +63,7 @@ class Starter:
             drawn, box = fetch(draw(key, data, turn))
             box = box * _RADII[turn % len(_RADII)]
             if is_free:
-                is_even = (np.arange(_ATTEMPTS) % 2 == 0)[:, None, None]
-                module: Any = jnp if is_traced(box) else np
-                candidates = module.where(is_even, box, drawn) / surface.scale
+                candidates = _in_turn(box, drawn) / surface.scale
             else:
                 jitter = _JITTERS.astype(box.dtype)[:, None, None] * box
                 candidates = (drawn if given is None else fetch(given)) / surface.scale + jitter
@@ -77,6 +75,15 @@ class Starter:
                 break
         return choose(found, first=not is_free)
 
+    def rivals(self, key: Array, surface: Surface, data: list[Any], known: Any) -> np.ndarray:
+        """Default starts in basins about as deep as any, that of the `known` latents included."""
+        rounds = [_in_turn(*fetch(self._draw_prior(key, data, turn))[::-1]) for turn in (1, 2)]
+        home = np.full_like(rounds[0][:1], known)
+        found = each(
+            partial(self._attempt, surface, True), np.vstack([home, *rounds]) / surface.scale
+        )
+        return found.position[1:][is_deep(found.potential)[1:]]
+
     def _attempt(self, surface: Surface, descend: bool, candidates: Any) -> Start:
         try:
             with catching_throws():
@@ -86,6 +93,11 @@ class Starter:
         none = np.array(np.inf, candidates.dtype)
         position = np.pad(candidates[0], (0, surface.num_lifted))
         return Start._make([position, np.full_like(surface.rounding, np.nan), none, none])
+
+
+def _in_turn(box: Any, drawn: Any) -> Any:
+    module: Any = jnp if is_traced(box) else np
+    return module.where((np.arange(_ATTEMPTS) % 2 == 0)[:, None, None], box, drawn)
 
 
 def initial_scale(prior_draws: np.ndarray) -> np.ndarray:

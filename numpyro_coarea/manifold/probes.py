@@ -27,6 +27,13 @@ class Reading(NamedTuple):
     factor_error: Array  # how far the factor is from inverting J
 
 
+class Line(NamedTuple):
+    """The rows on a `stencil`, and the reading at its centre."""
+
+    residuals: AnyArray
+    reading: Reading
+
+
 def probe(surface: Surface, position: Array, direction: Array) -> Reading:
     residual, entries, noise = surface.linearize(position)
     factor = surface.layout.factorize(entries, noise)
@@ -55,9 +62,14 @@ def generic_direction(size: int, seed: int = 0) -> np.ndarray:
     return generator.uniform(0.5, 1, size) * generator.choice([-1, 1], size)
 
 
-def stencil() -> np.ndarray:
-    """Distances along a line: seven points at each of several spacings."""
-    return np.ravel(_SPACINGS[:, None] * _OFFSETS)
+def stencil(direction: np.ndarray) -> np.ndarray:
+    """Moves along a line: seven at each of several spacings."""
+    return np.outer(np.outer(_SPACINGS, _OFFSETS), direction).astype(direction.dtype)
+
+
+def spans(residuals: np.ndarray) -> np.ndarray:
+    """How far each row moves from its central value, at each spacing from the coarsest down."""
+    return np.fmax.reduce(np.abs(_by_spacing(residuals)), axis=1)
 
 
 def rounding_error(residuals: np.ndarray, slope: np.ndarray) -> np.ndarray:

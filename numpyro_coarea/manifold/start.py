@@ -84,11 +84,15 @@ def choose(starts: Start, *, first: bool) -> Start:
     With `first`, any start on the surface is good enough.
     """
     xp = starts.potential.__array_namespace__()
-    margin = xp.inf if first else _MARGIN
-    is_good = xp.isfinite(starts.potential) & (starts.potential <= starts.potential.min() + margin)
+    is_good = xp.isfinite(starts.potential) if first else is_deep(starts.potential)
     miss = xp.where(xp.isfinite(starts.distance), xp.abs(starts.residual).max(axis=1), xp.inf)
     index = xp.where(is_good.any(), is_good.argmax(), miss.argmin())
     return jax.tree.map(lambda leaf: leaf[index], starts)
+
+
+def is_deep(potentials: Array) -> Array:
+    """Which basins may hold a real share of the mass."""
+    return (potentials < jnp.inf) & (potentials <= potentials.min() + _MARGIN)
 
 
 class _Descent(NamedTuple):

@@ -1,9 +1,11 @@
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from numpyro.infer import MCMC, NUTS
 from support import curve, normal, plane, run
 
 from numpyro_coarea import ConstraintError, constraint, diagnose
+from numpyro_coarea.infer.problem import Problem
 
 
 def findings_of(mcmc):
@@ -33,6 +35,35 @@ def test_chains_on_different_branches():
     assert "CoCoSMC" in str(diagnose(narrow).findings[0])
     assert "'c': the chains sit on different branches" in findings_of(wide)["branches"]
     assert "CoCoSMC" in findings_of(wide)["branches"]
+
+
+@pytest.mark.parametrize(
+    "row", [lambda x: x[0] ** 2 - x[1] ** 2 - 16, lambda x: x.max() - 1], ids=["sheets", "faces"]
+)
+def test_a_single_chain_that_misses_a_branch(row):
+    mcmc = run(lambda: constraint("c", row(normal("x", 2))), draws=1000)
+    assert "'c': the draws miss a branch" in findings_of(mcmc)["branches"]
+
+
+def test_a_branch_with_next_to_no_mass_raises_no_alarm():
+    def model():
+        constraint("c", normal("x", loc=2.0) ** 2 - normal("y") ** 2, obs=16)
+
+    assert diagnose(run(model, draws=1000)).ok
+
+
+def test_a_remote_start_on_the_same_branch_raises_no_alarm(monkeypatch):
+    mcmc = run(plane, draws=1000)
+    monkeypatch.setattr(Problem, "rival_starts", lambda *_: np.array([[31.0, -29, 1]]))
+    assert diagnose(mcmc).ok
+
+
+def test_empty_sites():
+    def model():
+        constraint("nothing", normal("none", 0), obs=[])
+        plane()
+
+    assert diagnose(run(model, draws=1000)).ok
 
 
 def test_a_surface_that_crosses_itself():

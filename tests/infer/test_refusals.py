@@ -8,7 +8,7 @@ import numpyro
 import numpyro.distributions as dist
 import pytest
 from numpyro import handlers
-from numpyro.infer import MCMC, NUTS, SA, SVI, Trace_ELBO
+from numpyro.infer import MCMC, NUTS, SA, SVI, Trace_ELBO, init_to_value
 from numpyro.infer.autoguide import AutoNormal
 from support import curve, normal, plane, start
 
@@ -22,6 +22,11 @@ def rows(fn, obs=0.0, size=3, noise=None):
 def out_of_reach():
     p = numpyro.sample("p", dist.Uniform().expand([3]))
     constraint("c", jnp.array([p[0] - p[1], p.sum()]), obs=[0, 3.5])
+
+
+def simplex_sum():
+    p = numpyro.sample("p", dist.Dirichlet(jnp.ones(4)))
+    constraint("c", [p.sum(), p[0] + p[1]], obs=[1, 0.3])
 
 
 def dice():
@@ -98,6 +103,13 @@ REFUSALS = {
         rows(lambda x: jnp.array([x.sum(), 1.0]), [0, 1]),
         r"'c'\[1\] depends on no latent site.*nothing to constrain.*Remove",
     ),
+    "sum of a simplex": (simplex_sum, r"'c'\[0\] depends on no latent site.*simplex.*Remove"),
+    "norm": (rows(lambda x: jnp.linalg.norm(x[:2] - 1)), "'c' does not pass.*norm.*differences"),
+    "abs": (rows(lambda x: jnp.array([x[0], abs(x[1] - 1)])), r"Row 'c'\[1\] does not pass"),
+    "clipped": (rows(lambda x: jnp.maximum(x.sum(), 0)), "'c' does not pass.*Clipping.*truncated"),
+    "rounded": (rows(lambda x: jnp.round(x.sum()), 1), "'c' does not pass.*rounding.*truncated"),
+    "root": (rows(lambda x: jnp.cbrt(x.sum() - 1)), "'c': the gradient is infinite.*f = 0"),
+    "comparison": (rows(lambda x: x.sum() == 1), "'c': `value` is True or False.*a - b"),
     "no latents": (lambda: constraint("c", 1.0, obs=1.0), "'c' depends on no latent site"),
     "dice": (dice, "'dice' is a discrete latent site.*Sum it out"),
     "missing reading": (rows(lambda x: x[:2], [1, np.nan]), r"'c'.*nan at index \[1\].*mask"),
@@ -137,7 +149,10 @@ def test_refusal(case):
 
 
 @pytest.mark.usefixtures("float32")
-@pytest.mark.parametrize("case", ["infeasible", "contradictory", "squared row", "wrong Jacobian"])
+@pytest.mark.parametrize(
+    "case",
+    ["infeasible", "contradictory", "squared row", "wrong Jacobian", "sum of a simplex", "norm"],
+)
 def test_refusal_in_single_precision(case):
     test_refusal(case)
 
@@ -154,6 +169,13 @@ def test_refusal_in_single_precision(case):
 def test_what_float32_cannot_resolve_names_the_remedy(model):
     with pytest.raises(ConstraintError, match=r"'c'.*numpyro.enable_x64\(\)"):
         start(model)
+
+
+@pytest.mark.parametrize("row", [jnp.max, lambda x: jnp.abs(x).sum()], ids=["max", "l1"])
+@pytest.mark.parametrize("corner", [[1.0, 1, 1], [1.0, 0, 0]])
+def test_a_start_at_a_corner_is_not_taken_for_a_fold(row, corner):
+    state = start(rows(row, 1), init_strategy=init_to_value(values={"x": np.array(corner)}))
+    assert row(state.z["x"]) == pytest.approx(1)
 
 
 def test_nuts_refuses_a_hard_site():

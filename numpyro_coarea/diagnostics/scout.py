@@ -1,0 +1,33 @@
+"""A look for branches that no chain visited, which R-hat cannot see.
+
+It asks what more chains would have shown. Fresh starts are cheap, and one short chain is run only
+if a start lies well outside the draws.
+"""
+
+from contextlib import suppress
+
+import jax
+import numpy as np
+from numpyro.infer import MCMC
+
+from numpyro_coarea.diagnostics.replay import Replay, replay
+from numpyro_coarea.infer.host import SolverThrew, catching_throws
+from numpyro_coarea.infer.problem import Problem
+
+_LENGTH = 150  # of the scout's warm-up, and of its run
+
+
+def scout(mcmc: MCMC, problem: Problem, draws: Replay, resolution: np.ndarray) -> np.ndarray | None:
+    """The unconstrained latents of a short chain from the most remote start, if any is remote."""
+    key, request, known = jax.random.key(0), problem.request, np.vstack(draws.latents)
+    starts = problem.rival_starts(key, known[-1])
+    beyond = np.maximum(known.min(axis=0) - starts, starts - known.max(axis=0))
+    remoteness = (beyond / (known.std(axis=0) + resolution)).max(axis=1)
+    if not np.any(remoteness > 1):
+        return None
+    start = problem.blueprint.unflatten(starts[remoteness.argmax()])
+    chain = MCMC(mcmc.sampler, num_warmup=_LENGTH, num_samples=_LENGTH, progress_bar=False)
+    with suppress(SolverThrew), catching_throws():
+        chain.run(key, *request.args, init_params=start, **request.kwargs)
+        return replay(problem, chain.get_samples(group_by_chain=True)).latents[0]
+    return None
