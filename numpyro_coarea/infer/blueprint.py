@@ -18,6 +18,7 @@ from numpyro.infer.util import helpful_support_errors
 from numpyro_coarea.errors import ConstraintError
 from numpyro_coarea.infer.rows import check_site, is_constraint, is_hard, site_shape
 from numpyro_coarea.manifold.indices import Indices
+from numpyro_coarea.manifold.precision import full_precision
 from numpyro_coarea.sites import TAG, unwrap
 
 Trace = Mapping[str, dict[str, Any]]
@@ -131,7 +132,7 @@ def as_sampled(model: Callable) -> Callable:
         is_simulated = is_latent(site) and site["infer"].get(TAG) is True
         return LocScaleReparam(0) if is_simulated and "_control_flow_done" not in site else None
 
-    return handlers.reparam(model, config=config)
+    return handlers.reparam(full_precision(model), config=config)
 
 
 def unconstrained(trace: Trace, blueprint: Blueprint) -> Array:
@@ -141,6 +142,7 @@ def unconstrained(trace: Trace, blueprint: Blueprint) -> Array:
     return blueprint.flatten(values).astype(float)
 
 
+@full_precision
 def trace_model(model: Callable, args: tuple, kwargs: dict, seed: Any, fill: Callable) -> Trace:
     """Run the model with `fill` giving the latents' values, and with NaN allowed through."""
     with numpyro.validation_enabled(False):

@@ -6,7 +6,6 @@ On concrete arrays it stays in Python and NumPy, which compiles nothing and lets
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import equinox as eqx
@@ -15,6 +14,7 @@ import numpy as np
 from jax import Array, lax
 
 from numpyro_coarea.errors import ConstraintError
+from numpyro_coarea.manifold.precision import full_precision
 
 THROW_REMEDY = (
     "Make the solver return NaN where it fails, which CoCoS treats as a rejected step: pass "
@@ -38,7 +38,7 @@ def fast_key(key: Array) -> Array:
 
 def quick_jit(fn: Callable) -> Callable:
     """`jit` for code that runs a few times, where compiling takes longer than running."""
-    nested = jax.jit(partial(fn))
+    nested = jax.jit(full_precision(fn))
     unoptimised = jax.jit(nested, compiler_options={"xla_backend_optimization_level": 0})
     # Only the outermost `jit` may set options.
     return lambda *args: (nested if is_traced(jax.device_put(0)) else unoptimised)(*args)

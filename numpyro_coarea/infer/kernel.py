@@ -27,6 +27,7 @@ from numpyro_coarea.infer.starts import flat_params
 from numpyro_coarea.infer.throws import explaining_throws
 from numpyro_coarea.infer.workspace import Workspace, identity
 from numpyro_coarea.manifold.adaptation import Schedule
+from numpyro_coarea.manifold.precision import full_precision
 from numpyro_coarea.manifold.surface import Surface
 
 FROZEN_AFTER = 100  # iterations without a move
@@ -207,7 +208,7 @@ class CoCoS(MCMCKernel):
                 init = jax.vmap(init, (None, 0, None, None, 0))
                 step = jax.vmap(step, (None, 0), axis_name=_AXIS)
             step = explaining_throws(step, blueprint.site_names())
-            self._functions[blueprint, batch] = quick_jit(init), jax.jit(step)
+            self._functions[blueprint, batch] = quick_jit(init), jax.jit(full_precision(step))
         return self._functions[blueprint, batch]
 
 

@@ -11,6 +11,7 @@ from jax import Array, lax
 from jax.sharding import Mesh, PartitionSpec
 
 from numpyro_coarea.manifold.failures import Failure
+from numpyro_coarea.manifold.precision import full_precision
 from numpyro_coarea.manifold.settle import settle, unsettled
 from numpyro_coarea.manifold.surface import Surface
 from numpyro_coarea.manifold.transitions import Hamiltonian, Tuning
@@ -66,6 +67,7 @@ def over_particles(fn: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
         )
 
     @jax.jit
+    @full_precision
     def on_devices(shared: Any, particles: Any) -> Any:
         count = _largest_divisor(len(jax.tree.leaves(particles)[0]), jax.local_device_count())
         if count == 1:

@@ -12,6 +12,7 @@ from numpyro_coarea.infer.blueprint import Blueprint
 from numpyro_coarea.infer.host import gist
 from numpyro_coarea.manifold.derivatives import Mode, Modes, value_and_gradient
 from numpyro_coarea.manifold.layout import DenseLayout, Layout
+from numpyro_coarea.manifold.precision import full_precision
 from numpyro_coarea.manifold.sparsity import sparsity_pattern
 from numpyro_coarea.manifold.structure import sparse_layout
 from numpyro_coarea.manifold.surface import Surface
@@ -57,7 +58,7 @@ def with_strategy(
     def works(fn: Callable[[Surface, Any], Any], surface: Surface) -> bool:
         try:
             # Some missing rules only come to light when the program is lowered.
-            jax.jit(lambda *inputs: fn(*inputs)).lower(surface, position)
+            jax.jit(full_precision(fn)).lower(surface, position)
         except ConstraintError:
             raise
         except Exception as error:

@@ -11,6 +11,7 @@ from jax import Array
 
 from numpyro_coarea.manifold.deferred import blackjax
 from numpyro_coarea.manifold.layout import DenseLayout
+from numpyro_coarea.manifold.precision import full_precision
 from numpyro_coarea.manifold.settle import settle, unsettled
 from numpyro_coarea.manifold.surface import Point, Surface
 from numpyro_coarea.manifold.transitions import (
@@ -83,4 +84,4 @@ def _algorithm(
         tuning = Tuning(jnp.asarray(step_size, state.position.dtype))
         return transition(rng_key, surface, state, tuning)
 
-    return blackjax().base.SamplingAlgorithm(init, step)
+    return blackjax().base.SamplingAlgorithm(full_precision(init), full_precision(step))

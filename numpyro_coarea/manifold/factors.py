@@ -166,12 +166,12 @@ def take(values: Array, indices: Indices) -> Array:
 
 
 def inner(rows: Array, vector: Array) -> Array:
-    """rows @ vector. As a sum it fuses with its neighbours, and keeps full precision on a GPU."""
+    """rows @ vector. As a sum it fuses with its neighbours."""
     return jnp.sum(rows * vector, axis=-1)
 
 
 def combine(weights: Array, rows: Array) -> Array:
-    """weights @ rows, written as a sum for the same reasons."""
+    """weights @ rows, written as a sum for the same reason."""
     return jnp.sum(weights[:, None] * rows, axis=0)
 
 
