@@ -145,8 +145,13 @@ def unconstrained(trace: Trace, blueprint: Blueprint) -> Array:
 @full_precision
 def trace_model(model: Callable, args: tuple, kwargs: dict, seed: Any, fill: Callable) -> Trace:
     """Run the model with `fill` giving the latents' values, and with NaN allowed through."""
+
+    def value_of(site: dict[str, Any]) -> Any:
+        value = fill(site)
+        return jnp.asarray(value) if isinstance(value, list) else value  # as in `init_to_value`
+
     with numpyro.validation_enabled(False):
-        filled = handlers.substitute(handlers.seed(model, seed), substitute_fn=fill)
+        filled = handlers.substitute(handlers.seed(model, seed), substitute_fn=value_of)
         return handlers.trace(filled).get_trace(*args, **kwargs)
 
 

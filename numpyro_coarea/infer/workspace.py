@@ -1,8 +1,8 @@
 """Reuse of compiled code between runs, and the guard that keeps it from reusing old data.
 
-`MCMC` finds its compiled loop by the identity of the arguments. An array changed in place, or data
-that the model closes over, would therefore go unnoticed. So each run re-evaluates the model where
-earlier runs did, and compares.
+`MCMC` finds its compiled loop by the identity of the arguments. An array or a container changed in
+place, or data that the model closes over, would therefore go unnoticed. So each run re-evaluates
+the model where earlier runs did, and compares.
 """
 
 import hashlib
@@ -21,8 +21,14 @@ from numpyro_coarea.infer.problem import Problem, Request, prepare
 
 
 class _Witness(NamedTuple):
+    request: Request  # the user's own objects, which may have changed since
+    identity: Hashable
     params: dict[str, Any]
     digest: bytes | None
+
+    def has_changed(self) -> bool:
+        now = identity(self.request), _digest(self.request, self.params)
+        return now != (self.identity, self.digest)
 
 
 class Workspace:
@@ -31,7 +37,7 @@ class Workspace:
     def __init__(self) -> None:
         self.problem: Problem | None = None
         self.has_compiled_for_any_data = False  # as with jit_model_args
-        self._witnesses: dict[Hashable, _Witness] = {}
+        self._witnesses: list[_Witness] = []
         self._plans: dict[Hashable, tuple] = {}
 
     def problem_for(self, request: Request) -> Problem:
@@ -50,11 +56,13 @@ class Workspace:
     def _concrete_problem(self, request: Request, last: Problem | None) -> Problem:
         if last is not None and last.request.is_traced:
             last = None
-        requests = {identity(each): each for each in [request, *([last.request] if last else [])]}
-        if any(self._has_changed(key, each) for key, each in requests.items()):
+        current = identity(request)
+        # The latest witness speaks for what the model closes over, whatever the arguments.
+        earlier = [each for each in self._witnesses[:-1] if identity(each.request) == current]
+        if any(each.has_changed() for each in earlier + self._witnesses[-1:]):
             self._forget()
             last = None
-        if last is not None and len(requests) == 1:
+        if last is not None and identity(last.request) == current:
             return last
 
         if is_traced(request.init_params):
@@ -73,12 +81,11 @@ class Workspace:
         self._plans[shapes] = plan
         latents = problem.surface.scale * problem.start[: problem.blueprint.num_latents]
         params = problem.blueprint.unflatten(latents)
-        self._witnesses[identity(request)] = _Witness(params, _digest(request, params))
+        # No loop that was compiled for any data holds the earlier ones, so they can go.
+        kept = [] if self.has_compiled_for_any_data else self._witnesses
+        latest = _Witness(request, current, params, _digest(request, params))
+        self._witnesses = [*(each for each in kept if each.identity != current), latest]
         return problem
-
-    def _has_changed(self, key: Hashable, request: Request) -> bool:
-        witness = self._witnesses.get(key)
-        return witness is not None and _digest(request, witness.params) != witness.digest
 
     def _forget(self) -> None:
         # The stale loop is in NumPyro's cache, which a kernel cannot reach in any other way.

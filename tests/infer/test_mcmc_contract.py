@@ -1,6 +1,7 @@
 """CoCoS behaves under `MCMC` as NUTS does."""
 
 import pickle
+from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
@@ -122,9 +123,10 @@ def test_chains_and_data_sets_share_compiled_code(monkeypatch):
     build = problem.Tools.__init__
     monkeypatch.setattr(problem.Tools, "__init__", lambda *a, **k: built.append(build(*a, **k)))
     mcmc = with_bar(CoCoS(plane), chains=2, chain_method="sequential", jit_model_args=True)
-    mcmc.run(KEY, jnp.array(3.0))
+    mcmc.run(KEY, np.array(3.0))
     monkeypatch.setattr(CoCoS, "sample", lambda *_: pytest.fail("the loop was traced again"))
-    mcmc.run(KEY, jnp.array(6.0))
+    for total in (1.0, 2.0, 4.0, 5.0, 6.0):  # enough for a new array to take an old one's address
+        mcmc.run(KEY, np.array(total))
     assert len(built) == 1
     assert_on_plane(mcmc, 6)
 
@@ -135,6 +137,37 @@ def test_an_array_changed_in_place():
     total[...] = 9
     mcmc.run(KEY, total)
     assert_on_plane(mcmc, 9)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(eq=False)
+class Readings:
+    """Hashed by identity, so `MCMC` finds its old loop however the contents change."""
+
+    total: float
+
+    def __getitem__(self, _):
+        return self.total
+
+    def __setitem__(self, _, total):
+        self.total = total
+
+
+@pytest.mark.parametrize("kind", [lambda x: [x], lambda x: {0: x}, Readings])
+def test_a_container_changed_in_place(kind):
+    data, mcmc = kind(3.0), with_bar(CoCoS(lambda data: plane(data[0])), draws=20, warmup=0)
+
+    def total(data):
+        mcmc.run(KEY, data)
+        return mcmc.get_samples()["x"].sum(axis=1)
+
+    np.testing.assert_allclose(total(data), 3)
+    data[0] = 6.0
+    np.testing.assert_allclose(total(data), 6)
+    if kind is Readings:
+        total(kind(1.0))
+        data[0] = 9.0
+        np.testing.assert_allclose(total(data), 9)
 
 
 def test_closed_over_data_that_change():
@@ -185,7 +218,7 @@ def test_an_outer_jit(closed_over):
 
 def test_a_chosen_start_is_only_projected():
     chosen = np.array([10.0, -10.0, 0.0])
-    by_strategy = start(plane, init_strategy=init_to_value(values={"x": chosen}))
+    by_strategy = start(plane, init_strategy=init_to_value(values={"x": chosen.tolist()}))
     by_params = CoCoS(plane).init(KEY, 10, {"x": chosen}, (), {})
     np.testing.assert_allclose(by_strategy.z["x"], chosen + 1)
     np.testing.assert_allclose(by_params.z["x"], chosen + 1)
