@@ -65,7 +65,7 @@ def field(seeds: Sequence[int]) -> Iterator[Measurement]:
     """Darcy 2-D with 64 modes."""
     case, work = instances.darcy2d(), "Darcy 2-D, hard"
     timer = Timer(CoCoS(case.model), (case.y,), chunk=250)
-    ours = [timer.run(seed, -(-100 // len(seeds))) for seed in seeds]
+    ours = [timer.run(seed, -(-150 // len(seeds))) for seed in seeds]
     pooled = ours[0]._replace(draws=np.concatenate([run.draws for run in ours]))
     yield Measurement(work, "effective draws, all seeds", [pooled.ess])
     yield Measurement(work, "W1 to the reference", [w1(np.vstack(pooled.draws), case.reference)])

@@ -17,7 +17,7 @@ from numpyro_coarea.manifold.surface import COARSEST_TOLERANCE
 _MAX_R_HAT = 1.05
 _MIN_ESS = 100
 _MIN_ANCESTORS = 20
-_MAX_DIVERGENT_SHARE = 0.005
+_RARE_SHARE = 0.005
 _FALSE_ALARM_RATE = 1e-6  # of the test of a lifted site's fit
 _SINGULAR_RANGE = 30.0  # of √det G
 _WEIGH_BRANCHES = (
@@ -122,7 +122,7 @@ def stuck(draws: Replay, thinning: int, failures: dict[str, float]) -> list[Find
 
 def divergent(draws: Replay, counts: np.ndarray) -> list[Finding]:
     count = counts[Failure.DIVERGENCE]
-    if count < max(3, _MAX_DIVERGENT_SHARE * counts.sum()):
+    if _is_rare(count, counts):
         return []
     message = (
         f"{draws.blueprint.site_names()}: {count} of {counts.sum()} trajectories diverged, so the "
@@ -130,6 +130,21 @@ def divergent(draws: Replay, counts: np.ndarray) -> list[Finding]:
     )
     advice = "Raise `target_accept_prob`, or write hierarchical priors in non-centred form."
     return [Finding("divergences", message, advice)]
+
+
+def cut_short(draws: Replay, counts: np.ndarray) -> list[Finding]:
+    count = counts[Failure.JACOBIAN]
+    if _is_rare(count, counts):
+        return []
+    message = (
+        f"{draws.blueprint.site_names()}: {count} of {counts.sum()} trajectories met a point where "
+        "the value is finite but its Jacobian is NaN or singular. The draws leave such points out."
+    )
+    advice = (
+        "A jnp.where does this when its unused branch is NaN: give that branch a safe input, as in "
+        "jnp.sqrt(jnp.where(x > 0, x, 1))."
+    )
+    return [Finding("jacobian", message, advice)]
 
 
 def unmixed(draws: Replay, r_hat: np.ndarray, ess: np.ndarray) -> list[Finding]:
@@ -159,7 +174,7 @@ def unmixed(draws: Replay, r_hat: np.ndarray, ess: np.ndarray) -> list[Finding]:
 def unvisited(draws: Replay, scouted: np.ndarray | None, resolution: np.ndarray) -> list[Finding]:
     if scouted is None:
         return []
-    is_apart = _gaps([np.vstack(draws.latents), scouted]) > resolution
+    is_apart = _gaps([np.concatenate(draws.latents), scouted]) > resolution
     if not is_apart.any():
         return []
     message = (
@@ -194,6 +209,10 @@ def degenerate(draws: Replay, record: Record) -> list[Finding]:
         advice = "It may be singular or nearly touch itself: give the site `noise`."
         found.append(Finding("projection", message, advice + _hint()))
     return found
+
+
+def _is_rare(count: int, counts: np.ndarray) -> bool:
+    return count < max(3, _RARE_SHARE * counts.sum())
 
 
 def _gaps(chains: list[np.ndarray]) -> np.ndarray:

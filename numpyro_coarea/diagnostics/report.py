@@ -55,6 +55,8 @@ class Report:
             f"Trajectories ended early: {shares}.",
             "Failed projections and reverse checks are part of a correct run.",
         ]
+        if self.failures["non_finite"] > 0.01:
+            lines.append("The posterior stops short where the model is not finite.")
         return "\n".join(lines)
 
 
@@ -90,6 +92,7 @@ def diagnose(mcmc: MCMC | CoCoSMC) -> Report:
             *findings.off_surface(draws, problem, tolerance),
             *findings.unfitted(draws),
             *findings.imprecise(draws, tolerance),
+            *findings.cut_short(draws, counts),
             *(findings.singular(draws, log_det) if unhealthy else ()),
             *unhealthy,
         ]
@@ -105,6 +108,7 @@ def _diagnose_particles(smc: CoCoSMC) -> Report:
     found = [
         *findings.off_surface(draws, problem, record.tolerance),
         *findings.unfitted(draws),
+        *findings.cut_short(draws, record.failure_counts),
         *findings.degenerate(draws, record),
     ]
     failures, spread = _shares(record.failure_counts), _spread(record.half_log_det[None])

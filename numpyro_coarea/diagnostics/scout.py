@@ -19,7 +19,7 @@ _LENGTH = 150  # of the scout's warm-up, and of its run
 
 def scout(mcmc: MCMC, problem: Problem, draws: Replay, resolution: np.ndarray) -> np.ndarray | None:
     """The unconstrained latents of a short chain from the most remote start, if any is remote."""
-    key, request, known = jax.random.key(0), problem.request, np.vstack(draws.latents)
+    key, request, known = jax.random.key(0), problem.request, np.concatenate(draws.latents)
     starts = problem.rival_starts(key, known[-1])
     beyond = np.maximum(known.min(axis=0) - starts, starts - known.max(axis=0))
     remoteness = (beyond / (known.std(axis=0) + resolution)).max(axis=1)

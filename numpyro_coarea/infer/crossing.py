@@ -58,7 +58,7 @@ def _is_folded(residuals: np.ndarray) -> np.ndarray:
 
 
 def _has_one_sign(residuals: np.ndarray) -> np.ndarray:
-    return ~((residuals > 0).any(axis=0) & (residuals < 0).any(axis=0))
+    return np.logical_not(np.any(residuals > 0, axis=0) & np.any(residuals < 0, axis=0))
 
 
 def _extent(residuals: np.ndarray) -> np.ndarray:

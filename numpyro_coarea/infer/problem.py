@@ -217,12 +217,12 @@ def _residuals_elsewhere(
     tools: Tools, surface: Surface, start: Start, line: probes.Line, prior_draws: np.ndarray
 ) -> np.ndarray:
     """Along the normal, towards the origin, along other lines and at draws of the prior."""
-    position, normal = start.position, line.reading.normal
+    position, normal = np.asarray(start.position), line.reading.normal
     with np.errstate(invalid="ignore"):
         directions = [normal / np.abs(normal).max(), 3 * position]
     directions += [probes.generic_direction(len(position), seed) for seed in (1, 2, 3)]
     batches = [position + probes.stencil(np.nan_to_num(each)) for each in directions]
-    draws = np.vstack(prior_draws)[: len(batches[0])] / surface.scale
+    draws = np.concatenate(prior_draws)[: len(batches[0])] / surface.scale
     batches.append(np.pad(draws, ((0, 0), (0, surface.num_lifted))))
     found = [line.residuals]
     for batch in batches:

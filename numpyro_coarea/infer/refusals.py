@@ -8,7 +8,7 @@ from numpyro_coarea.errors import ConstraintError, ConstraintWarning
 from numpyro_coarea.infer.blueprint import Blueprint
 from numpyro_coarea.manifold.probes import Reading, dependence
 from numpyro_coarea.manifold.start import Start
-from numpyro_coarea.manifold.surface import COARSEST_TOLERANCE
+from numpyro_coarea.manifold.surface import COARSEST_TOLERANCE, AnyArray
 
 # Relative errors of the Jacobian: adaptive solvers at loose tolerances reach the first.
 _DOUBTFUL_SLOPE, _WRONG_SLOPE = 2e-3, 3e-2
@@ -40,7 +40,7 @@ def require_right_jacobian(blueprint: Blueprint, errors: np.ndarray) -> None:
         warnings.warn(message, ConstraintWarning, stacklevel=2)
 
 
-def require_dependence(blueprint: Blueprint, is_constant: np.ndarray, dtype: np.dtype) -> None:
+def require_dependence(blueprint: Blueprint, is_constant: AnyArray, dtype: np.dtype) -> None:
     if is_constant.any():
         raise ConstraintError(
             f"Row {blueprint.row_names(np.flatnonzero(is_constant))} depends on no latent site: up "

@@ -15,6 +15,7 @@ class Failure(IntEnum):
     REVERSE = 2  # the step run backwards did not return
     NON_FINITE = 3  # the model gave NaN or infinity
     DIVERGENCE = 4  # the energy blew up
+    JACOBIAN = 5  # the model was finite, but its Jacobian was NaN or singular
 
 
 def first_failure(earlier: Array, *checks: tuple[Array, Failure]) -> Array:

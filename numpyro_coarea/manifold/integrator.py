@@ -45,7 +45,10 @@ def hop(
     move = jnp.where(failure == Failure.NONE, move, 0)
     new = surface.point(point.position + move, with_force=with_force)
     failure = first_failure(
-        failure, (new.is_finite, Failure.NON_FINITE), (new.is_on_surface, Failure.PROJECTION)
+        failure,
+        (jnp.isfinite(new.plain_potential + jnp.sum(new.residual)), Failure.NON_FINITE),
+        (new.is_finite, Failure.JACOBIAN),
+        (new.is_on_surface, Failure.PROJECTION),
     )
     return Hop(new, -new.factor.tangent(move), failure, num_solves)
 

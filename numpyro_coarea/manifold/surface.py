@@ -132,12 +132,12 @@ class Surface:
             plain, gradient, _ = value_and_gradient(
                 self.plain_potential, position, self.modes.gradient
             )
-            # Any force gives a valid proposal, so a second derivative that fails costs nothing.
-            guide, gradient = plain + log_det, gradient + jnp.where(jnp.isfinite(pull), pull, 0)
+            guide, gradient = plain + log_det, _usable(gradient) + _usable(pull)
         else:
             log_det, (factor, residual) = geometry(position)
             if with_force:
                 guide, gradient, plain = self.first_order_guide(position)
+                gradient = _usable(gradient)
             else:
                 plain, _ = self.plain_potential(position)
                 guide, gradient = plain, jnp.zeros_like(position)
@@ -166,3 +166,8 @@ class Surface:
         if self.num_lifted:
             residual = residual + jnp.pad(noise * eta, (self.num_hard, 0))
         return residual, noise
+
+
+def _usable(force: Array) -> Array:
+    """Any force gives a valid proposal, so a derivative that fails must not cut the posterior."""
+    return jnp.where(jnp.isfinite(force), force, 0)

@@ -16,7 +16,7 @@ def test_a_healthy_run_reads_plainly():
     report = diagnose(run(curve, chains=2, draws=1000))
     assert report.ok
     assert report.coarea_spread > 1.2
-    assert set(report.failures) == {"projection", "reverse", "non_finite", "divergence"}
+    assert set(report.failures) == {"projection", "reverse", "non_finite", "divergence", "jacobian"}
     assert str(report).startswith("No problems found.\n\nSite 'c': hard, 1 rows, largest residual")
 
 
@@ -56,6 +56,14 @@ def test_a_remote_start_on_the_same_branch_raises_no_alarm(monkeypatch):
     mcmc = run(plane, draws=1000)
     monkeypatch.setattr(Problem, "rival_starts", lambda *_: np.array([[31.0, -29, 1]]))
     assert diagnose(mcmc).ok
+
+
+def test_a_jacobian_that_is_nan_where_the_value_is_not():
+    def model():
+        x = normal("x", 2)
+        constraint("c", jnp.where(x > 0, jnp.sqrt(x) ** 2, x).sum(), obs=1)
+
+    assert "jnp.where" in findings_of(run(model, draws=500))["jacobian"]
 
 
 def test_empty_sites():

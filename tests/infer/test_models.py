@@ -14,6 +14,7 @@ from support import (
     assert_moments,
     conditional_gaussian,
     curve,
+    draws_of,
     normal,
     reference,
     run,
@@ -152,7 +153,19 @@ def test_a_model_that_is_nan_for_most_of_the_prior():
         constraint("c", jnp.where(x[0] > 1.9, x[1] + x[2], jnp.nan))
 
     law = stats.truncnorm(1.9, np.inf)
-    assert_moments(sample(model, draws=8000)["x"][..., 0], law.mean(), law.std())
+    mcmc = run(model, draws=8000)
+    assert_moments(draws_of(mcmc)["x"][..., 0], law.mean(), law.std())
+    assert "the model is not finite" in str(diagnose(mcmc))
+
+
+def test_a_likelihood_whose_gradient_is_nan_where_its_value_is_not():
+    def model():
+        x = normal("x")
+        numpyro.factor("tilt", jnp.where(x > 0, -(jnp.sqrt(x) ** 3), 0))
+        constraint("c", x + normal("y"))
+
+    exact = moments(lambda x: np.exp(-(x**2) - max(x, 0) ** 1.5), -6, 6)
+    assert_moments(sample(model, draws=8000)["x"], *exact)
 
 
 @pytest.mark.usefixtures("float32")
