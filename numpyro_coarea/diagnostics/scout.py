@@ -15,6 +15,7 @@ from numpyro_coarea.infer.host import SolverThrew, catching_throws
 from numpyro_coarea.infer.problem import Problem
 
 _LENGTH = 150  # of the scout's warm-up, and of its run
+_HOPELESS = 10.0  # nats below every draw: the scout has strayed into a mode without mass
 
 
 def scout(mcmc: MCMC, problem: Problem, draws: Replay, resolution: np.ndarray) -> np.ndarray | None:
@@ -29,5 +30,12 @@ def scout(mcmc: MCMC, problem: Problem, draws: Replay, resolution: np.ndarray) -
     chain = MCMC(mcmc.sampler, num_warmup=_LENGTH, num_samples=_LENGTH, progress_bar=False)
     with suppress(SolverThrew), catching_throws():
         chain.run(key, *request.args, init_params=start, **request.kwargs)
-        return replay(problem, chain.get_samples(group_by_chain=True)).latents[0]
+        if np.median(_plain_potential(chain)) < _plain_potential(mcmc).max() + _HOPELESS:
+            return replay(problem, chain.get_samples(group_by_chain=True)).latents[0]
     return None
+
+
+def _plain_potential(mcmc: MCMC) -> np.ndarray:
+    """Without the log-determinant, which depends on each chain's own mass matrix."""
+    fields = mcmc.get_extra_fields()
+    return np.subtract(fields["potential_energy"], fields["half_log_det"])

@@ -45,11 +45,14 @@ def test_a_single_chain_that_misses_a_branch(row):
     assert "'c': the draws miss a branch" in findings_of(mcmc)["branches"]
 
 
-def test_a_branch_with_next_to_no_mass_raises_no_alarm():
+def test_a_branch_with_next_to_no_mass_raises_no_alarm(monkeypatch):
     def model():
-        constraint("c", normal("x", loc=2.0) ** 2 - normal("y") ** 2, obs=16)
+        constraint("c", normal("x", loc=4.0) ** 2 - normal("y") ** 2, obs=16)
 
-    assert diagnose(run(model, draws=1000)).ok
+    mcmc = run(model, draws=1000)
+    assert diagnose(mcmc).ok
+    monkeypatch.setattr(Problem, "rival_starts", lambda *_: np.array([[-4.0, 0]]))
+    assert diagnose(mcmc).ok
 
 
 def test_a_remote_start_on_the_same_branch_raises_no_alarm(monkeypatch):
