@@ -21,6 +21,9 @@ _HOPELESS = 10.0  # nats below every draw: the scout has strayed into a mode wit
 def scout(mcmc: MCMC, problem: Problem, draws: Replay, resolution: np.ndarray) -> np.ndarray | None:
     """The unconstrained latents of a short chain from the most remote start, if any is remote."""
     key, request, known = jax.random.key(0), problem.request, np.concatenate(draws.latents)
+    # A start is often chosen because the solver hangs elsewhere.
+    if request.init_params is not None or not problem.tools.starter.is_default:
+        return None
     starts = problem.rival_starts(key, known[-1])
     beyond = np.maximum(known.min(axis=0) - starts, starts - known.max(axis=0))
     remoteness = (beyond / (known.std(axis=0) + resolution)).max(axis=1)

@@ -77,11 +77,10 @@ class Starter:
 
     def rivals(self, key: Array, surface: Surface, data: list[Any], known: Any) -> np.ndarray:
         """Default starts in basins about as deep as any, that of the `known` latents included."""
-        rounds = [_in_turn(*fetch(self._draw_prior(key, data, turn))[::-1]) for turn in (1, 2)]
-        home = np.full_like(rounds[0][:1], known)
-        found = each(
-            partial(self._attempt, surface, True), np.vstack([home, *rounds]) / surface.scale
-        )
+        draws = (fetch(self._draw_prior(key, data, turn)) for turn in (1, 2))
+        fresh = np.vstack([_in_turn(box, drawn) for drawn, box in draws])
+        candidates = np.vstack([np.full_like(fresh[:1], known), fresh]) / surface.scale
+        found = each(partial(self._attempt, surface, True), candidates)
         return found.position[1:][is_deep(found.potential)[1:]]
 
     def _attempt(self, surface: Surface, descend: bool, candidates: Any) -> Start:

@@ -69,7 +69,7 @@ def stencil(direction: np.ndarray) -> np.ndarray:
 
 def spans(residuals: np.ndarray) -> np.ndarray:
     """How far each row moves from its central value, at each spacing from the coarsest down."""
-    return np.fmax.reduce(np.abs(_by_spacing(residuals)), axis=1)
+    return np.abs(_by_spacing(residuals)).max(axis=1)
 
 
 def rounding_error(residuals: np.ndarray, slope: np.ndarray) -> np.ndarray:

@@ -61,6 +61,11 @@ def test_a_remote_start_on_the_same_branch_raises_no_alarm(monkeypatch):
     assert diagnose(mcmc).ok
 
 
+def test_a_chosen_start_keeps_the_solver_away_from_prior_draws(monkeypatch):
+    monkeypatch.setattr(Problem, "rival_starts", lambda *_: pytest.fail("it searched"))
+    assert diagnose(run(plane, draws=1000, init_params={"x": np.ones(3)})).ok
+
+
 def test_a_jacobian_that_is_nan_where_the_value_is_not():
     def model():
         x = normal("x", 2)

@@ -13,6 +13,7 @@ from numpyro.infer.autoguide import AutoNormal
 from support import curve, normal, plane, start
 
 from numpyro_coarea import CoCoS, ConstraintError, ManifoldConstraint, constraint
+from numpyro_coarea.manifold.probes import generic_direction
 
 
 def rows(fn, obs=0.0, size=3, noise=None):
@@ -176,6 +177,16 @@ def test_what_float32_cannot_resolve_names_the_remedy(model):
 def test_a_start_at_a_corner_is_not_taken_for_a_fold(row, corner):
     state = start(rows(row, 1), init_strategy=init_to_value(values={"x": np.array(corner)}))
     assert row(state.z["x"]) == pytest.approx(1)
+
+
+def test_a_row_that_is_finite_only_in_a_narrow_slab_is_not_taken_for_flat():
+    forward = generic_direction(3)[0]  # the slab holds both lines' centres, and no long move
+
+    def row(x):
+        return jnp.where(jnp.abs(x[0] / forward - 0.025) < 0.06, x[0], jnp.nan)
+
+    state = start(rows(row), init_strategy=init_to_value(values={"x": np.zeros(3)}))
+    assert state.z["x"][0] == pytest.approx(0)
 
 
 def test_nuts_refuses_a_hard_site():
