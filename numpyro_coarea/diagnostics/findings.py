@@ -121,30 +121,21 @@ def stuck(draws: Replay, thinning: int, failures: dict[str, float]) -> list[Find
 
 
 def divergent(draws: Replay, counts: np.ndarray) -> list[Finding]:
-    count = counts[Failure.DIVERGENCE]
-    if _is_rare(count, counts):
-        return []
-    message = (
-        f"{draws.blueprint.site_names()}: {count} of {counts.sum()} trajectories diverged, so the "
-        "chains may be missing a sharply curved part of the posterior."
-    )
+    event = "diverged, so the chains may be missing a sharply curved part of the posterior."
     advice = "Raise `target_accept_prob`, or write hierarchical priors in non-centred form."
-    return [Finding("divergences", message, advice)]
+    return _if_frequent(draws, counts, Failure.DIVERGENCE, "divergences", event, advice)
 
 
 def cut_short(draws: Replay, counts: np.ndarray) -> list[Finding]:
-    count = counts[Failure.JACOBIAN]
-    if _is_rare(count, counts):
-        return []
-    message = (
-        f"{draws.blueprint.site_names()}: {count} of {counts.sum()} trajectories met a point where "
-        "the value is finite but its Jacobian is NaN or singular. The draws leave such points out."
+    event = (
+        "met a point where the value is finite but its Jacobian is NaN or singular. The draws "
+        "leave such points out."
     )
     advice = (
         "A jnp.where does this when its unused branch is NaN: give that branch a safe input, as in "
         "jnp.sqrt(jnp.where(x > 0, x, 1))."
     )
-    return [Finding("jacobian", message, advice)]
+    return _if_frequent(draws, counts, Failure.JACOBIAN, "jacobian", event, advice)
 
 
 def unmixed(draws: Replay, r_hat: np.ndarray, ess: np.ndarray) -> list[Finding]:
@@ -211,8 +202,14 @@ def degenerate(draws: Replay, record: Record) -> list[Finding]:
     return found
 
 
-def _is_rare(count: int, counts: np.ndarray) -> bool:
-    return count < max(3, _RARE_SHARE * counts.sum())
+def _if_frequent(
+    draws: Replay, counts: np.ndarray, cause: Failure, kind: str, event: str, advice: str
+) -> list[Finding]:
+    count, total = counts[cause], counts.sum()
+    if count < max(3, _RARE_SHARE * total):
+        return []
+    message = f"{draws.blueprint.site_names()}: {count} of {total} trajectories {event}"
+    return [Finding(kind, message, advice)]
 
 
 def _gaps(chains: list[np.ndarray]) -> np.ndarray:

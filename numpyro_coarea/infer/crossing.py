@@ -16,7 +16,7 @@ from numpyro_coarea.manifold.start import Start
 
 
 def require_crossing(
-    blueprint: Blueprint, start: Start, lines: list[Line], elsewhere: Callable[[], np.ndarray]
+    blueprint: Blueprint, start: Start, lines: list[Line], elsewhere: Callable[[], list]
 ) -> None:
     """The first of `lines` runs through the start, and the last misses it.
 
@@ -28,7 +28,7 @@ def require_crossing(
     if not (is_flat | is_folded).any():
         return
 
-    everywhere = np.vstack([*(line.residuals for line in lines), elsewhere()])
+    everywhere = np.vstack([*(line.residuals for line in lines), *elsewhere()])
     sizes = np.max([line.reading.row_sizes for line in lines], axis=0)
     is_flat &= sizes <= 10 * _extent(everywhere)  # or else an offset has swallowed a real slope
     jitter = np.maximum(spans(lines[-1].residuals)[2:].max(axis=0), sizes)

@@ -153,7 +153,8 @@ def _examine(request: Request, tools: Tools) -> Problem:
 
     lines = _lines(tools, surface, start)
     if not request.is_traced:
-        elsewhere = partial(_residuals_elsewhere, tools, surface, start, lines[0], prior_draws)
+        normal = lines[0].reading.normal
+        elsewhere = partial(_residuals_elsewhere, tools, surface, start, normal, prior_draws)
         require_crossing(blueprint, start, lines, elsewhere)
     surface = replace(surface, rounding=_rounding(blueprint, surface, start, lines))
     here = _probe(tools, surface, start.position)
@@ -214,21 +215,21 @@ def _lines(tools: Tools, surface: Surface, start: Start) -> list[probes.Line]:
 
 
 def _residuals_elsewhere(
-    tools: Tools, surface: Surface, start: Start, line: probes.Line, prior_draws: np.ndarray
-) -> np.ndarray:
+    tools: Tools, surface: Surface, start: Start, normal: Array, prior_draws: np.ndarray
+) -> list[np.ndarray]:
     """Along the normal, towards the origin, along other lines and at draws of the prior."""
-    position, normal = np.asarray(start.position), line.reading.normal
+    position = np.asarray(start.position)
     with np.errstate(invalid="ignore"):
         directions = [normal / np.abs(normal).max(), 3 * position]
     directions += [probes.generic_direction(len(position), seed) for seed in (1, 2, 3)]
     batches = [position + probes.stencil(np.nan_to_num(each)) for each in directions]
     draws = np.concatenate(prior_draws)[: len(batches[0])] / surface.scale
     batches.append(np.pad(draws, ((0, 0), (0, surface.num_lifted))))
-    found = [line.residuals]
+    found = []
     for batch in batches:
         with suppress(SolverThrew), catching_throws():
             found.append(fetch(tools.residuals(surface, batch.astype(position.dtype))))
-    return np.vstack(found)
+    return found
 
 
 def _rounding(
