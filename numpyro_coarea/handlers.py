@@ -29,13 +29,8 @@ def constraint(name: str, value: Any, obs: Any = 0.0, *, noise: Any = None) -> A
         noise: a standard deviation, as a number, an array or a latent site's value. The site is
             then the likelihood `Normal(value, noise)`, which CoCoS lifts. None or zero is hard.
     """
-    if noise is None and obs is not None and getattr(value, "dtype", None) == np.bool_:
-        raise ConstraintError(
-            f"Site '{name}': `value` is True or False. For a == b write constraint(name, a - b), "
-            "and write an inequality as a truncated prior or a numpyro.factor."
-        )
-    value = jnp.asarray(as_floats(name, "value", value))
     fn, obs = distribution(name, value, obs, noise)
+    value = jnp.asarray(as_floats(name, "value", value))
     if obs is None and isinstance(fn, Exact):
         numpyro.deterministic(name, value)
     elif obs is not None or _is_traced_by_numpyro():
@@ -135,7 +130,6 @@ class ManifoldConstraint(Messenger):
             self._own_values[id(msg)] = value
             msg.update(args=(), kwargs={"rng_key": None, "sample_shape": ()}, scale=None)
             msg.update(type="sample", intermediates=[], infer={TAG: True})
-            value = jnp.asarray(as_floats(name, "value", value))
         elif msg["infer"].get(TAG):
             base, mask = unwrap(msg["fn"])
             value = jnp.broadcast_to(base.loc, msg["fn"].shape())

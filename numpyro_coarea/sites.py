@@ -70,10 +70,16 @@ def as_floats(site: str, role: str, data: Any) -> Any:
     return array.filled(np.nan) if isinstance(array, np.ma.MaskedArray) else array
 
 
-def distribution(site: str, value: Array, obs: Any, noise: Any) -> tuple[dist.Distribution, Any]:
+def distribution(site: str, value: Any, obs: Any, noise: Any) -> tuple[dist.Distribution, Any]:
     """The site's distribution and its data, checked and broadcast to one shape."""
     noise = _checked_noise(site, noise)
-    shape = jnp.shape(value)
+    if noise is None and obs is not None and getattr(value, "dtype", None) == np.bool_:
+        raise ConstraintError(
+            f"Site '{site}': `value` is True or False. For a == b write constraint(name, a - b), "
+            "and write an inequality as a truncated prior or a numpyro.factor."
+        )
+    value = jnp.asarray(as_floats(site, "value", value))
+    shape = value.shape
     if obs is not None:
         obs = as_floats(site, "obs", obs)
         # Only noisy readings can repeat: a hard value cannot equal several numbers.

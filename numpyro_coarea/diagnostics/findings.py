@@ -157,7 +157,7 @@ def unmixed(draws: Replay, r_hat: np.ndarray, ess: np.ndarray) -> list[Finding]:
         )
         found.append(Finding("r_hat", message, advice))
     if ess.min() < _MIN_ESS and not is_split.any():
-        message = f"{names.latent_name(int(np.argmin(ess)))} has {ess.min():.0f} effective draws."
+        message = f"{names.latent_name(int(np.argmin(ess)))} has {int(ess.min())} effective draws."
         found.append(Finding("ess", message, f"Draw more samples, for at least {_MIN_ESS}."))
     return found
 

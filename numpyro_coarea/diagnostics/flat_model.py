@@ -14,7 +14,8 @@ from numpyro.infer.util import constrain_fn, unconstrain_fn
 
 from numpyro_coarea.errors import ConstraintError
 from numpyro_coarea.infer.blueprint import Blueprint, Trace, as_sampled, trace_model
-from numpyro_coarea.infer.problem import Request, prepare
+from numpyro_coarea.infer.preparation import prepare
+from numpyro_coarea.infer.problem import Request
 from numpyro_coarea.manifold.surface import Surface
 
 _BATCH_SIZE = 256

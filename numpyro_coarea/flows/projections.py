@@ -26,7 +26,8 @@ from numpyro_coarea.flows.simulation import independent_ledger, require_proper_p
 from numpyro_coarea.flows.training_set import MIN_DRAWS, TrainingSet, effective_size
 from numpyro_coarea.infer.blueprint import trace_model
 from numpyro_coarea.infer.host import fast_key
-from numpyro_coarea.infer.problem import Request, prepare
+from numpyro_coarea.infer.preparation import prepare
+from numpyro_coarea.infer.problem import Request
 
 _BATCH = 512
 _NEWTON_STEPS = 30

@@ -13,7 +13,7 @@ from numpyro.distributions.transforms import Transform
 from numpyro_coarea.errors import ConstraintError
 from numpyro_coarea.flows.checks import require_dict
 from numpyro_coarea.flows.supports import Support
-from numpyro_coarea.infer.host import is_traced
+from numpyro_coarea.infer.host import array_module, is_traced
 from numpyro_coarea.sites import as_floats
 
 
@@ -105,7 +105,7 @@ class Schema:
         return data
 
     def join_data(self, data: Mapping[str, Any], batch: tuple[int, ...] = ()) -> Any:
-        module: Any = jnp if is_traced(dict(data)) else np
+        module = array_module(dict(data))
         pieces = [module.reshape(data[s.name], (*batch, -1))[..., s.used] for s in self.inputs]
         return module.concatenate([np.zeros((*batch, 0)), *pieces], axis=-1)
 

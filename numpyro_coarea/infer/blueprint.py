@@ -174,7 +174,7 @@ def _refuse_unsupported(trace: Trace) -> None:
 
 
 def _latent(site: dict[str, Any]) -> Site:
-    with helpful_support_errors(site):
+    with helpful_support_errors(site, raise_warnings=True):
         transform = biject_to(site["fn"].support)
     return Site(site["name"], tuple(transform.inverse_shape(np.shape(site["value"]))))
 

@@ -4,8 +4,6 @@ A row may instead be zero everywhere (a simplex's sum), on a region (a clip), or
 norm). Its Jacobian is then rounding or undefined, and the other checks would name a wrong cause.
 """
 
-from collections.abc import Callable
-
 import numpy as np
 
 from numpyro_coarea.errors import ConstraintError
@@ -15,20 +13,17 @@ from numpyro_coarea.manifold.probes import Line, spans
 from numpyro_coarea.manifold.start import Start
 
 
+def is_doubtful(blueprint: Blueprint, start: Start, lines: list[Line]) -> bool:
+    """Whether `require_crossing` is worth the measurements that it needs."""
+    return bool(np.any(_suspects(blueprint, start, lines)))
+
+
 def require_crossing(
-    blueprint: Blueprint, start: Start, lines: list[Line], elsewhere: Callable[[], list]
+    blueprint: Blueprint, start: Start, lines: list[Line], elsewhere: np.ndarray
 ) -> None:
-    """The first of `lines` runs through the start, and the last misses it.
-
-    `elsewhere` gives the rows at many more points, and is called only to confirm a suspicion.
-    """
-    is_hard = np.arange(blueprint.num_rows) < blueprint.num_hard
-    is_flat = is_hard & np.all([_is_flat(line) for line in lines], axis=0)
-    is_folded = is_hard & np.isfinite(start.potential) & _is_folded(lines[0].residuals)
-    if not (is_flat | is_folded).any():
-        return
-
-    everywhere = np.vstack([*(line.residuals for line in lines), *elsewhere()])
+    """`lines` run through the start and past it. `elsewhere` holds the rows at many more points."""
+    is_flat, is_folded = _suspects(blueprint, start, lines)
+    everywhere = np.vstack([*(line.residuals for line in lines), elsewhere])
     sizes = np.max([line.reading.row_sizes for line in lines], axis=0)
     is_flat &= sizes <= 10 * _extent(everywhere)  # or else an offset has swallowed a real slope
     jitter = np.maximum(spans(lines[-1].residuals)[2:].max(axis=0), sizes)
@@ -43,6 +38,15 @@ def require_crossing(
             "themselves. Clipping and rounding state an inequality: write that as a truncated "
             "prior or a numpyro.factor."
         )
+
+
+def _suspects(blueprint: Blueprint, start: Start, lines: list[Line]) -> tuple[np.ndarray, ...]:
+    """Which rows look flat, and which look folded."""
+    is_hard = np.arange(blueprint.num_rows) < blueprint.num_hard
+    return (
+        is_hard & np.all([_is_flat(line) for line in lines], axis=0),
+        is_hard & np.isfinite(start.potential) & _is_folded(lines[0].residuals),
+    )
 
 
 def _is_flat(line: Line) -> np.ndarray:

@@ -30,6 +30,10 @@ def is_traced(tree: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
+def array_module(tree: Any) -> Any:
+    return jax.numpy if is_traced(tree) else np
+
+
 def fast_key(key: Array) -> Array:
     """A Philox key from any key, for large batches: on a CPU the default generator is slow."""
     words = jax.random.key_data(key)
@@ -72,8 +76,14 @@ def each(fn: Callable[[Any], Any], inputs: Any) -> Any:
 
 
 def stack(trees: list[Any]) -> Any:
-    module: Any = jax.numpy if is_traced(trees) else np
+    module = array_module(trees)
     return jax.tree.map(lambda *leaves: module.stack(leaves), *trees)
+
+
+def only_if(condition: Any, fn: Callable[[], Any], otherwise: Any) -> Any:
+    if is_traced(condition):
+        return lax.cond(condition, fn, lambda: otherwise)
+    return fn() if condition else otherwise
 
 
 @contextmanager
@@ -88,6 +98,10 @@ def catching_throws() -> Iterator[None]:
         is_runtime = isinstance(error, jax.errors.JaxRuntimeError | eqx.EquinoxRuntimeError)
         if isinstance(error, ConstraintError) or not (is_runtime or "CpuCallback" in str(error)):
             raise
+        # Outside `jit`, `vmap` runs the checks at once, and JAX wraps what they raise.
+        _, is_ours, message = str(error).rpartition("ConstraintError: ")
+        if is_ours:
+            raise ConstraintError(message.strip()) from None
         raise SolverThrew(gist(error)) from error
     finally:
         log.disabled = was_disabled

@@ -18,7 +18,7 @@ from numpyro.util import is_prng_key
 from numpyro_coarea.errors import ConstraintError, ConstraintWarning
 from numpyro_coarea.infer.blueprint import Blueprint, as_sampled
 from numpyro_coarea.infer.chain import Chain, CoCoSState
-from numpyro_coarea.infer.host import each, is_traced, quick_jit
+from numpyro_coarea.infer.host import array_module, each, is_traced, quick_jit
 from numpyro_coarea.infer.options import Options
 from numpyro_coarea.infer.problem import Problem, Request
 from numpyro_coarea.infer.program import trace_program
@@ -213,7 +213,7 @@ class CoCoS(MCMCKernel):
 
 
 def _rescaled(position: Any, surface: Surface, scale: Any) -> Any:
-    module: Any = jax.numpy if is_traced((surface.scale, scale)) else np
+    module = array_module((surface.scale, scale))
     return position * module.pad(surface.scale / scale, (0, surface.num_lifted), constant_values=1)
 
 

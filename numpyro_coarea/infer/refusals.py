@@ -50,12 +50,15 @@ def require_dependence(blueprint: Blueprint, is_constant: AnyArray, dtype: np.dt
 
 
 def redundant_rows(
-    blueprint: Blueprint, jacobians: list[np.ndarray], residual: np.ndarray, rounding: np.ndarray
+    blueprint: Blueprint, here: Reading, elsewhere: AnyArray, rounding: AnyArray
 ) -> list[int]:
-    """Hard rows that are one fixed combination of earlier ones at all the given points."""
+    """Hard rows that are one fixed combination of earlier ones, here and in each other Jacobian."""
+    residual, size = here.residual, blueprint.num_hard
     eps = np.finfo(residual.dtype).eps
-    size = blueprint.num_hard
-    usable = [np.asarray(each[:size], float) for each in jacobians if np.isfinite(each).all()]
+    jacobians = [here.entries[:size], *elsewhere]
+    usable = [np.asarray(each, float) for each in jacobians if np.isfinite(each).all()]
+    if len(usable) < 2:
+        return []  # dependence on the surface alone does not make a row redundant
     rows = np.hstack([each / max(np.abs(each).max(), np.finfo(float).tiny) for each in usable])
     require_dependence(blueprint, ~rows.any(axis=1), residual.dtype)
     combinations = dependence(rows, eps**0.7)
@@ -70,6 +73,15 @@ def redundant_rows(
                 f"{abs(terms.sum()):.3g}. Correct the data, remove a row, or give the site `noise`."
             )
     return list(combinations)
+
+
+def require_no_redundancy(blueprint: Blueprint, redundant: list[int]) -> None:
+    if redundant:
+        raise ConstraintError(
+            f"The rows {blueprint.row_names(redundant, most=20)} are redundant, and cannot be "
+            "dropped while an outer `jit` or `vmap` traces the data. Remove or mask them: each is "
+            "a fixed combination of earlier hard rows, so the posterior is unchanged."
+        )
 
 
 def require_freedom(blueprint: Blueprint, allows_points: bool) -> None:

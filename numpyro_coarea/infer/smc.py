@@ -16,7 +16,8 @@ from numpyro_coarea.infer.annealing import Annealer, Record
 from numpyro_coarea.infer.blueprint import as_sampled, is_latent
 from numpyro_coarea.infer.host import SolverThrew, catching_throws, is_traced
 from numpyro_coarea.infer.kernel import CoCoS
-from numpyro_coarea.infer.problem import Problem, Request, first_trace
+from numpyro_coarea.infer.preparation import first_trace
+from numpyro_coarea.infer.problem import Problem, Request
 from numpyro_coarea.infer.throws import throw_error
 from numpyro_coarea.infer.workspace import Workspace
 from numpyro_coarea.sites import unwrap

@@ -14,6 +14,7 @@ from numpyro_coarea.errors import ConstraintError
 from numpyro_coarea.infer.blueprint import Blueprint, is_latent, trace_model, unconstrained
 from numpyro_coarea.infer.host import (
     SolverThrew,
+    array_module,
     catching_throws,
     each,
     fetch,
@@ -22,6 +23,7 @@ from numpyro_coarea.infer.host import (
     stack,
 )
 from numpyro_coarea.infer.program import with_arrays
+from numpyro_coarea.infer.throws import explaining_throws
 from numpyro_coarea.manifold.start import Start, choose, is_deep, search
 from numpyro_coarea.manifold.surface import Surface
 
@@ -47,6 +49,7 @@ class Starter:
         self._draw_prior = quick_jit(partial(_draw, model, args, kwargs, blueprint, _from_prior))
         self._draw_chosen = quick_jit(partial(_draw, model, args, kwargs, blueprint, strategy))
         self._search = quick_jit(search)
+        self._traced_search = explaining_throws(self._search, blueprint.site_names())
 
     def prior_draws(self, key: Array, data: list[Any], turn: int = 0) -> Any:
         """A batch of draws of the unconstrained latents, by attempt and candidate."""
@@ -84,6 +87,8 @@ class Starter:
         return found.position[1:][is_deep(found.potential)[1:]]
 
     def _attempt(self, surface: Surface, descend: bool, candidates: Any) -> Start:
+        if is_traced(candidates):  # a throw can then be explained, but not stepped around
+            return self._traced_search(surface, candidates, descend)
         try:
             with catching_throws():
                 return fetch(self._search(surface, candidates, descend))
@@ -95,8 +100,7 @@ class Starter:
 
 
 def _in_turn(box: Any, drawn: Any) -> Any:
-    module: Any = jnp if is_traced(box) else np
-    return module.where((np.arange(_ATTEMPTS) % 2 == 0)[:, None, None], box, drawn)
+    return array_module(box).where((np.arange(_ATTEMPTS) % 2 == 0)[:, None, None], box, drawn)
 
 
 def initial_scale(prior_draws: np.ndarray) -> np.ndarray:
@@ -112,7 +116,7 @@ def flat_params(blueprint: Blueprint, params: Any, batch: tuple[int, ...]) -> An
     expected = {site.name: batch + site.shape for site in blueprint.latents}
     given = dict(params) if isinstance(params, dict) else {}
     # MCMC has turned the numbers of a list into arrays, one by one.
-    module: Any = jnp if is_traced(given) else np
+    module = array_module(given)
     given = {name: module.asarray(value, jnp.result_type(float)) for name, value in given.items()}
     if (shapes := {name: value.shape for name, value in given.items()}) != expected:
         raise ConstraintError(

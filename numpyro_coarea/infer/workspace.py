@@ -17,7 +17,8 @@ from numpyro.distributions.transforms import biject_to
 
 from numpyro_coarea.infer.blueprint import is_latent, trace_model
 from numpyro_coarea.infer.host import is_traced
-from numpyro_coarea.infer.problem import Problem, Request, prepare
+from numpyro_coarea.infer.preparation import prepare
+from numpyro_coarea.infer.problem import Problem, Request
 
 
 class _Witness(NamedTuple):

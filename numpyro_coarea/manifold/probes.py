@@ -62,9 +62,9 @@ def generic_direction(size: int, seed: int = 0) -> np.ndarray:
     return generator.uniform(0.5, 1, size) * generator.choice([-1, 1], size)
 
 
-def stencil(direction: np.ndarray) -> np.ndarray:
+def stencil(direction: AnyArray) -> AnyArray:
     """Moves along a line: seven at each of several spacings."""
-    return np.outer(np.outer(_SPACINGS, _OFFSETS), direction).astype(direction.dtype)
+    return (direction * np.outer(_SPACINGS, _OFFSETS).reshape(-1, 1)).astype(direction.dtype)
 
 
 def spans(residuals: np.ndarray) -> np.ndarray:

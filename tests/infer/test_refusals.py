@@ -1,6 +1,7 @@
 """What cannot be sampled ends in a message with the site, the cause and a next step."""
 
 import diffrax
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -111,6 +112,11 @@ REFUSALS = {
     "rounded": (rows(lambda x: jnp.round(x.sum()), 1), "'c' does not pass.*rounding.*truncated"),
     "root": (rows(lambda x: jnp.cbrt(x.sum() - 1)), "'c': the gradient is infinite.*f = 0"),
     "comparison": (rows(lambda x: x.sum() == 1), "'c': `value` is True or False.*a - b"),
+    "comparison with zero noise": (rows(lambda x: x[0] > 0, 1, noise=0), "'c'.*True or False"),
+    "recorded comparison": (
+        ManifoldConstraint(lambda: numpyro.deterministic("c", normal("x") > 0), {"c": True}),
+        "'c'.*True or False",
+    ),
     "no latents": (lambda: constraint("c", 1.0, obs=1.0), "'c' depends on no latent site"),
     "dice": (dice, "'dice' is a discrete latent site.*Sum it out"),
     "missing reading": (rows(lambda x: x[:2], [1, np.nan]), r"'c'.*nan at index \[1\].*mask"),
@@ -156,6 +162,34 @@ def test_refusal(case):
 )
 def test_refusal_in_single_precision(case):
     test_refusal(case)
+
+
+@pytest.mark.usefixtures("float32")
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        (lambda x: jnp.linalg.norm(x[:2] - 1), "'c' does not pass through its data"),
+        (lambda x: jnp.array([x.sum(), 2 * x.sum()]), r"'c'\[1\] are redundant.*`jit`.*mask"),
+        (lambda x: eqx.error_if(x, x[0] < 0, "no solution").sum(), "'c'.*no solution.*throw=False"),
+    ],
+    ids=["norm", "redundant", "throwing solver"],
+)
+def test_refusal_under_an_outer_jit(row, message):
+    with pytest.raises(Exception, match=message):
+        jax.block_until_ready(jax.jit(lambda y: start(rows(row, y)).z)(0.0))
+
+
+def test_refusal_of_one_data_set_under_vmap():
+    with pytest.raises(ConstraintError, match=r"^Row 'c' does not pass through its data"):
+        jax.vmap(lambda y: start(rows(lambda x: abs(x[0]), y)).z)(jnp.array([1.0, 0.0]))
+
+
+def test_an_angle_is_warned_of_as_under_nuts():
+    def model():
+        constraint("c", jnp.sin(numpyro.sample("angle", dist.VonMises(3, 2))) - normal("y"))
+
+    with pytest.warns(UserWarning, match="circular sample site 'angle'.*CircularReparam"):
+        start(model)
 
 
 @pytest.mark.usefixtures("float32")
