@@ -145,6 +145,11 @@ class ManifoldConstraint(Messenger):
 
     def _mark_lifted(self, msg: dict[str, Any]) -> None:
         name = msg["name"]
+        if msg["type"] == "deterministic" and f"{name}_unobserved" in self._seen:
+            raise ConstraintError(
+                f"Site '{name}' has an `obs_mask`, which adds latent sites with no prior. Leave "
+                "the missing readings out with numpyro.handlers.mask instead."
+            )
         if msg["type"] == "deterministic":
             raise ConstraintError(
                 f"Site '{name}' is deterministic, so there is no noise to lift. Name it in `data`."

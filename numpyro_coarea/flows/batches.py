@@ -7,6 +7,8 @@ import jax
 import numpy as np
 from tqdm.auto import tqdm
 
+from numpyro_coarea.manifold.precision import full_precision
+
 BATCH = 256  # a batch waits for its slowest row, and a short one is filled up
 _LONG = 2**15
 
@@ -16,6 +18,7 @@ def if_long(label: str, rows: Any) -> str | None:
     return label if len(rows) > _LONG else None
 
 
+@full_precision
 def in_batches(fn: Callable, rows: Any, size: int, progress: str | None = None) -> Any:
     """`fn` of a pytree of rows. `progress` labels a bar, which appears only if the work is long."""
     count = len(jax.tree.leaves(rows)[0])

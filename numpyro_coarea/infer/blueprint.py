@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
+import numpyro.distributions as dist
 from jax import Array
 from numpyro import handlers
 from numpyro.distributions.transforms import biject_to
@@ -166,6 +167,11 @@ def _refuse_unsupported(trace: Trace) -> None:
             raise ConstraintError(
                 f"Site '{name}' is a discrete latent site, and CoCoS moves only continuous ones. "
                 "Sum it out of the model, or fix it with numpyro.handlers.condition."
+            )
+        if is_latent(site) and isinstance(unwrap(site["fn"])[0], dist.Delta):
+            raise ConstraintError(
+                f"Site '{name}' is a Delta, which leaves nothing to sample. Record its value with "
+                "numpyro.deterministic."
             )
         if is_latent(site) and site["infer"].get(TAG) == "lift":
             raise ConstraintError(

@@ -18,7 +18,7 @@ from numpyro.util import is_prng_key
 from numpyro_coarea.errors import ConstraintError, ConstraintWarning
 from numpyro_coarea.infer.blueprint import Blueprint, as_sampled
 from numpyro_coarea.infer.chain import Chain, CoCoSState
-from numpyro_coarea.infer.host import array_module, each, is_traced, quick_jit
+from numpyro_coarea.infer.host import array_module, is_traced, quick_jit
 from numpyro_coarea.infer.options import Options
 from numpyro_coarea.infer.problem import Problem, Request
 from numpyro_coarea.infer.program import trace_program
@@ -122,10 +122,7 @@ class CoCoS(MCMCKernel):
         first = jax.tree.map(lambda leaf: leaf[0], init_params) if batch else init_params
         problem = self._workspace.problem_for(self._request(model_args, model_kwargs, first))
         given = None if init_params is None else flat_params(problem.blueprint, init_params, batch)
-        if batch:
-            position = each(lambda pair: problem.start_of_chain(*pair), (rng_key, given))
-        else:
-            position = problem.start_of_chain(rng_key, given)
+        position = (problem.starts_of_chains if batch else problem.start_of_chain)(rng_key, given)
 
         # The search ran at the prior's scale, and the chain may have been given another.
         surface = self._surface(problem)

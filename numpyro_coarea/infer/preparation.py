@@ -60,7 +60,7 @@ def first_trace(request: Request) -> Trace:
 def _examine(request: Request, tools: Tools) -> Problem:
     blueprint, surface = tools.blueprint, tools.surface(request)
     prior_draws = tools.starter.prior_draws(jax.random.key(0), tools.data(request))
-    surface = replace(surface, scale=on_host(initial_scale, surface.scale, prior_draws))
+    surface = replace(surface, scale=_scale(blueprint, surface, prior_draws))
     start = _finite_start(request, tools, surface)
 
     survey = Survey(tools, surface, start.position)
@@ -80,6 +80,15 @@ def _examine(request: Request, tools: Tools) -> Problem:
     refusals.require_freedom(kept, request.allows_points)
     position = _regular_position(survey, start)
     return Problem(request, kept, survey.surface, position, here.row_sizes, tools, surface)
+
+
+def _scale(blueprint: Blueprint, surface: Surface, prior_draws: AnyArray) -> AnyArray:
+    def judge(prior_draws: np.ndarray) -> np.ndarray:
+        scale = initial_scale(prior_draws)
+        refusals.require_representable(blueprint, scale, prior_draws.dtype)
+        return scale
+
+    return on_host(judge, surface.scale, prior_draws)
 
 
 def _finite_start(request: Request, tools: Tools, surface: Surface) -> Start:

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import jax
@@ -10,14 +12,17 @@ import numpy as np
 from jax import Array, lax
 from numpyro.infer import init_to_uniform
 
+from numpyro_coarea.errors import ConstraintError
 from numpyro_coarea.infer.blueprint import Blueprint
-from numpyro_coarea.infer.host import quick_jit
+from numpyro_coarea.infer.host import SolverThrew, catching_throws, each, is_traced, quick_jit
 from numpyro_coarea.infer.program import array_arguments, trace_program
 from numpyro_coarea.infer.starts import Starter
 from numpyro_coarea.infer.strategy import candidate_layouts, with_strategy
 from numpyro_coarea.manifold import probes
 from numpyro_coarea.manifold.layout import DenseLayout
 from numpyro_coarea.manifold.surface import Surface
+
+_SEARCH_BATCH = 1024  # chains
 
 
 @dataclass(frozen=True)
@@ -95,8 +100,32 @@ class Problem:
             return jax.numpy.where(is_found, found.position, self.start)
         return found.position if is_found else self.start
 
+    def starts_of_chains(self, keys: Array, given: Any) -> Array:
+        """`start_of_chain` for each key. Many chains first search side by side, to the same end."""
+
+        def start(pair: tuple[Array, Any]) -> Array:
+            return self.start_of_chain(*pair)
+
+        inputs = keys, given
+        if is_traced((inputs, self.start)) or len(keys) < _min_side_by_side():
+            return each(start, inputs)
+        search = jax.jit(partial(lax.map, start, batch_size=_SEARCH_BATCH))
+        try:
+            with catching_throws():
+                positions = np.array(search(inputs))
+        except (SolverThrew, ConstraintError):  # only a lone search can step around a throw
+            return each(start, inputs)
+        for chain in np.flatnonzero((positions == self.start).all(axis=1)):  # needs more rounds
+            positions[chain] = start(jax.tree.map(itemgetter(chain), inputs))
+        return jax.numpy.asarray(positions)
+
     def rival_starts(self, key: Array, known: np.ndarray) -> np.ndarray:
         """Unconstrained latents where further chains could start, given one chain's latents."""
         surface, data = self.search_surface, self.tools.data(self.request)
         positions = self.tools.starter.rivals(key, surface, data, known)
         return positions[:, : surface.num_latents] * surface.scale
+
+
+def _min_side_by_side() -> int:
+    """Chains that repay the compilation. An accelerator gains nothing on one small search."""
+    return _SEARCH_BATCH if jax.default_backend() == "cpu" else 64

@@ -14,6 +14,17 @@ from numpyro_coarea.manifold.surface import COARSEST_TOLERANCE, AnyArray
 _DOUBTFUL_SLOPE, _WRONG_SLOPE = 2e-3, 3e-2
 
 
+def require_representable(blueprint: Blueprint, scale: np.ndarray, dtype: np.dtype) -> None:
+    """The mass matrix holds the squares of the latents' scales."""
+    low, high = np.sqrt([np.finfo(dtype).tiny, np.finfo(dtype).max])
+    if len(beyond := np.flatnonzero((scale < low) | (scale > high))):
+        raise ConstraintError(
+            f"Latent {blueprint.latent_name(beyond[0])} has a prior spread near "
+            f"{scale[beyond[0]]:.0e}, whose square {dtype} cannot hold. Sample it in other units, "
+            f"and multiply it by the unit in the model.{precision_hint(dtype)}"
+        )
+
+
 def require_finite(blueprint: Blueprint, start: Start) -> None:
     if np.isfinite(start.distance):
         return
@@ -101,8 +112,9 @@ def require_feasible(blueprint: Blueprint, start: Start) -> None:
     raise ConstraintError(
         f"{blueprint.site_names()}: no feasible point was found. The best residual is "
         f"{start.residual[worst]:.3g}, at index {worst}, row {blueprint.row_names([worst])}. Check "
-        "that the priors' supports can reach the data, give the site `noise`, or give a feasible "
-        f"start with init_strategy=init_to_value(values=...).{precision_hint(start.distance.dtype)}"
+        "that the priors' supports can reach the data, and not just approach them (positive terms "
+        "never sum to zero). Otherwise give the site `noise`, or give a feasible start with "
+        f"init_strategy=init_to_value(values=...).{precision_hint(start.distance.dtype)}"
     )
 
 

@@ -120,6 +120,8 @@ class Adaptation:
         factor = jnp.clip(curvature, spread / _GRADIENT_TRUST**2, spread * _GRADIENT_TRUST**2)
         has_moved = (freedom > 100 * jnp.finfo(freedom.dtype).eps) & (position > 0)
         inverse_mass = state.inverse_mass_matrix * jnp.where(has_moved, factor, 1)
+        limits = jnp.finfo(inverse_mass.dtype)
+        inverse_mass = jnp.clip(inverse_mass, limits.tiny, limits.max)
         return self._restart(state.step_size, inverse_mass, state.schedule)
 
     def _restart(self, step_size: Array, inverse_mass: Array, schedule: Schedule) -> AdaptState:

@@ -3,6 +3,7 @@
 import pickle
 from dataclasses import dataclass
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -228,6 +229,24 @@ def test_chains_start_apart():
     state = CoCoS(plane).init(jax.random.split(KEY, 8), 10, None, (), {})
     np.testing.assert_allclose(state.z["x"].sum(axis=1), 3)
     assert np.all(state.z["x"].std(axis=0) > 0.3)
+
+
+@pytest.mark.parametrize("fails_by", ["NaN", "throwing"])
+@pytest.mark.filterwarnings("ignore::numpyro_coarea.ConstraintWarning")
+def test_searching_side_by_side_finds_the_same_starts(fails_by, monkeypatch):
+    def model():
+        x = normal("x", 2)
+        if fails_by == "NaN":  # so often that some chains need a second round
+            x = jnp.where(x[0] < 2.4, jnp.nan, x)
+        else:
+            x = eqx.error_if(x, x[0] < -1, "no solution")
+        constraint("c", x.sum(), obs=6)
+
+    kernel, keys = CoCoS(model), jax.random.split(KEY, 12)
+    alone = kernel.init(keys, 10, None, (), {}).z["x"]
+    monkeypatch.setattr(problem, "_min_side_by_side", lambda: 12)
+    np.testing.assert_allclose(kernel.init(keys, 10, None, (), {}).z["x"], alone, atol=1e-6)
+    assert len(np.unique(alone[:, 0])) == 12
 
 
 def test_a_given_mass_matrix_is_kept():

@@ -54,6 +54,15 @@ def column_in_a_plate():
         constraint("c", x[:3, None], obs=np.ones((3, 1)), noise=0.1)
 
 
+def imputed():
+    with numpyro.plate("rows", 2):
+        numpyro.sample("y", dist.Normal(normal("x")), obs=np.ones(2), obs_mask=np.eye(2)[0] > 0)
+
+
+def tiny(unit):
+    return lambda: constraint("c", normal("x", 3, scale=unit).sum(), obs=3 * unit)
+
+
 @jax.custom_jvp
 def wrongly_differentiated(x):
     return jnp.sinh(x).sum()
@@ -119,6 +128,13 @@ REFUSALS = {
     ),
     "no latents": (lambda: constraint("c", 1.0, obs=1.0), "'c' depends on no latent site"),
     "dice": (dice, "'dice' is a discrete latent site.*Sum it out"),
+    "fixed site": (
+        rows(lambda x: numpyro.sample("a", dist.Delta(2.0)) * x.sum(), 6),
+        "'a' is a Delta.*deterministic",
+    ),
+    "obs_mask": (ManifoldConstraint(imputed, lift="y"), "'y' has an `obs_mask`.*handlers.mask"),
+    "zero total": (rows(lambda x: jnp.exp(x).sum()), "'c': no feasible.*never sum to zero"),
+    "saturated": (rows(lambda x: jnp.tanh(x.sum()), 1), "'c'.*(end of a row's range|approach)"),
     "missing reading": (rows(lambda x: x[:2], [1, np.nan]), r"'c'.*nan at index \[1\].*mask"),
     "None among readings": (rows(lambda x: x[:2], [1, None]), r"'c'.*nan at index \[1\].*mask"),
     "masked array": (rows(lambda x: x[:2], np.ma.array([1, 2], mask=[0, 1])), "'c'.*mask"),
@@ -180,8 +196,10 @@ def test_refusal_under_an_outer_jit(row, message):
 
 
 def test_refusal_of_one_data_set_under_vmap():
-    with pytest.raises(ConstraintError, match=r"^Row 'c' does not pass through its data"):
-        jax.vmap(lambda y: start(rows(lambda x: abs(x[0]), y)).z)(jnp.array([1.0, 0.0]))
+    starts = jax.vmap(lambda y: start(rows(lambda x: abs(x[0]), y)).z)
+    with pytest.raises(Exception, match="'c' does not pass through its data") as caught:
+        jax.block_until_ready(starts(jnp.array([1.0, 0.0])))
+    assert "throw=False" not in str(caught.value)
 
 
 def test_an_angle_is_warned_of_as_under_nuts():
@@ -198,11 +216,12 @@ def test_an_angle_is_warned_of_as_under_nuts():
     [
         rows(lambda x: (1e6 + x).sum(), 3e6 + 1),
         rows(lambda x: jnp.vander(jnp.linspace(0, 1, 20), 3) @ x, 1.0, noise=1e-7),
+        tiny(1e-20),
     ],
-    ids=["offset", "tiny noise"],
+    ids=["offset", "tiny noise", "tiny unit"],
 )
 def test_what_float32_cannot_resolve_names_the_remedy(model):
-    with pytest.raises(ConstraintError, match=r"'c'.*numpyro.enable_x64\(\)"):
+    with pytest.raises(ConstraintError, match=r"'[cx]'.*numpyro.enable_x64\(\)"):
         start(model)
 
 

@@ -100,4 +100,4 @@ def test_a_solver_that_throws_while_sampling_names_the_remedy():
         constraint("c", eqx.error_if(x, x[0] > 2.5, "no solution").sum(), obs=0)
 
     with pytest.raises(Exception, match=r"'c'.*throws.*no solution.*throw=False"):
-        run(model, init_params={"x": np.zeros(2)}, draws=20_000)
+        draws_of(run(model, init_params={"x": np.zeros(2)}, draws=20_000))
