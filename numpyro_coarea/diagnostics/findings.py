@@ -46,10 +46,7 @@ def lost(draws: Replay) -> list[Finding]:
 
 
 def off_surface(draws: Replay, problem: Problem, tolerance: float) -> list[Finding]:
-    # Row sizes are those at the start, so leave room for them to vary.
-    allowed = np.asarray(problem.row_sizes)[: len(draws.largest_residuals)]
-    allowed = allowed * max(1e-4, 100 * tolerance)
-    rows = np.flatnonzero(~(draws.largest_residuals <= allowed))
+    rows = _violated_rows(draws, problem, tolerance)
     if not len(rows):
         return []
     message = (
@@ -61,6 +58,20 @@ def off_surface(draws: Replay, problem: Problem, tolerance: float) -> list[Findi
         "only part of the space: give it a site of its own, with `noise`."
     )
     return [Finding("off_surface", message, advice)]
+
+
+def _violated_rows(draws: Replay, problem: Problem, tolerance: float) -> np.ndarray:
+    """A residual is judged against its row's slope, which may be far steeper than at the start."""
+    residuals, latents = draws.largest_residuals, np.concatenate(draws.latents)
+    slack, spread = max(1e-4, 100 * tolerance), latents.std(axis=0)
+    is_violated = ~(residuals <= slack * np.asarray(problem.row_sizes)[: len(residuals)])
+    while is_violated.any():
+        row = is_violated.argmax()
+        sizes = problem.row_sizes_at(latents[draws.worst_draws[row]], spread)[: len(residuals)]
+        is_violated &= ~(residuals <= slack * np.nan_to_num(sizes, posinf=0))
+        if is_violated[row]:
+            break
+    return np.flatnonzero(is_violated)
 
 
 def unfitted(draws: Replay) -> list[Finding]:

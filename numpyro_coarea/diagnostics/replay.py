@@ -35,6 +35,7 @@ class Replay:
     blueprint: Blueprint  # with the redundant rows
     latents: np.ndarray  # unconstrained: (chain, draw, latent)
     largest_residuals: np.ndarray  # of the hard rows
+    worst_draws: np.ndarray  # where each of those is, counting through the chains
     sites: dict[str, SiteSummary]
 
 
@@ -56,17 +57,18 @@ def replay(problem: Problem, samples: Mapping[str, Array]) -> Replay:
     shape = samples[names[0]].shape[:2]
     flat = {name: lax.collapse(samples[name], 0, 2) for name in names}
     latents, rows = jax.device_get(lax.map(evaluate, flat))
-    sites, largest = {}, [np.zeros(0)]
+    sites, largest, worst = {}, [np.zeros(0)], [np.zeros(0, int)]
     for site in blueprint.hard:
         assert site.used is not None
-        residuals = np.abs(rows[site.name].residual).reshape(len(latents), -1)
-        largest.append(residuals[:, site.used.values].max(axis=0))
+        residuals = np.abs(rows[site.name].residual).reshape(len(latents), -1)[:, site.used.values]
+        largest.append(residuals.max(axis=0))
+        worst.append(residuals.argmax(axis=0))
         sites[site.name] = SiteSummary(site.size, float(largest[-1].max(initial=0)))
     for site in blueprint.lifted:
         sites[site.name] = _lifted_summary(rows[site.name])
     # A draw at the edge of its support has no finite preimage, but it still has a rank.
     latents = np.clip(latents.astype(float), -1e100, 1e100).reshape(*shape, -1)
-    return Replay(blueprint, latents, np.concatenate(largest), sites)
+    return Replay(blueprint, latents, np.concatenate(largest), np.concatenate(worst), sites)
 
 
 def _lifted_summary(rows: Any) -> SiteSummary:

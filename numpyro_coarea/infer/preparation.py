@@ -18,7 +18,8 @@ from numpyro_coarea.infer import crossing, refusals
 from numpyro_coarea.infer.blueprint import Blueprint, Trace, trace_model
 from numpyro_coarea.infer.host import SolverThrew, catching_throws, on_host, only_if
 from numpyro_coarea.infer.problem import Problem, Request, Tools
-from numpyro_coarea.infer.starts import flat_params, initial_scale
+from numpyro_coarea.infer.scales import initial_scale, revised_scale
+from numpyro_coarea.infer.starts import flat_params
 from numpyro_coarea.infer.survey import Survey
 from numpyro_coarea.infer.throws import throw_error
 from numpyro_coarea.manifold import probes
@@ -61,7 +62,7 @@ def _examine(request: Request, tools: Tools) -> Problem:
     blueprint, surface = tools.blueprint, tools.surface(request)
     prior_draws = tools.starter.prior_draws(jax.random.key(0), tools.data(request))
     surface = replace(surface, scale=_scale(blueprint, surface, prior_draws))
-    start = _finite_start(request, tools, surface)
+    surface, start = _finite_start(request, tools, surface, prior_draws)
 
     survey = Survey(tools, surface, start.position)
     here = survey.reading(start.position)
@@ -91,13 +92,22 @@ def _scale(blueprint: Blueprint, surface: Surface, prior_draws: AnyArray) -> Any
     return on_host(judge, surface.scale, prior_draws)
 
 
-def _finite_start(request: Request, tools: Tools, surface: Surface) -> Start:
-    """A point on the surface, or else the nearest miss at which the model is finite."""
+def _finite_start(
+    request: Request, tools: Tools, surface: Surface, prior_draws: AnyArray
+) -> tuple[Surface, Start]:
+    """A point on the surface, or else the nearest finite miss, and the scale that it is in."""
     blueprint, starter, data = tools.blueprint, tools.starter, tools.data(request)
     given = request.init_params
     given = None if given is None else flat_params(blueprint, given, ())
+
+    def find(scale: AnyArray) -> Start:
+        scaled, key = replace(surface, scale=scale), jax.random.key(0)
+        return starter.find(key, scaled, data, given, max_attempts=_MAX_ATTEMPTS)
+
     starter.throws.clear()
-    start = starter.find(jax.random.key(0), surface, data, given, max_attempts=_MAX_ATTEMPTS)
+    start = find(surface.scale)
+    scale = on_host(revised_scale, surface.scale, surface.scale, prior_draws, start)
+    start = only_if((scale != surface.scale).any(), partial(find, scale), start)
     if starter.throws and not np.isfinite(start.potential):
         raise starter.throws[0]
     if starter.throws:
@@ -105,7 +115,8 @@ def _finite_start(request: Request, tools: Tools, surface: Surface) -> Start:
         warnings.warn(
             message + "during sampling will end the run.", ConstraintWarning, stacklevel=2
         )
-    return _checked(start, partial(refusals.require_finite, blueprint))
+    start = _checked(start, partial(refusals.require_finite, blueprint))
+    return replace(surface, scale=scale), start
 
 
 def _checked(start: Start, require: Callable[..., None], *measurements: Any) -> Start:

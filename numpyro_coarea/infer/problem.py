@@ -119,6 +119,15 @@ class Problem:
             positions[chain] = start(jax.tree.map(itemgetter(chain), inputs))
         return jax.numpy.asarray(positions)
 
+    def row_sizes_at(self, latents: np.ndarray, spread: np.ndarray) -> np.ndarray:
+        """`row_sizes` at other latents, for moves that are at least as large as `spread`."""
+        surface = self.search_surface
+        with np.errstate(over="ignore", invalid="ignore"):
+            scale = np.fmax(surface.scale, spread).astype(surface.scale.dtype)
+            position = np.pad(latents / scale, (0, surface.num_lifted)).astype(scale.dtype)
+        reading = self.tools.probe(replace(surface, scale=scale), position, position)
+        return np.asarray(reading.row_sizes)
+
     def rival_starts(self, key: Array, known: np.ndarray) -> np.ndarray:
         """Unconstrained latents where further chains could start, given one chain's latents."""
         surface, data = self.search_surface, self.tools.data(self.request)

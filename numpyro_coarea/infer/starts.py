@@ -103,14 +103,6 @@ def _in_turn(box: Any, drawn: Any) -> Any:
     return array_module(box).where((np.arange(_ATTEMPTS) % 2 == 0)[:, None, None], box, drawn)
 
 
-def initial_scale(prior_draws: np.ndarray) -> np.ndarray:
-    """The prior's spread, as a power of two. A vague prior about zero says nothing: it gets 1."""
-    draws = np.nan_to_num(prior_draws.reshape(-1, prior_draws.shape[-1]), posinf=1e30, neginf=-1e30)
-    low, high = np.quantile(draws, [0.1, 0.9], axis=0)
-    scale = np.minimum((high - low) / 2.56, np.maximum(1, np.maximum(low, -high)))
-    return 2.0 ** np.round(np.log2(np.where(scale > 0, scale, 1)))
-
-
 def flat_params(blueprint: Blueprint, params: Any, batch: tuple[int, ...]) -> Any:
     """`init_params` as vectors of latents."""
     expected = {site.name: batch + site.shape for site in blueprint.latents}

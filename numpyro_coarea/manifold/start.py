@@ -176,7 +176,8 @@ def _restore(surface: Surface, position: Array, budget: Array) -> tuple[Start, A
     zero, ones = jnp.zeros_like(position), jnp.ones_like(surface.rounding)
     none = jnp.array(jnp.inf, position.dtype)
     is_finite = jnp.isfinite(jnp.sum(surface.residual(position)))
-    radius = jnp.where(is_finite, ones[0], 0)
+    # Far from the origin, a step of one would be lost to rounding.
+    radius = jnp.where(is_finite, jnp.maximum(1, eps**0.5 * jnp.max(jnp.abs(position))), 0)
     begin = _Restoration(
         position, jnp.inf * ones, ones, zero, zero, none, none, radius, least_damping * ones[0], 0
     )

@@ -2,13 +2,14 @@ import json
 import subprocess
 import sys
 
+import jax
 import numpy as np
 import pytest
 from flows.cases import DATA, KEY, VERSION_1, linear
 from numpy.testing import assert_allclose, assert_array_equal
 
 from numpyro_coarea import ConstraintError
-from numpyro_coarea.flows import CoCoFlow
+from numpyro_coarea.flows import CoCoFlow, transport
 
 NEW_PROCESS = """
 import sys, jax, numpy
@@ -43,7 +44,12 @@ def test_a_saved_flow_gives_identical_draws_in_a_new_process(flow, tmp_path):
     assert CoCoFlow.load(paths[0]).record == flow.record
 
 
-def test_the_file_of_version_1_means_what_it_meant():
+def test_the_file_of_version_1_means_what_it_meant(monkeypatch):
+    def log_density(*args, original=transport.log_density):
+        assert jax.config.jax_default_matmul_precision == "highest"  # or a GPU would round it
+        return original(*args)
+
+    monkeypatch.setattr(transport, "log_density", log_density)
     flow = CoCoFlow.load(VERSION_1, linear)
     then = json.loads(VERSION_1.with_suffix(".json").read_text())
     assert_allclose(flow.log_prob(then["samples"], DATA), then["log_prob"], atol=2e-3)

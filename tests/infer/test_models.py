@@ -147,6 +147,17 @@ def test_latents_and_rows_in_mixed_units():
     assert_moments((sample(model)["x"] - mean) / sd, centre, np.sqrt(np.diag(covariance)))
 
 
+def test_a_vague_prior_on_a_scale():
+    """Nearly all its draws are below 10⁻⁴⁰. Given the readings, 1 / s² is Gamma(5/2, Σx² / 2)."""
+    readings = np.array([1, -1, 2, -2, 0.5])
+
+    def model():
+        s = numpyro.sample("s", dist.Gamma(1e-3, 1e-3))
+        constraint("c", normal("x", 6, scale=s)[:5], obs=readings)
+
+    assert_mean(sample(model)["s"] ** -2, 5 / (readings @ readings), error=0.001)
+
+
 def test_a_model_that_is_nan_for_most_of_the_prior():
     def model():
         x = normal("x", 3)
@@ -174,6 +185,12 @@ class TestSinglePrecision:
         mcmc = run(curve)
         assert mcmc.get_samples()["x"].dtype == np.float32
         assert_mean(mcmc.get_samples(True)["x"], 0.2014, unlike=0.5063)
+        assert diagnose(mcmc).ok
+
+    @pytest.mark.parametrize(("unit", "total"), [(1e9, 3e9), (1e6, 3.0)])
+    def test_large_units_about_zero(self, unit, total):
+        mcmc = run(lambda: constraint("c", normal("x", 3, scale=unit).sum(), obs=total))
+        assert_moments(draws_of(mcmc)["x"] / unit, total / unit / 3, np.sqrt(2 / 3))
         assert diagnose(mcmc).ok
 
     def test_darcy(self):

@@ -1,0 +1,43 @@
+"""The units in which the latents are measured until warm-up learns better ones. NumPy only.
+
+All are powers of two, so that changing between them rounds nothing.
+"""
+
+import numpy as np
+
+from numpyro_coarea.manifold.start import Start
+
+_FAR_OFF = 64  # warm-up soon makes up a smaller factor
+
+
+def initial_scale(prior_draws: np.ndarray) -> np.ndarray:
+    """The prior's spread. A vague prior about zero says nothing: it gets 1."""
+    low, high = _bulk(prior_draws)
+    return _power_of_two(np.minimum(_spread(low, high), np.maximum(1, np.maximum(low, -high))))
+
+
+def revised_scale(scale: np.ndarray, prior_draws: np.ndarray, start: Start) -> np.ndarray:
+    """The same, unless a start on the surface shows that it was far too small.
+
+    A wide prior about zero may mean large units after all, and under a vague prior on its own
+    scale a latent is drawn as next to nothing.
+    """
+    bulk = _bulk(prior_draws)
+    spread, size = _spread(*bulk), np.abs(start.position[: len(scale)]) * scale.astype(float)
+    ceiling = np.where(size > _FAR_OFF * np.abs(bulk).max(axis=0), np.maximum(spread, 1), spread)
+    wide = np.minimum(np.minimum(ceiling, size), np.sqrt(np.finfo(scale.dtype).max) / 2)
+    is_needed = np.isfinite(start.potential) & (wide > _FAR_OFF * scale)
+    return np.where(is_needed, _power_of_two(wide), scale)
+
+
+def _bulk(prior_draws: np.ndarray) -> np.ndarray:
+    draws = np.nan_to_num(prior_draws.reshape(-1, prior_draws.shape[-1]), posinf=1e30, neginf=-1e30)
+    return np.quantile(draws, [0.1, 0.9], axis=0)
+
+
+def _spread(low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    return (high - low) / 2.56  # the standard deviation, if it is normal
+
+
+def _power_of_two(scale: np.ndarray) -> np.ndarray:
+    return 2.0 ** np.round(np.log2(np.where(scale > 0, scale, 1)))
