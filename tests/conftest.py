@@ -1,3 +1,4 @@
+import gc
 import os
 from importlib.metadata import version
 
@@ -5,7 +6,8 @@ from importlib.metadata import version
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ.setdefault("MPLBACKEND", "Agg")
 # The suite's time goes on compiling, which these flags make twice as fast.
-flags = "--xla_backend_optimization_level=1"
+flags = "--xla_backend_optimization_level=1 --xla_llvm_disable_expensive_passes=true"
+flags += " --xla_cpu_parallel_codegen_split_count=1"  # the other worker has the other core
 if version("jaxlib").startswith("0.10."):
     flags += " --xla_cpu_use_fusion_emitters=false"
 os.environ.setdefault("XLA_FLAGS", flags)
@@ -17,6 +19,8 @@ pytest.register_assert_rewrite("support")
 
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_num_cpu_devices", 2)
+jax.config.update("jax_traceback_in_locations_limit", 0)  # which only a profiler would read
+gc.set_threshold(100_000, 20, 20)  # tracing makes many objects, and few of them are garbage
 
 
 def pytest_configure(config):
