@@ -46,10 +46,11 @@ def test_a_single_chain_that_misses_a_branch(row):
 
 
 def test_a_branch_with_next_to_no_mass_raises_no_alarm(monkeypatch):
-    def model():
-        constraint("c", normal("x", loc=4.0) ** 2 - normal("y") ** 2, obs=16)
+    def model(loc):
+        constraint("c", normal("x", loc=loc) ** 2 - normal("y") ** 2, obs=16)
 
-    mcmc = run(model, draws=1000)
+    assert diagnose(run(model, 2.0, draws=1000)).ok
+    mcmc = run(model, 4.0, draws=1000)
     assert diagnose(mcmc).ok
     monkeypatch.setattr(Problem, "rival_starts", lambda *_: np.array([[-4.0, 0]]))
     assert diagnose(mcmc).ok

@@ -59,10 +59,6 @@ def imputed():
         numpyro.sample("y", dist.Normal(normal("x")), obs=np.ones(2), obs_mask=np.eye(2)[0] > 0)
 
 
-def tiny(unit):
-    return lambda: constraint("c", normal("x", 3, scale=unit).sum(), obs=3 * unit)
-
-
 @jax.custom_jvp
 def wrongly_differentiated(x):
     return jnp.sinh(x).sum()
@@ -216,13 +212,18 @@ def test_an_angle_is_warned_of_as_under_nuts():
     [
         rows(lambda x: (1e6 + x).sum(), 3e6 + 1),
         rows(lambda x: jnp.vander(jnp.linspace(0, 1, 20), 3) @ x, 1.0, noise=1e-7),
-        tiny(1e-20),
     ],
-    ids=["offset", "tiny noise", "tiny unit"],
+    ids=["offset", "tiny noise"],
 )
 def test_what_float32_cannot_resolve_names_the_remedy(model):
-    with pytest.raises(ConstraintError, match=r"'[cx]'.*numpyro.enable_x64\(\)"):
+    with pytest.raises(ConstraintError, match=r"'c'.*numpyro.enable_x64\(\)"):
         start(model)
+
+
+@pytest.mark.usefixtures("float32")
+def test_a_unit_whose_square_float32_cannot_hold():
+    with pytest.raises(ConstraintError, match=r"'x'.*prior spread.*numpyro.enable_x64\(\)"):
+        start(lambda: constraint("c", normal("x", 3, scale=1e-20).sum(), obs=3e-20))
 
 
 @pytest.mark.parametrize("row", [jnp.max, lambda x: jnp.abs(x).sum()], ids=["max", "l1"])
