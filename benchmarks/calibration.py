@@ -18,7 +18,7 @@ from scipy import stats
 from tqdm import trange
 
 from numpyro_coarea import CoCoS, problems
-from numpyro_coarea.infer.problem import Problem
+from numpyro_coarea.infer.prepare.problem import Problem
 from numpyro_coarea.manifold.surface import Surface
 
 LEVEL = 0.01

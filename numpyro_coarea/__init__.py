@@ -2,10 +2,10 @@
 
 from numpyro_coarea.diagnostics.report import diagnose
 from numpyro_coarea.errors import ConstraintError, ConstraintWarning
-from numpyro_coarea.handlers import ManifoldConstraint, constraint
 from numpyro_coarea.infer.distributed import run_distributed
 from numpyro_coarea.infer.kernel import CoCoS
-from numpyro_coarea.infer.smc import CoCoSMC
+from numpyro_coarea.infer.smc.sampler import CoCoSMC
+from numpyro_coarea.model.handlers import ManifoldConstraint, constraint
 
 __all__ = [
     "CoCoS",

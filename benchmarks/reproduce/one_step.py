@@ -25,7 +25,7 @@ from numpyro_coarea.flows import (
     plot_errors,
     plot_spectra,
 )
-from numpyro_coarea.flows.fields import regridded
+from numpyro_coarea.flows.variables.fields import regridded
 from numpyro_coarea.problems import InverseProblem
 
 _PLAIN = {"backbone": "fno", "centre": False}

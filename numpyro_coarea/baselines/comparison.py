@@ -8,16 +8,16 @@ import jax
 from jax import Array
 from numpyro.infer import MCMC
 
+from numpyro_coarea._util.arguments import require_counts, require_positive
 from numpyro_coarea.baselines.draws import Draws, from_chains
 from numpyro_coarea.baselines.gauss_newton import projection
 from numpyro_coarea.baselines.kernels import Hausdorff, Tikhonov
 from numpyro_coarea.baselines.penalty import guided_langevin, soft_penalty
 from numpyro_coarea.baselines.residual_band import rejection
 from numpyro_coarea.diagnostics import Summary, coverage, moment_errors, w1, w1_floor
-from numpyro_coarea.diagnostics.arguments import require_counts, require_positive
-from numpyro_coarea.diagnostics.flat_model import FlatModel
 from numpyro_coarea.errors import ConstraintError
 from numpyro_coarea.infer.kernel import CoCoS
+from numpyro_coarea.model.flat import FlatModel
 
 if TYPE_CHECKING:
     from pandas import DataFrame

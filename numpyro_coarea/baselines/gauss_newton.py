@@ -10,12 +10,12 @@ import numpy as np
 from jax import Array, lax
 from tqdm.auto import tqdm
 
+from numpyro_coarea._util.arguments import require_counts
 from numpyro_coarea.baselines.draws import Draws, from_weighted
-from numpyro_coarea.baselines.prior import draw_prior
-from numpyro_coarea.diagnostics.arguments import require_counts
-from numpyro_coarea.diagnostics.flat_model import FlatModel, in_batches
 from numpyro_coarea.errors import ConstraintError
 from numpyro_coarea.manifold.surface import Surface
+from numpyro_coarea.model.flat import FlatModel, in_batches
+from numpyro_coarea.model.prior import draw_prior
 
 _MAX_STEPS = 50
 _LEAST_SHARE = 2**-12

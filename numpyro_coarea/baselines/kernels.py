@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from numpyro_coarea.diagnostics.arguments import require_positive
+from numpyro_coarea._util.arguments import require_positive
 from numpyro_coarea.errors import ConstraintError
 from numpyro_coarea.infer.kernel import CoCoS
-from numpyro_coarea.infer.problem import Problem
-from numpyro_coarea.manifold.factors import Factor
-from numpyro_coarea.manifold.layout import Layout
+from numpyro_coarea.infer.prepare.problem import Problem
+from numpyro_coarea.manifold.jacobian.factors import Factor
+from numpyro_coarea.manifold.jacobian.layout import Layout
 from numpyro_coarea.manifold.surface import Surface
 
 

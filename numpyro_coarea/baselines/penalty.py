@@ -13,13 +13,13 @@ from numpyro.infer.util import potential_energy
 from numpyro.primitives import Messenger
 from tqdm.auto import tqdm
 
+from numpyro_coarea._util.arguments import require_counts, require_positive
 from numpyro_coarea.baselines.draws import Draws
-from numpyro_coarea.baselines.prior import draw_prior
-from numpyro_coarea.diagnostics.arguments import require_counts, require_positive
-from numpyro_coarea.diagnostics.flat_model import FlatModel, in_batches
 from numpyro_coarea.errors import ConstraintError
-from numpyro_coarea.infer.rows import is_constraint, is_hard
-from numpyro_coarea.sites import distribution, unwrap
+from numpyro_coarea.model.flat import FlatModel, in_batches
+from numpyro_coarea.model.prior import draw_prior
+from numpyro_coarea.model.rows import is_constraint, is_hard
+from numpyro_coarea.model.sites import distribution, unwrap
 
 
 class soft_penalty(Messenger):

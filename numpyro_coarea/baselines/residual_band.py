@@ -8,12 +8,12 @@ import numpy as np
 from jax import Array
 from tqdm.auto import tqdm
 
+from numpyro_coarea._util.arguments import require_counts, require_positive
 from numpyro_coarea.baselines.draws import Draws, from_weighted
-from numpyro_coarea.baselines.prior import PriorDraw, draw_prior
 from numpyro_coarea.diagnostics import Summary, w1, w1_floor
-from numpyro_coarea.diagnostics.arguments import require_counts, require_positive
-from numpyro_coarea.diagnostics.flat_model import FlatModel
 from numpyro_coarea.errors import ConstraintError
+from numpyro_coarea.model.flat import FlatModel
+from numpyro_coarea.model.prior import PriorDraw, draw_prior
 
 if TYPE_CHECKING:
     from pandas import DataFrame

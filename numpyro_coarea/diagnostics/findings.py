@@ -7,10 +7,10 @@ import numpy as np
 from scipy import stats
 
 from numpyro_coarea.diagnostics.replay import Replay
-from numpyro_coarea.infer.annealing import Record
 from numpyro_coarea.infer.kernel import FROZEN_AFTER
-from numpyro_coarea.infer.problem import Problem
-from numpyro_coarea.infer.refusals import precision_hint
+from numpyro_coarea.infer.prepare.problem import Problem
+from numpyro_coarea.infer.prepare.refusals import precision_hint
+from numpyro_coarea.infer.smc.annealing import Record
 from numpyro_coarea.manifold.failures import Failure
 from numpyro_coarea.manifold.surface import COARSEST_TOLERANCE
 

@@ -8,12 +8,12 @@ import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
 
-from numpyro_coarea.diagnostics.arguments import require_counts
-from numpyro_coarea.diagnostics.flat_model import FlatModel, in_batches
+from numpyro_coarea._util.arguments import require_counts
 from numpyro_coarea.diagnostics.summary import as_matrix
 from numpyro_coarea.errors import ConstraintError
-from numpyro_coarea.manifold.derivatives import jacobian
+from numpyro_coarea.manifold.jacobian.derivatives import jacobian
 from numpyro_coarea.manifold.surface import Surface
+from numpyro_coarea.model.flat import FlatModel, in_batches
 
 
 class Subspace(NamedTuple):

@@ -8,10 +8,10 @@ import numpy as np
 from jax import Array
 from scipy.linalg import eigh_tridiagonal
 
-from numpyro_coarea.diagnostics.arguments import require_counts
-from numpyro_coarea.diagnostics.flat_model import FlatModel
+from numpyro_coarea._util.arguments import require_counts
 from numpyro_coarea.diagnostics.geometry import lifted
 from numpyro_coarea.errors import ConstraintError
+from numpyro_coarea.model.flat import FlatModel
 
 
 class Estimate(NamedTuple):

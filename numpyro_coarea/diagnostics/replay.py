@@ -10,9 +10,9 @@ from jax import Array, lax
 from scipy import stats
 
 from numpyro_coarea.errors import ConstraintError
-from numpyro_coarea.infer.blueprint import Blueprint, is_latent, trace_model, unconstrained
-from numpyro_coarea.infer.problem import Problem
-from numpyro_coarea.infer.rows import read_rows
+from numpyro_coarea.infer.prepare.problem import Problem
+from numpyro_coarea.model.rows import read_rows
+from numpyro_coarea.model.table import Blueprint, is_latent, trace_model, unconstrained
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from numpyro_coarea.diagnostics.replay import Replay, SiteSummary, replay
 from numpyro_coarea.diagnostics.scout import scout
 from numpyro_coarea.errors import ConstraintError
 from numpyro_coarea.infer.kernel import CoCoS
-from numpyro_coarea.infer.smc import CoCoSMC
+from numpyro_coarea.infer.smc.sampler import CoCoSMC
 from numpyro_coarea.manifold.failures import Failure
 
 

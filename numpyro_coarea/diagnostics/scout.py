@@ -10,9 +10,9 @@ import jax
 import numpy as np
 from numpyro.infer import MCMC
 
+from numpyro_coarea._util.tracing import SolverThrew, catching_throws
 from numpyro_coarea.diagnostics.replay import Replay, replay
-from numpyro_coarea.infer.host import SolverThrew, catching_throws
-from numpyro_coarea.infer.problem import Problem
+from numpyro_coarea.infer.prepare.problem import Problem
 
 _LENGTH = 150  # of the scout's warm-up, and of its run
 _HOPELESS = 10.0  # nats below every draw: the scout has strayed into a mode without mass

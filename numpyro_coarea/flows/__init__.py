@@ -1,7 +1,9 @@
 """Flows that are trained once, answer each data set quickly, and say how far to trust them."""
 
 from numpyro_coarea.flows.conversion import to_arviz
-from numpyro_coarea.flows.field_diagnostics import (
+from numpyro_coarea.flows.flow import CoCoFlow
+from numpyro_coarea.flows.student import projection_student
+from numpyro_coarea.flows.validate.field_diagnostics import (
     FieldMoments,
     energy_spectrum,
     field_errors,
@@ -9,8 +11,6 @@ from numpyro_coarea.flows.field_diagnostics import (
     plot_errors,
     plot_spectra,
 )
-from numpyro_coarea.flows.flow import CoCoFlow
-from numpyro_coarea.flows.student import projection_student
 
 __all__ = [
     "CoCoFlow",

@@ -12,26 +12,26 @@ import equinox as eqx
 import jax
 import numpy as np
 
+from numpyro_coarea._util import archive
 from numpyro_coarea.errors import ConstraintError
-from numpyro_coarea.flows import archive
-from numpyro_coarea.flows.architecture import Architecture
-from numpyro_coarea.flows.centring import Centring
-from numpyro_coarea.flows.domain import Domain
-from numpyro_coarea.flows.fields import describe, rebuild
-from numpyro_coarea.flows.fitted import Fitted
-from numpyro_coarea.flows.normalisers import (
+from numpyro_coarea.flows.fingerprint import Witness
+from numpyro_coarea.flows.fit.architecture import Architecture
+from numpyro_coarea.flows.fit.centring import Centring
+from numpyro_coarea.flows.fit.domain import Domain
+from numpyro_coarea.flows.fit.fitted import Fitted
+from numpyro_coarea.flows.fit.options import BACKBONES
+from numpyro_coarea.flows.networks.normalisers import (
     DataNormaliser,
     GridNormaliser,
     LatentNormaliser,
     Normaliser,
 )
-from numpyro_coarea.flows.objectives import OBJECTIVES
-from numpyro_coarea.flows.options import BACKBONES
+from numpyro_coarea.flows.networks.objectives import OBJECTIVES
+from numpyro_coarea.flows.networks.subspace import NUM_LEADING, Subspace
 from numpyro_coarea.flows.records import ErrorTerm, Ledger, Source, TrainingRecord
-from numpyro_coarea.flows.schema import Input, Latent, Schema
-from numpyro_coarea.flows.subspace import NUM_LEADING, Subspace
-from numpyro_coarea.flows.supports import SUPPORT_NAMES, Support, as_tuples
-from numpyro_coarea.flows.witness import Witness
+from numpyro_coarea.flows.variables.fields import describe, rebuild
+from numpyro_coarea.flows.variables.schema import Input, Latent, Schema
+from numpyro_coarea.flows.variables.supports import SUPPORT_NAMES, Support, as_tuples
 
 VERSION = 1
 

@@ -13,29 +13,31 @@ import numpyro
 import numpyro.distributions as dist
 from jax import Array
 
-from numpyro_coarea.diagnostics.arguments import require_counts, require_positive
+from numpyro_coarea._util.archive import PathLike
+from numpyro_coarea._util.arguments import require_counts, require_positive
+from numpyro_coarea._util.tracing import is_traced
 from numpyro_coarea.errors import ConstraintError, ConstraintWarning
-from numpyro_coarea.flows import arrays, correction, files, sampling
-from numpyro_coarea.flows.archive import PathLike
-from numpyro_coarea.flows.bridge import Bridge
-from numpyro_coarea.flows.calibration import Calibration, rank_truths
+from numpyro_coarea.flows import files, sampling
 from numpyro_coarea.flows.checks import require_dict, require_key
-from numpyro_coarea.flows.coordinates import Sites, densities, unconstrain
-from numpyro_coarea.flows.field_simulation import field_set, reduced
-from numpyro_coarea.flows.fields import regridded, values_of
-from numpyro_coarea.flows.fitted import Fitted
-from numpyro_coarea.flows.fitting import fit
-from numpyro_coarea.flows.importance import WeightedSamples, weigh
-from numpyro_coarea.flows.options import Options
-from numpyro_coarea.flows.projections import projected_set
+from numpyro_coarea.flows.data import arrays
+from numpyro_coarea.flows.data.field_simulation import field_set, reduced
+from numpyro_coarea.flows.data.projections import projected_set
+from numpyro_coarea.flows.data.runs import run_set
+from numpyro_coarea.flows.data.simulation import simulate, simulated_set
+from numpyro_coarea.flows.fingerprint import Witness
+from numpyro_coarea.flows.fit.fitted import Fitted
+from numpyro_coarea.flows.fit.fitting import fit
+from numpyro_coarea.flows.fit.options import Options
+from numpyro_coarea.flows.fit.training_set import MIN_DRAWS, TrainingSet
+from numpyro_coarea.flows.networks.transport import Solver
 from numpyro_coarea.flows.records import SamplingRecord, TrainingRecord
-from numpyro_coarea.flows.runs import run_set
-from numpyro_coarea.flows.schema import Schema
-from numpyro_coarea.flows.simulation import simulate, simulated_set
-from numpyro_coarea.flows.training_set import MIN_DRAWS, TrainingSet
-from numpyro_coarea.flows.transport import Solver
-from numpyro_coarea.flows.witness import Witness
-from numpyro_coarea.infer.host import is_traced
+from numpyro_coarea.flows.validate import correction
+from numpyro_coarea.flows.validate.calibration import Calibration, rank_truths
+from numpyro_coarea.flows.validate.importance import WeightedSamples, weigh
+from numpyro_coarea.flows.variables.bridge import Bridge
+from numpyro_coarea.flows.variables.coordinates import Sites, densities, unconstrain
+from numpyro_coarea.flows.variables.fields import regridded, values_of
+from numpyro_coarea.flows.variables.schema import Schema
 
 Data = Mapping[str, Any]
 

@@ -6,11 +6,11 @@ import numpy as np
 from jax import Array
 
 from numpyro_coarea.errors import ConstraintError, ConstraintWarning
-from numpyro_coarea.flows.coordinates import Sites, constrain
-from numpyro_coarea.flows.fitted import Fitted
+from numpyro_coarea.flows.fit.fitted import Fitted
+from numpyro_coarea.flows.networks.transport import Solver
 from numpyro_coarea.flows.records import DRAW_STATUSES, SamplingRecord, TrainingRecord
-from numpyro_coarea.flows.schema import Schema
-from numpyro_coarea.flows.transport import Solver
+from numpyro_coarea.flows.variables.coordinates import Sites, constrain
+from numpyro_coarea.flows.variables.schema import Schema
 
 IRREGULAR = (
     "field-regularity-failed: the field has no finite Lipschitz bound at these data, so its ODE "

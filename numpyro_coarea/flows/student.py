@@ -8,14 +8,14 @@ import jax
 from jax import Array
 
 from numpyro_coarea.baselines import projection
-from numpyro_coarea.flows.arrays import array_set
-from numpyro_coarea.flows.bridge import Bridge
 from numpyro_coarea.flows.checks import require_key
-from numpyro_coarea.flows.coordinates import unconstrain
+from numpyro_coarea.flows.data.arrays import array_set
+from numpyro_coarea.flows.data.simulation import independent_ledger
+from numpyro_coarea.flows.fit.options import Options
 from numpyro_coarea.flows.flow import CoCoFlow, trained
-from numpyro_coarea.flows.options import Options
 from numpyro_coarea.flows.records import Source
-from numpyro_coarea.flows.simulation import independent_ledger
+from numpyro_coarea.flows.variables.bridge import Bridge
+from numpyro_coarea.flows.variables.coordinates import unconstrain
 
 
 def projection_student(

@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from numpyro_coarea.infer.blueprint import Blueprint
 from numpyro_coarea.manifold.adaptation import Adaptation, AdaptState, Schedule
 from numpyro_coarea.manifold.failures import Failure
 from numpyro_coarea.manifold.settle import is_current, settle, unsettled
 from numpyro_coarea.manifold.surface import Point, Surface
 from numpyro_coarea.manifold.transitions import Transition
+from numpyro_coarea.model.table import Blueprint
 
 
 class CoCoSState(NamedTuple):

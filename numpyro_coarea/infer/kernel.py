@@ -15,20 +15,20 @@ from numpyro.infer.mcmc import MCMCKernel
 from numpyro.infer.util import constrain_fn
 from numpyro.util import is_prng_key
 
+from numpyro_coarea._util.precision import full_precision
+from numpyro_coarea._util.tracing import array_module, is_traced, quick_jit
 from numpyro_coarea.errors import ConstraintError, ConstraintWarning
-from numpyro_coarea.infer.blueprint import Blueprint, as_sampled
 from numpyro_coarea.infer.chain import Chain, CoCoSState
-from numpyro_coarea.infer.host import array_module, is_traced, quick_jit
 from numpyro_coarea.infer.options import Options
-from numpyro_coarea.infer.problem import Problem, Request
-from numpyro_coarea.infer.program import trace_program
-from numpyro_coarea.infer.refusals import precision_hint
-from numpyro_coarea.infer.starts import flat_params
-from numpyro_coarea.infer.throws import explaining_throws
-from numpyro_coarea.infer.workspace import Workspace, identity
+from numpyro_coarea.infer.prepare.cache import Workspace, identity
+from numpyro_coarea.infer.prepare.problem import Problem, Request
+from numpyro_coarea.infer.prepare.refusals import precision_hint
+from numpyro_coarea.infer.prepare.starts import flat_params
 from numpyro_coarea.manifold.adaptation import Schedule
-from numpyro_coarea.manifold.precision import full_precision
 from numpyro_coarea.manifold.surface import Surface
+from numpyro_coarea.model.program import trace_program
+from numpyro_coarea.model.table import Blueprint, as_sampled
+from numpyro_coarea.model.throws import explaining_throws
 
 FROZEN_AFTER = 100  # iterations without a move
 _MIN_POOLED_CHAINS = 16

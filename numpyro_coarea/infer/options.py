@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from numpyro_coarea.errors import ConstraintError
-from numpyro_coarea.infer.blueprint import Blueprint
 from numpyro_coarea.manifold.adaptation import Adaptation
 from numpyro_coarea.manifold.transitions import Hamiltonian, NoUTurn, RandomWalk, Transition
+from numpyro_coarea.model.table import Blueprint
 
 _PROPOSALS = ("nuts", "hmc", "random_walk")
 # A split step of size h turns a unit Gaussian through asin(h), so h stays below one.

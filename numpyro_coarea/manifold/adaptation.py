@@ -15,11 +15,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from numpyro_coarea.manifold.deferred import blackjax
+from numpyro_coarea._util.deferred import blackjax
+from numpyro_coarea._util.trees import select
 from numpyro_coarea.manifold.failures import Failure
 from numpyro_coarea.manifold.surface import Point
 from numpyro_coarea.manifold.transitions import Info, Tuning
-from numpyro_coarea.manifold.trees import select
 
 _MAX_WINDOWS = 32
 _GRADIENT_TRUST = 2.0

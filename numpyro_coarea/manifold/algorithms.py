@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from numpyro_coarea.manifold.deferred import blackjax
-from numpyro_coarea.manifold.layout import DenseLayout
-from numpyro_coarea.manifold.precision import full_precision
+from numpyro_coarea._util.deferred import blackjax
+from numpyro_coarea._util.precision import full_precision
+from numpyro_coarea.manifold.jacobian.layout import DenseLayout
 from numpyro_coarea.manifold.settle import settle, unsettled
 from numpyro_coarea.manifold.surface import Point, Surface
 from numpyro_coarea.manifold.transitions import (

@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from numpyro_coarea.manifold.factors import Factor, combine, inner
 from numpyro_coarea.manifold.failures import Failure, first_failure
+from numpyro_coarea.manifold.jacobian.factors import Factor, combine, inner
 from numpyro_coarea.manifold.surface import Point, Surface
 
 # Corrections must stay under an envelope that shrinks at this rate. A projection that stalls then

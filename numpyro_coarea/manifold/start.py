@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from numpyro_coarea._util.trees import select
 from numpyro_coarea.manifold.surface import FINEST_TOLERANCE, Surface
-from numpyro_coarea.manifold.trees import select
 
 _MAX_RESTORATIONS = 200
 _MAX_DESCENTS = 100

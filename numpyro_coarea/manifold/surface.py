@@ -13,9 +13,9 @@ import numpy as np
 from jax import Array
 from jax.tree_util import register_dataclass
 
-from numpyro_coarea.manifold.derivatives import Modes, value_and_gradient
-from numpyro_coarea.manifold.factors import Factor
-from numpyro_coarea.manifold.layout import Layout
+from numpyro_coarea.manifold.jacobian.derivatives import Modes, value_and_gradient
+from numpyro_coarea.manifold.jacobian.factors import Factor
+from numpyro_coarea.manifold.jacobian.layout import Layout
 
 # JAX's under a trace, and NumPy's during set-up on the host.
 AnyArray: TypeAlias = Any

@@ -8,12 +8,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
-from numpyro_coarea.manifold.deferred import blackjax
-from numpyro_coarea.manifold.factors import inner
+from numpyro_coarea._util.deferred import blackjax
+from numpyro_coarea._util.trees import select
 from numpyro_coarea.manifold.failures import DIVERGENCE_THRESHOLD, Failure, first_failure
 from numpyro_coarea.manifold.integrator import Step, check_return, hop, rattle
+from numpyro_coarea.manifold.jacobian.factors import inner
 from numpyro_coarea.manifold.surface import Point, Surface
-from numpyro_coarea.manifold.trees import select
 
 _MAX_HMC_STEPS = 1024
 

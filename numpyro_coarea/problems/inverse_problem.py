@@ -11,7 +11,7 @@ from jax import Array
 from numpyro import handlers
 
 from numpyro_coarea.errors import ConstraintError
-from numpyro_coarea.handlers import constraint
+from numpyro_coarea.model.handlers import constraint
 
 
 @dataclass(frozen=True, eq=False)

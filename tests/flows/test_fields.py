@@ -16,10 +16,11 @@ from scipy.stats import multivariate_normal
 from support import conditional_gaussian
 
 from numpyro_coarea import ConstraintError, ConstraintWarning, constraint, flows, pde
-from numpyro_coarea.flows import CoCoFlow, training
-from numpyro_coarea.flows.bridge import Bridge
-from numpyro_coarea.flows.field_simulation import field_set
-from numpyro_coarea.flows.options import Options
+from numpyro_coarea.flows import CoCoFlow
+from numpyro_coarea.flows.data.field_simulation import field_set
+from numpyro_coarea.flows.fit import training
+from numpyro_coarea.flows.fit.options import Options
+from numpyro_coarea.flows.variables.bridge import Bridge
 
 NOISE, DATA = 0.05, {"y": np.array([0.15, -0.05, 0.1])}
 ROD = pde.GaussianField(pde.Grid(16), 8)

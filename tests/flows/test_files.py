@@ -9,7 +9,8 @@ from flows.cases import DATA, KEY, VERSION_1, linear
 from numpy.testing import assert_allclose, assert_array_equal
 
 from numpyro_coarea import ConstraintError
-from numpyro_coarea.flows import CoCoFlow, transport
+from numpyro_coarea.flows import CoCoFlow
+from numpyro_coarea.flows.networks import transport
 
 NEW_PROCESS = """
 import sys, jax, numpy

@@ -15,9 +15,9 @@ from numpyro.distributions.transforms import biject_to
 
 from numpyro_coarea import ConstraintError, ConstraintWarning, ManifoldConstraint, constraint
 from numpyro_coarea.flows import CoCoFlow
-from numpyro_coarea.flows.bridge import Bridge
-from numpyro_coarea.flows.simulation import simulate
-from numpyro_coarea.flows.supports import Support
+from numpyro_coarea.flows.data.simulation import simulate
+from numpyro_coarea.flows.variables.bridge import Bridge
+from numpyro_coarea.flows.variables.supports import Support
 
 
 def pair():

@@ -9,8 +9,9 @@ from flows.cases import BRIEF, DATA, KEY, SMALL, linear_pairs, linear_posterior
 from numpy.testing import assert_allclose
 
 from numpyro_coarea import ConstraintError, ConstraintWarning
-from numpyro_coarea.flows import CoCoFlow, objectives, transport
-from numpyro_coarea.flows.centring import Centring
+from numpyro_coarea.flows import CoCoFlow
+from numpyro_coarea.flows.fit.centring import Centring
+from numpyro_coarea.flows.networks import objectives, transport
 
 MEAN, SD = 1.5, 0.3
 SAMPLES, READINGS = linear_pairs(100_000)

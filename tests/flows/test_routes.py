@@ -17,8 +17,8 @@ from benchmarks.reproduce import instances
 from numpyro_coarea import CoCoS, CoCoSMC, ConstraintError, constraint
 from numpyro_coarea.diagnostics import w1, w1_floor
 from numpyro_coarea.flows import CoCoFlow, projection_student
-from numpyro_coarea.flows.bridge import Bridge
-from numpyro_coarea.flows.projections import projected_set
+from numpyro_coarea.flows.data.projections import projected_set
+from numpyro_coarea.flows.variables.bridge import Bridge
 
 QUADRIC = instances.quadric()
 OPTIONS = {**SMALL, "max_steps": 1500}

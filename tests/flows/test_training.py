@@ -5,8 +5,9 @@ from flows.cases import BRIEF, DATA, KEY, SMALL, linear_pairs
 from numpy.testing import assert_allclose, assert_array_equal
 
 from numpyro_coarea import ConstraintError, ConstraintWarning
-from numpyro_coarea.flows import CoCoFlow, stopping, training
-from numpyro_coarea.flows.normalisers import DataNormaliser, LatentNormaliser
+from numpyro_coarea.flows import CoCoFlow
+from numpyro_coarea.flows.fit import stopping, training
+from numpyro_coarea.flows.networks.normalisers import DataNormaliser, LatentNormaliser
 
 PAIRS = linear_pairs(1000)
 

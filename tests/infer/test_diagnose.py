@@ -5,7 +5,7 @@ from numpyro.infer import MCMC, NUTS
 from support import curve, normal, plane, run
 
 from numpyro_coarea import ConstraintError, constraint, diagnose
-from numpyro_coarea.infer.problem import Problem
+from numpyro_coarea.infer.prepare.problem import Problem
 
 
 def findings_of(mcmc):

@@ -23,7 +23,7 @@ from support import (
 )
 
 from numpyro_coarea import CoCoS, ConstraintError, ConstraintWarning, constraint, diagnose
-from numpyro_coarea.infer import problem
+from numpyro_coarea.infer.prepare import problem
 
 KEY = jax.random.key(0)
 

@@ -7,9 +7,9 @@ import pytest
 from jax import lax
 from scipy import sparse
 
-from numpyro_coarea.manifold.layout import DenseLayout
-from numpyro_coarea.manifold.sparsity import sparsity_pattern
-from numpyro_coarea.manifold.structure import sparse_layout
+from numpyro_coarea.manifold.jacobian.layout import DenseLayout
+from numpyro_coarea.manifold.jacobian.sparsity import sparsity_pattern
+from numpyro_coarea.manifold.jacobian.structure import sparse_layout
 
 SIZE = 12
 GROUPS = np.array([0, 0, 1, 2, 2, 2, 3, 4, 4, 5, 5, 5])

@@ -1,0 +1,1 @@
+"""Backbones, objectives and transport, on plain vectors."""

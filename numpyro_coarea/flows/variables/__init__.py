@@ -1,0 +1,1 @@
+"""The sites that a flow draws and reads, as its two flat vectors."""

@@ -1,0 +1,1 @@
+"""From a model and its data to a checked surface, with a start on it."""

@@ -1,0 +1,151 @@
+"""Where searches for a start begin, and which of their results a chain takes."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from numpyro.infer import init_to_uniform
+
+from numpyro_coarea._util.tracing import (
+    SolverThrew,
+    array_module,
+    catching_throws,
+    each,
+    fetch,
+    is_traced,
+    quick_jit,
+    stack,
+)
+from numpyro_coarea.errors import ConstraintError
+from numpyro_coarea.manifold.start import Start, choose, is_deep, search
+from numpyro_coarea.manifold.surface import Surface
+from numpyro_coarea.model.program import with_arrays
+from numpyro_coarea.model.table import Blueprint, is_latent, trace_model, unconstrained
+from numpyro_coarea.model.throws import explaining_throws
+
+_ATTEMPTS = 8  # in a round
+_CANDIDATES = 16  # in an attempt, which uses the first at which the model is finite
+_RADII = (1.0, 0.1, 4.0, 0.01, 30.0)  # of later rounds, relative to NumPyro's box
+_JITTERS = np.array([0, 1e-3, 1e-2, 0.05, 0.15, 0.5, 1, 2])  # around a start that the user chose
+
+
+class Starter:
+    """The compiled parts of the search, which serve every chain and every data set of one shape.
+
+    By default, attempts begin in turn from NumPyro's uniform box and from the prior, and descend to
+    the typical set. A start that the user chose is only projected, and jittered if that fails.
+    """
+
+    def __init__(
+        self, model: Callable, args: tuple, kwargs: dict, blueprint: Blueprint, strategy: Callable
+    ) -> None:
+        strategy = strategy if isinstance(strategy, partial) else strategy()
+        self.is_default = strategy.func is init_to_uniform and strategy.keywords == {"radius": 2}
+        self.throws: list[SolverThrew] = []
+        self._draw_prior = quick_jit(partial(_draw, model, args, kwargs, blueprint, _from_prior))
+        self._draw_chosen = quick_jit(partial(_draw, model, args, kwargs, blueprint, strategy))
+        self._search = quick_jit(search)
+        self._traced_search = explaining_throws(self._search, blueprint.site_names())
+
+    def prior_draws(self, key: Array, data: list[Any], turn: int = 0) -> Any:
+        """A batch of draws of the unconstrained latents, by attempt and candidate."""
+        return fetch(self._draw_prior(key, data, turn))[0]
+
+    def find(
+        self, key: Array, surface: Surface, data: list[Any], given: Any, *, max_attempts: int
+    ) -> Start:
+        """A start on the surface, or else the nearest miss. Under a trace there is one round."""
+        is_free = self.is_default and given is None
+        results: list[Start] = []
+        for turn in range(max_attempts):
+            draw = self._draw_prior if self.is_default else self._draw_chosen
+            drawn, box = fetch(draw(key, data, turn))
+            box = box * _RADII[turn % len(_RADII)]
+            if is_free:
+                candidates = _in_turn(box, drawn) / surface.scale
+            else:
+                jitter = _JITTERS.astype(box.dtype)[:, None, None] * box
+                candidates = (drawn if given is None else fetch(given)) / surface.scale + jitter
+            results.append(each(partial(self._attempt, surface, is_free), candidates))
+            found = jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), stack(results))
+            if is_traced(found) or np.isfinite(found.potential).any():
+                break
+            if np.isfinite(found.distance).sum() >= max_attempts:
+                break
+        return choose(found, first=not is_free)
+
+    def rivals(self, key: Array, surface: Surface, data: list[Any], known: Any) -> np.ndarray:
+        """Default starts in basins about as deep as any, that of the `known` latents included."""
+        draws = (fetch(self._draw_prior(key, data, turn)) for turn in (1, 2))
+        fresh = np.vstack([_in_turn(box, drawn) for drawn, box in draws])
+        candidates = np.vstack([np.full_like(fresh[:1], known), fresh]) / surface.scale
+        found = each(partial(self._attempt, surface, True), candidates)
+        return found.position[1:][is_deep(found.potential)[1:]]
+
+    def _attempt(self, surface: Surface, descend: bool, candidates: Any) -> Start:
+        if is_traced(candidates):  # a throw can then be explained, but not stepped around
+            return self._traced_search(surface, candidates, descend)
+        try:
+            with catching_throws():
+                return fetch(self._search(surface, candidates, descend))
+        except SolverThrew as error:
+            self.throws.append(error)
+        none = np.array(np.inf, candidates.dtype)
+        position = np.pad(candidates[0], (0, surface.num_lifted))
+        return Start._make([position, np.full_like(surface.rounding, np.nan), none, none])
+
+
+def _in_turn(box: Any, drawn: Any) -> Any:
+    return array_module(box).where((np.arange(_ATTEMPTS) % 2 == 0)[:, None, None], box, drawn)
+
+
+def flat_params(blueprint: Blueprint, params: Any, batch: tuple[int, ...]) -> Any:
+    """`init_params` as vectors of latents."""
+    expected = {site.name: batch + site.shape for site in blueprint.latents}
+    given = dict(params) if isinstance(params, dict) else {}
+    # MCMC has turned the numbers of a list into arrays, one by one.
+    module = array_module(given)
+    given = {name: module.asarray(value, jnp.result_type(float)) for name, value in given.items()}
+    if (shapes := {name: value.shape for name, value in given.items()}) != expected:
+        raise ConstraintError(
+            f"`init_params` has shapes {shapes}, but the latent sites need {expected}. Give every "
+            "site's unconstrained value, or give some with init_strategy=init_to_value(values=...)."
+        )
+    return module.concatenate([given[name].reshape(*batch, -1) for name in expected], axis=-1)
+
+
+def _from_prior(site: dict[str, Any]) -> Any:
+    """`init_to_sample`, without the median of one draw that it would have to compile."""
+    if not is_latent(site) or site["value"] is not None:
+        return None
+    try:
+        return site["fn"](**site["kwargs"])
+    except NotImplementedError:
+        return init_to_uniform(site)
+
+
+def _draw(
+    model: Callable,
+    args: tuple,
+    kwargs: dict,
+    blueprint: Blueprint,
+    strategy: Callable,
+    key: Array,
+    data: list[Any],
+    turn: Array,
+) -> tuple[Array, Array]:
+    """Unconstrained latents from a strategy, and from NumPyro's box, by attempt and candidate."""
+
+    def draw(key: Array) -> Array:
+        trace = trace_model(model, *with_arrays(args, kwargs, data), key, strategy)
+        return unconstrained(trace, blueprint)
+
+    key = jax.random.fold_in(key, 2**31 - 1 - turn)  # the chain uses the small numbers
+    keys = jax.random.split(key, _ATTEMPTS * _CANDIDATES + 1)
+    shape = (_ATTEMPTS, _CANDIDATES, blueprint.num_latents)
+    box = jax.random.uniform(keys[0], shape, minval=-2, maxval=2)
+    return lax.map(draw, keys[1:]).reshape(shape), box

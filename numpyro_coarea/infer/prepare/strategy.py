@@ -1,0 +1,110 @@
+"""Choose how to store and differentiate a Jacobian, by finding out what the model allows."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+
+from numpyro_coarea._util.precision import full_precision
+from numpyro_coarea._util.tracing import gist
+from numpyro_coarea.errors import ConstraintError
+from numpyro_coarea.manifold.jacobian.derivatives import Mode, Modes, value_and_gradient
+from numpyro_coarea.manifold.jacobian.layout import DenseLayout, Layout
+from numpyro_coarea.manifold.jacobian.sparsity import sparsity_pattern
+from numpyro_coarea.manifold.jacobian.structure import sparse_layout
+from numpyro_coarea.manifold.surface import Surface
+from numpyro_coarea.model.table import Blueprint
+
+MAX_FACTOR_SIZE = 25_000_000
+# Below this many rows or latents, the dense factor is as fast as any.
+_MIN_SPARSE = 24
+# Forward mode over forward mode takes a pass for every pair of coordinates.
+_MAX_FORWARD_CURVATURE = 16
+
+
+def candidate_layouts(surface: Surface, blueprint: Blueprint, *, sparse: bool) -> list[Layout]:
+    """The layouts that fit in memory, cheapest first. `sparse` needs concrete data."""
+    dense = DenseLayout(surface.num_rows, surface.num_latents)
+    size = dense.size(surface.num_lifted)
+    layouts: list[Layout] = [dense]
+    if sparse and min(surface.num_rows, surface.num_latents) >= _MIN_SPARSE:
+        # The noise is included because it enters a row too, multiplied by η.
+        pattern = sparsity_pattern(
+            lambda x: surface.residual(jax.numpy.pad(x, (0, surface.num_lifted))), surface.scale
+        )
+        found = None if pattern is None else sparse_layout(pattern, surface.num_lifted)
+        if found is not None and 3 * found.size(surface.num_lifted) < size:
+            layouts.insert(0, found)
+    layouts = [each for each in layouts if each.size(surface.num_lifted) <= MAX_FACTOR_SIZE]
+    if not layouts:
+        raise ConstraintError(
+            f"{blueprint.site_names()}: {surface.num_rows:,} rows on {surface.num_latents:,} "
+            f"latents need a dense factor of {size:,} numbers, which is too large: the limit is "
+            f"{MAX_FACTOR_SIZE:,}. Use fewer rows, or write each with a few latents of its own "
+            "(in a plate or along a grid) so that a block or banded factor applies."
+        )
+    return layouts
+
+
+def with_strategy(
+    surface: Surface, blueprint: Blueprint, layouts: list[Layout], *, prefer_forward: bool
+) -> Surface:
+    """The surface with the first layout and modes of differentiation that JAX can compile."""
+    errors: list[Exception] = []
+    position = np.zeros(surface.num_latents + surface.num_lifted, surface.scale.dtype)
+
+    def works(fn: Callable[[Surface, Any], Any], surface: Surface) -> bool:
+        try:
+            # Some missing rules only come to light when the program is lowered.
+            jax.jit(full_precision(fn)).lower(surface, position)
+        except ConstraintError:
+            raise
+        except Exception as error:
+            errors.append(error)
+            return False
+        return True
+
+    def first(fn: Callable, options: list[Surface], what: str) -> Surface:
+        errors.clear()
+        for option in options:
+            if works(fn, option):
+                return option
+        raise ConstraintError(
+            f"{blueprint.site_names()}: JAX cannot differentiate {what} in either mode "
+            f"({gist(errors[0])}). The co-area factor needs the exact Jacobian: give the solver a "
+            "derivative with jax.custom_vjp or jax.custom_jvp."
+        ) from errors[0]
+
+    def ordered(modes: tuple[Mode, ...]) -> list[Mode]:
+        return sorted(modes, key=lambda mode: not (prefer_forward and mode == "forward"))
+
+    options = [
+        replace(surface, layout=layout, modes=Modes(jacobian=mode))
+        for layout in layouts
+        for mode in ordered(layout.preferred_modes)
+        if mode != "reverse" or surface.num_rows**2 <= MAX_FACTOR_SIZE
+    ]
+    surface = first(Surface.linearize, options, "the constraint")
+    options = [_with_modes(surface, gradient=mode) for mode in ordered(("reverse", "forward"))]
+    surface = first(Surface.first_order_guide, options, "the log density")
+
+    curvatures: list[Mode] = ["reverse"]
+    if surface.modes.jacobian == "forward" and len(position) <= _MAX_FORWARD_CURVATURE:
+        curvatures.append("forward")
+    options = [_with_modes(surface, curvature=mode) for mode in curvatures]
+    without = _with_modes(surface, curvature=None)
+    return next((option for option in options if works(_second_derivative, option)), without)
+
+
+def _with_modes(surface: Surface, **modes: Any) -> Surface:
+    return replace(surface, modes=surface.modes._replace(**modes))
+
+
+def _second_derivative(surface: Surface, position: Any) -> Any:
+    def size(position: Any) -> tuple[Any, None]:
+        return sum((part**2).sum() for part in jax.tree.leaves(surface.linearize(position))), None
+
+    assert surface.modes.curvature is not None
+    return value_and_gradient(size, position, surface.modes.curvature)

@@ -1,0 +1,1 @@
+"""How a Jacobian is found, stored and factorised."""

@@ -1,0 +1,1 @@
+"""The sites and handlers, and the one reading of a NumPyro model."""

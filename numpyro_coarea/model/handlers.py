@@ -1,0 +1,178 @@
+"""The two ways to put a constraint in a model."""
+
+import copy
+from collections.abc import Callable, Iterable, Mapping
+from types import TracebackType
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+from jax import Array
+from numpyro.primitives import Messenger
+
+from numpyro_coarea.errors import ConstraintError
+from numpyro_coarea.model.sites import TAG, Exact, as_floats, distribution, unwrap
+
+_LIFTABLE = (dist.Normal, dist.LogNormal, dist.StudentT)
+
+
+def constraint(name: str, value: Any, obs: Any = 0.0, *, noise: Any = None) -> Array:
+    """Demand that `value == obs`, and return `value`.
+
+    Args:
+        name: the site's name.
+        value: a function of the latent sites, of any shape.
+        obs: the data. None conditions on nothing: the site then records the value plus its noise,
+            so that `Predictive` simulates data.
+        noise: a standard deviation, as a number, an array or a latent site's value. The site is
+            then the likelihood `Normal(value, noise)`, which CoCoS lifts. None or zero is hard.
+    """
+    fn, obs = distribution(name, value, obs, noise)
+    value = jnp.asarray(as_floats(name, "value", value))
+    if obs is None and isinstance(fn, Exact):
+        numpyro.deterministic(name, value)
+    elif obs is not None or _is_traced_by_numpyro():
+        numpyro.sample(name, fn, obs=obs, infer={TAG: True})
+    return value
+
+
+def _is_traced_by_numpyro() -> bool:
+    return bool(numpyro.primitives._PYRO_STACK)
+
+
+class ManifoldConstraint(Messenger):
+    """Constrain a model without editing it: as a wrapper, a decorator or a `with` block.
+
+    Args:
+        fn: the model.
+        data: readings by site. Each named `numpyro.deterministic` or `constraint` site becomes a
+            constraint on its readings, and still hands its own value to the rest of the model.
+        noise: a standard deviation for all of `data`, or a dict of them by site. A `constraint`
+            site that is given none keeps its own.
+        lift: names of observed Normal, LogNormal or StudentT sites for CoCoS to lift.
+    """
+
+    def __init__(
+        self,
+        fn: Callable | None = None,
+        data: Mapping[str, Any] | None = None,
+        *,
+        noise: Any = None,
+        lift: str | Iterable[str] = (),
+    ) -> None:
+        # First, since it copies the model's attributes onto this object.
+        super().__init__(fn)
+        if data is not None and not hasattr(data, "items"):
+            raise ConstraintError("`data` must be a dict from site names to their readings.")
+        readings = {} if data is None else dict(data.items())
+        by_site = dict(noise) if isinstance(noise, Mapping) else dict.fromkeys(readings, noise)
+        self._data = {name: _frozen(name, "data", value) for name, value in readings.items()}
+        self._noise = {name: _frozen(name, "noise", value) for name, value in by_site.items()}
+        self._lift = frozenset([lift] if isinstance(lift, str) else lift)
+        self._seen: set[str] = set()
+        # Not kept in the message, whose unknown keys become static data in a trace's pytree.
+        self._own_values: dict[int, Any] = {}
+        if stray := sorted(self._noise.keys() - self._data.keys()):
+            raise ConstraintError(f"`noise` names {stray}, which `data` lacks. Add their readings.")
+        if noise is not None and not self._data:
+            raise ConstraintError(
+                "`noise` applies to the sites in `data`, which is empty. A lifted site takes its "
+                "noise from its own distribution, so remove `noise`."
+            )
+        if both := sorted(self._lift & self._data.keys()):
+            raise ConstraintError(f"Sites {both} are in both `data` and `lift`. Keep one of them.")
+
+    @property
+    def data(self) -> dict[str, Any]:
+        """A copy of the readings. For other readings, make another handler."""
+        return dict(self._data)
+
+    def __enter__(self) -> "ManifoldConstraint":
+        self._seen, self._own_values = set(), {}
+        super().__enter__()
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        super().__exit__(kind, error, traceback)
+        missing = sorted((self._data.keys() | self._lift) - self._seen)
+        if missing and kind is None:
+            raise ConstraintError(
+                f"ManifoldConstraint names {missing}, but the model has no such site. "
+                f"Use one of {sorted(self._seen)}."
+            )
+
+    def process_message(self, msg: dict[str, Any]) -> None:
+        if msg["type"] not in ("sample", "deterministic"):
+            return
+        self._seen.add(msg["name"])
+        if msg["name"] in self._data:
+            self._condition(msg)
+        elif msg["name"] in self._lift:
+            self._mark_lifted(msg)
+
+    def postprocess_message(self, msg: dict[str, Any]) -> None:
+        # Outer traces have recorded the readings by now; the model goes on with its own value.
+        if id(msg) in self._own_values:
+            msg["value"] = self._own_values.pop(id(msg))
+
+    def _condition(self, msg: dict[str, Any]) -> None:
+        name, noise = msg["name"], self._noise.get(msg["name"])
+        if msg["type"] == "deterministic":
+            # Masks pass deterministic sites by, so ask for the one in force.
+            value, mask = msg["value"], numpyro.get_mask()
+            self._own_values[id(msg)] = value
+            msg.update(args=(), kwargs={"rng_key": None, "sample_shape": ()}, scale=None)
+            msg.update(type="sample", intermediates=[], infer={TAG: True})
+        elif msg["infer"].get(TAG):
+            base, mask = unwrap(msg["fn"])
+            value = jnp.broadcast_to(base.loc, msg["fn"].shape())
+            if noise is None and not isinstance(base, Exact):
+                noise = base.scale
+        else:
+            raise ConstraintError(
+                f"Site '{name}' is a sample site, and `data` takes only deterministic and "
+                "constraint sites. Fix it with numpyro.handlers.condition, and name it in `lift`."
+            )
+        fn, obs = distribution(name, value, self._data[name], noise)
+        msg.update(fn=fn if mask is None else fn.mask(mask), value=obs, is_observed=True)
+
+    def _mark_lifted(self, msg: dict[str, Any]) -> None:
+        name = msg["name"]
+        if msg["type"] == "deterministic" and f"{name}_unobserved" in self._seen:
+            raise ConstraintError(
+                f"Site '{name}' has an `obs_mask`, which adds latent sites with no prior. Leave "
+                "the missing readings out with numpyro.handlers.mask instead."
+            )
+        if msg["type"] == "deterministic":
+            raise ConstraintError(
+                f"Site '{name}' is deterministic, so there is no noise to lift. Name it in `data`."
+            )
+        family = type(unwrap(msg["fn"])[0])
+        if family not in _LIFTABLE:
+            raise ConstraintError(
+                f"Site '{name}' is {family.__name__}, and only Normal, LogNormal and StudentT "
+                "sites can be lifted. Take it out of `lift`: it still counts as a likelihood."
+            )
+        if msg["is_observed"]:
+            msg["value"] = as_floats(name, "obs", msg["value"])
+        # An unobserved site is left to `Predictive`; CoCoS refuses it.
+        msg["infer"] = {**msg["infer"], TAG: "lift"}
+
+
+def _frozen(site: str, role: str, data: Any) -> Any:
+    if data is None:
+        if role == "data":
+            raise ConstraintError(f"Site '{site}': `data` holds None. Give readings, or omit it.")
+        return None
+    array = as_floats(site, role, data)
+    if isinstance(array, np.ndarray):
+        array = copy.copy(array)
+        array.flags.writeable = False
+    return array
