@@ -1,5 +1,6 @@
 """Condition NumPyro models on exact equations."""
 
+from numpyro_coarea import _released as _released  # lets old pickles find their classes
 from numpyro_coarea.diagnostics.report import diagnose
 from numpyro_coarea.errors import ConstraintError, ConstraintWarning
 from numpyro_coarea.infer.distributed import run_distributed

@@ -1,5 +1,10 @@
 """What the package raises. Every message names the site, the cause and the next step."""
 
+import warnings
+from inspect import currentframe
+from itertools import takewhile
+from traceback import walk_stack
+
 
 class ConstraintError(ValueError):
     """A model or its data cannot be conditioned on as written."""
@@ -7,3 +12,10 @@ class ConstraintError(ValueError):
 
 class ConstraintWarning(UserWarning):
     """Sampling goes on, but something about the model or the run needs attention."""
+
+
+def warn(message: str) -> None:
+    """Issue a `ConstraintWarning` at the user's own line, however deep the call."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in walk_stack(currentframe()))
+    depth = sum(1 for _ in takewhile(lambda name: name.startswith("numpyro"), modules))
+    warnings.warn(message, ConstraintWarning, stacklevel=depth + 1)

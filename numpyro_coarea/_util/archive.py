@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from numpyro_coarea._released import as_stored
 from numpyro_coarea.errors import ConstraintError
 
 PathLike = str | os.PathLike
@@ -85,7 +86,7 @@ def filled(skeleton: Any, arrays: dict[str, np.ndarray]) -> Any:
 
 
 def _name(path: Any) -> str:
-    return jax.tree_util.keystr(path, simple=True, separator=".")
+    return as_stored(jax.tree_util.keystr(path, simple=True, separator="."))
 
 
 def _format(kind: str) -> str:

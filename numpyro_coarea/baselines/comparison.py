@@ -72,7 +72,7 @@ def compare(
             chain_method="vectorized",
             progress_bar=progress_bar,
         )
-        mcmc.run(next(keys), *flat.args, **flat.kwargs)
+        mcmc.run(next(keys), *flat.model.args, **flat.model.kwargs)
         return flat.latents(mcmc.get_samples(group_by_chain=True))
 
     def independent(method: Callable[..., Draws], **options: Any) -> Draws:

@@ -1,18 +1,16 @@
 """What a baseline returns."""
 
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 import numpy as np
-from blackjax.smc.resampling import systematic
 from jax import Array
-from scipy.special import softmax
 
+from numpyro_coarea._util.weights import effective_count, resample
 from numpyro_coarea.diagnostics import effective_size
-from numpyro_coarea.errors import ConstraintError, ConstraintWarning
+from numpyro_coarea.errors import ConstraintError, warn
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,14 +38,12 @@ def from_weighted(
         raise ConstraintError("The likelihood is zero or not finite at every draw. Check its data.")
     if np.ptp(log_weights) == 0:
         return Draws(dict(samples), count, acceptance)
-    chosen = np.asarray(systematic(key, jax.numpy.asarray(softmax(log_weights)), count))
-    size = float(count**2 / np.sum(np.bincount(chosen) ** 2))
+    chosen = resample(key, log_weights)
+    size = effective_count(np.bincount(chosen))
     if size < count / 20:
-        warnings.warn(
+        warn(
             f"The weights are so uneven that {count} draws are worth {size:.0f}. Raise "
-            "`num_samples`, or write a sharp likelihood as a `constraint` with noise.",
-            ConstraintWarning,
-            stacklevel=3,
+            "`num_samples`, or write a sharp likelihood as a `constraint` with noise."
         )
     # Systematic resampling leaves copies side by side, which would bias any leading part.
     chosen = np.asarray(jax.random.permutation(jax.random.fold_in(key, 1), chosen))

@@ -1,20 +1,20 @@
 """Prior draws moved onto the surface, as in physics-constrained flow matching (PCFM)."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from tqdm.auto import tqdm
 
 from numpyro_coarea._util.arguments import require_counts
+from numpyro_coarea._util.batching import map_rows
 from numpyro_coarea.baselines.draws import Draws, from_weighted
 from numpyro_coarea.errors import ConstraintError
+from numpyro_coarea.infer.prepare.preparation import unit_surface
 from numpyro_coarea.manifold.surface import Surface
-from numpyro_coarea.model.flat import FlatModel, in_batches
+from numpyro_coarea.model.flat import FlatModel
 from numpyro_coarea.model.prior import draw_prior
 
 _MAX_STEPS = 50
@@ -51,7 +51,7 @@ def projection(
     """
     require_counts(2, num_samples=num_samples)
     flat = FlatModel(model, model_args, model_kwargs)
-    surface = flat.surface
+    surface = unit_surface(flat.model)
     prior_key, resampling_key = jax.random.split(key)
 
     def draw(key: Array) -> tuple[Array, Array, Array]:
@@ -60,12 +60,12 @@ def projection(
         log_weight = start.log_likelihood - (end.half_log_det if weighted else 0)
         return surface.split(end.position)[0], log_weight, end.has_arrived
 
-    progress = partial(tqdm, desc="projection", disable=not progress_bar)
+    progress = "projection" if progress_bar else None
     keys = jax.random.split(prior_key, num_samples)
-    points, log_weights, has_arrived = in_batches(draw, keys, progress)
+    points, log_weights, has_arrived = map_rows(draw, keys, progress=progress)
     if has_arrived.sum() < 2:
         raise ConstraintError(
-            f"{flat.blueprint.site_names()}: Gauss–Newton reached the surface from "
+            f"{flat.table.site_names()}: Gauss–Newton reached the surface from "
             f"{has_arrived.sum()} of {num_samples} prior draws. Projection fails on this model."
         )
     samples = flat.unflatten(points[has_arrived])

@@ -11,15 +11,15 @@ from jax import Array, lax
 from numpyro import handlers
 from numpyro.infer.util import potential_energy
 from numpyro.primitives import Messenger
-from tqdm.auto import tqdm
 
 from numpyro_coarea._util.arguments import require_counts, require_positive
+from numpyro_coarea._util.batching import map_rows
 from numpyro_coarea.baselines.draws import Draws
 from numpyro_coarea.errors import ConstraintError
-from numpyro_coarea.model.flat import FlatModel, in_batches
+from numpyro_coarea.model.flat import FlatModel
 from numpyro_coarea.model.prior import draw_prior
-from numpyro_coarea.model.rows import is_constraint, is_hard
 from numpyro_coarea.model.sites import distribution, unwrap
+from numpyro_coarea.model.traces import is_constraint, is_hard
 
 
 class soft_penalty(Messenger):
@@ -65,17 +65,17 @@ def guided_langevin(
     require_counts(2, num_samples=num_samples)
     require_counts(num_steps=num_steps)
     flat = FlatModel(soft_penalty(model, noise=noise), model_args, model_kwargs)
-    blueprint = flat.blueprint
+    table, bound = flat.table, flat.model
 
     @jax.grad
     def gradient(point: Array) -> Array:
-        seeded = handlers.seed(flat.model, 0)
-        return potential_energy(seeded, flat.args, flat.kwargs, blueprint.unflatten(point))
+        seeded = handlers.seed(bound.fn, 0)
+        return potential_energy(seeded, bound.args, bound.kwargs, table.unflatten(point))
 
     keys = jax.random.split(key, (2, num_samples))
-    starts = in_batches(lambda key: draw_prior(flat, key).point, keys[0])
+    starts = map_rows(lambda key: draw_prior(flat, key).point, keys[0])
     if step_size is None:
-        step_size = 0.2 / float(np.nanmedian(in_batches(partial(_curvature, gradient), starts)))
+        step_size = 0.2 / float(np.nanmedian(map_rows(partial(_curvature, gradient), starts)))
     require_positive(step_size=step_size)
 
     def step(point: Array, key: Array) -> tuple[Array, None]:
@@ -86,12 +86,12 @@ def guided_langevin(
     def walk(start: tuple[Array, Array]) -> Array:
         return lax.scan(step, start[0], jax.random.split(start[1], num_steps))[0]
 
-    progress = partial(tqdm, desc="guided Langevin", disable=not progress_bar)
-    points = in_batches(walk, (starts, keys[1]), progress)
+    progress = "guided Langevin" if progress_bar else None
+    points = map_rows(walk, (starts, keys[1]), progress=progress)
     points = points[np.isfinite(points).all(axis=1)]
     if len(points) < 2:
         raise ConstraintError(
-            f"{blueprint.site_names()}: the model failed on nearly every walk. Lower `step_size`."
+            f"{table.site_names()}: the model failed on nearly every walk. Lower `step_size`."
         )
     return Draws(flat.unflatten(points), len(points), len(points) / num_samples)
 

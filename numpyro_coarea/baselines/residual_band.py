@@ -44,7 +44,7 @@ def rejection(
     require_counts(2, num_samples=num_samples)
     require_counts(batch_size=batch_size)
     flat = FlatModel(model, model_args, model_kwargs)
-    names = flat.blueprint.site_names()
+    names = flat.table.site_names()
     proposal_key, resampling_key = jax.random.split(key)
 
     @jax.jit

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-import jax.numpy as jnp
 import numpy as np
 from scipy import stats
 
+from numpyro_coarea.diagnostics.chains import MAX_R_HAT
 from numpyro_coarea.diagnostics.replay import Replay
 from numpyro_coarea.infer.kernel import FROZEN_AFTER
 from numpyro_coarea.infer.prepare.problem import Problem
@@ -14,7 +14,6 @@ from numpyro_coarea.infer.smc.annealing import Record
 from numpyro_coarea.manifold.failures import Failure
 from numpyro_coarea.manifold.surface import COARSEST_TOLERANCE
 
-_MAX_R_HAT = 1.05
 _MIN_ESS = 100
 _MIN_ANCESTORS = 20
 _RARE_SHARE = 0.005
@@ -40,9 +39,9 @@ def lost(draws: Replay) -> list[Finding]:
     chains = np.flatnonzero(np.isnan(draws.latents).any(axis=(1, 2))).tolist()
     if not chains:
         return []
-    message = f"{draws.blueprint.site_names()}: chains {chains} lost the surface, and hold NaN."
+    message = f"{draws.table.site_names()}: chains {chains} lost the surface, and hold NaN."
     advice = "If the data changed after warm-up, set `mcmc.post_warmup_state = None` and run again."
-    return [Finding("lost", message, advice + _hint())]
+    return [Finding("lost", message, advice + precision_hint())]
 
 
 def off_surface(draws: Replay, problem: Problem, tolerance: float) -> list[Finding]:
@@ -50,7 +49,7 @@ def off_surface(draws: Replay, problem: Problem, tolerance: float) -> list[Findi
     if not len(rows):
         return []
     message = (
-        f"Row {draws.blueprint.row_names(rows)} does not hold at the draws: the residual reaches "
+        f"Row {draws.table.row_names(rows)} does not hold at the draws: the residual reaches "
         f"{draws.largest_residuals[rows].max():.2g}."
     )
     advice = (
@@ -92,20 +91,20 @@ def unfitted(draws: Replay) -> list[Finding]:
 def imprecise(draws: Replay, tolerance: float) -> list[Finding]:
     if tolerance < 0.99 * COARSEST_TOLERANCE:
         return []
-    message = f"{draws.blueprint.site_names()}: rounding blurs the surface by 1% of its scale."
+    message = f"{draws.table.site_names()}: rounding blurs the surface by 1% of its scale."
     advice = "Subtract large offsets from the latents, or tighten the solver's tolerances."
-    return [Finding("precision", message, advice + _hint())]
+    return [Finding("precision", message, advice + precision_hint())]
 
 
 def singular(draws: Replay, half_log_det: np.ndarray) -> list[Finding]:
     """A wide range of √det G is normal for a PDE, so ask this only of a run that is unwell."""
-    if not draws.blueprint.num_hard or draws.blueprint.num_lifted:
+    if not draws.table.num_hard or draws.table.num_lifted:
         return []
-    fall = np.ptp(half_log_det, axis=1).max() / draws.blueprint.num_hard
+    fall = np.ptp(half_log_det, axis=1).max() / draws.table.num_hard
     if fall < np.log(_SINGULAR_RANGE):
         return []
     message = (
-        f"{draws.blueprint.site_names()}: √det G falls towards zero, by a factor of "
+        f"{draws.table.site_names()}: √det G falls towards zero, by a factor of "
         f"{np.exp(fall):.2g} a row. If the surface crosses itself there, the conditional may be "
         "improper."
     )
@@ -122,13 +121,13 @@ def stuck(draws: Replay, thinning: int, failures: dict[str, float]) -> list[Find
     if not chains:
         return []
     message = (
-        f"{draws.blueprint.site_names()}: chains {chains} are stuck, for up to "
+        f"{draws.table.site_names()}: chains {chains} are stuck, for up to "
         f"{max(waits) * thinning} iterations in a row."
     )
     advice = "Warm up for longer, raise `target_accept_prob`, or lower a fixed `step_size`."
     if failures["non_finite"] > 0.2:
         advice = "The model often gives NaN there: make its solver more robust."
-    return [Finding("stuck", message, advice + _hint())]
+    return [Finding("stuck", message, advice + precision_hint())]
 
 
 def divergent(draws: Replay, counts: np.ndarray) -> list[Finding]:
@@ -150,8 +149,8 @@ def cut_short(draws: Replay, counts: np.ndarray) -> list[Finding]:
 
 
 def unmixed(draws: Replay, r_hat: np.ndarray, ess: np.ndarray) -> list[Finding]:
-    names, latents = draws.blueprint, draws.latents
-    is_split = (_gaps(list(latents)) > 0) & (r_hat > _MAX_R_HAT)
+    names, latents = draws.table, draws.latents
+    is_split = (_gaps(list(latents)) > 0) & (r_hat > MAX_R_HAT)
     found = []
     if is_split.any():
         message = (
@@ -160,7 +159,7 @@ def unmixed(draws: Replay, r_hat: np.ndarray, ess: np.ndarray) -> list[Finding]:
             "accidents of where they started."
         )
         found.append(Finding("branches", message, _WEIGH_BRANCHES))
-    elif r_hat.max() > _MAX_R_HAT:
+    elif r_hat.max() > MAX_R_HAT:
         message = f"R-hat is {r_hat.max():.2f} for {names.latent_name(int(np.argmax(r_hat)))}."
         advice = (
             "The chains disagree. Run them for longer; if that does not help, they may be on "
@@ -180,16 +179,16 @@ def unvisited(draws: Replay, scouted: np.ndarray | None, resolution: np.ndarray)
     if not is_apart.any():
         return []
     message = (
-        f"{draws.blueprint.site_names()}: the draws miss a branch of similar density. A short "
+        f"{draws.table.site_names()}: the draws miss a branch of similar density. A short "
         f"chain from another start stayed apart from them in "
-        f"{draws.blueprint.latent_name(int(np.argmax(is_apart)))}."
+        f"{draws.table.latent_name(int(np.argmax(is_apart)))}."
     )
     return [Finding("branches", message, _WEIGH_BRANCHES)]
 
 
 def degenerate(draws: Replay, record: Record) -> list[Finding]:
     """The ways in which a population of particles fails."""
-    sites, found = draws.blueprint.site_names(), []
+    sites, found = draws.table.site_names(), []
     if record.smallest_ess_share < 0.1:
         message = (
             f"{sites}: at one stage the weights collapsed onto {record.smallest_ess_share:.1%} of "
@@ -209,7 +208,7 @@ def degenerate(draws: Replay, record: Record) -> list[Finding]:
             + ("." if record.has_converged else ", and the surface never looked smooth to them.")
         )
         advice = "It may be singular or nearly touch itself: give the site `noise`."
-        found.append(Finding("projection", message, advice + _hint()))
+        found.append(Finding("projection", message, advice + precision_hint()))
     return found
 
 
@@ -219,7 +218,7 @@ def _if_frequent(
     count, total = counts[cause], counts.sum()
     if count < max(3, _RARE_SHARE * total):
         return []
-    message = f"{draws.blueprint.site_names()}: {count} of {total} trajectories {event}"
+    message = f"{draws.table.site_names()}: {count} of {total} trajectories {event}"
     return [Finding(kind, message, advice)]
 
 
@@ -234,7 +233,3 @@ def _gaps(chains: list[np.ndarray]) -> np.ndarray:
         lows.append(np.where(is_settled, low, -np.inf))
         highs.append(np.where(is_settled, high, np.inf))
     return np.max(lows, axis=0) - np.min(highs, axis=0)
-
-
-def _hint() -> str:
-    return precision_hint(jnp.result_type(float))

@@ -9,11 +9,13 @@ from jax import Array
 from numpy.typing import ArrayLike
 
 from numpyro_coarea._util.arguments import require_counts
+from numpyro_coarea._util.batching import map_rows
 from numpyro_coarea.diagnostics.summary import as_matrix
 from numpyro_coarea.errors import ConstraintError
+from numpyro_coarea.infer.prepare.preparation import unit_surface
 from numpyro_coarea.manifold.jacobian.derivatives import jacobian
 from numpyro_coarea.manifold.surface import Surface
-from numpyro_coarea.model.flat import FlatModel, in_batches
+from numpyro_coarea.model.flat import FlatModel
 
 
 class Subspace(NamedTuple):
@@ -35,7 +37,7 @@ def log_sensitivity(
 ) -> np.ndarray:
     """log √det G at each draw. The more it varies, the more the co-area factor matters."""
     flat = FlatModel(model, model_args, model_kwargs)
-    return half_log_dets(flat.surface, flat.flatten(samples))
+    return half_log_dets(unit_surface(flat.model), flat.flatten(samples))
 
 
 def informed_subspace(
@@ -53,15 +55,15 @@ def informed_subspace(
     """
     flat = FlatModel(model, model_args, model_kwargs)
     require_counts(rank=rank)
-    if rank > flat.blueprint.num_latents:
-        raise ConstraintError(f"`rank` is {rank}, above the {flat.blueprint.num_latents} latents.")
-    points, surface = flat.flatten(samples), flat.surface
+    if rank > flat.table.num_latents:
+        raise ConstraintError(f"`rank` is {rank}, above the {flat.table.num_latents} latents.")
+    points, surface = flat.flatten(samples), unit_surface(flat.model)
 
     def whitened_jacobian(point: Array) -> Array:
         _, entries, noise = jacobian(surface.rows_fn, point, surface.modes.jacobian)
         return entries / jnp.pad(noise, (surface.num_hard, 0), constant_values=1)[:, None]
 
-    rows = as_matrix({"Jacobian": np.vstack(in_batches(whitened_jacobian, points))})
+    rows = as_matrix({"Jacobian": np.vstack(map_rows(whitened_jacobian, points))})
     eigenvalues, directions = np.linalg.eigh(rows.T @ rows / len(points))
     return Subspace(directions[:, ::-1][:, :rank], eigenvalues[::-1][:rank])
 
@@ -87,13 +89,7 @@ def density_ratio(draws: ArrayLike, reference: ArrayLike, num_bins: int = 10) ->
 
 def half_log_dets(surface: Surface, points: np.ndarray) -> np.ndarray:
     def half_log_det(point: Array) -> Array:
-        _, entries, noise = surface.linearize(lifted(surface, point))
+        _, entries, noise = surface.linearize(surface.lift(point))
         return surface.layout.factorize(entries, noise).half_log_det
 
-    return in_batches(half_log_det, points)
-
-
-def lifted(surface: Surface, point: Any) -> Array:
-    """The latents followed by the noise coordinates that satisfy the lifted rows."""
-    residual, noise = surface.rows_fn(point)
-    return jnp.concatenate([point, -residual[surface.num_hard :] / noise])
+    return map_rows(half_log_det, points)

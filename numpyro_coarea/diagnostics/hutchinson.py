@@ -9,8 +9,8 @@ from jax import Array
 from scipy.linalg import eigh_tridiagonal
 
 from numpyro_coarea._util.arguments import require_counts
-from numpyro_coarea.diagnostics.geometry import lifted
 from numpyro_coarea.errors import ConstraintError
+from numpyro_coarea.infer.prepare.preparation import unit_surface
 from numpyro_coarea.model.flat import FlatModel
 
 
@@ -32,8 +32,8 @@ def hutchinson_log_det(
     require_counts(2, num_probes=num_probes)
     flat = FlatModel(model, model_args, model_kwargs)
     (point,) = flat.flatten({name: value[None] for name, value in flat.latents(sample).items()})
-    surface = flat.surface
-    _, pull_back = jax.vjp(surface.residual, lifted(surface, point))
+    surface = unit_surface(flat.model)
+    _, pull_back = jax.vjp(surface.residual, surface.lift(point))
     # Transposing the pull-back needs no forward-mode rule, which many solvers lack.
     probes = jax.random.rademacher(key, (num_probes, surface.num_rows), point.dtype)
     push_forward = jax.linear_transpose(pull_back, probes[0])

@@ -85,9 +85,7 @@ def plot_sensitivity(forward: ForwardModel, coefficients: ArrayLike) -> "Figure"
 
 
 def plot_marginals(
-    methods: Mapping[str, Samples],
-    reference: Samples | Summary,
-    coordinates: Sequence[int] = (0,),
+    methods: Mapping[str, Samples], reference: Samples | Summary, coordinates: Sequence[int] = (0,)
 ) -> "Figure":
     """Each method's density along some coordinates, over that of the reference."""
     table = quantiles(reference)

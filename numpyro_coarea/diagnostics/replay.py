@@ -12,7 +12,8 @@ from scipy import stats
 from numpyro_coarea.errors import ConstraintError
 from numpyro_coarea.infer.prepare.problem import Problem
 from numpyro_coarea.model.rows import read_rows
-from numpyro_coarea.model.table import Blueprint, is_latent, trace_model, unconstrained
+from numpyro_coarea.model.table import SiteTable
+from numpyro_coarea.model.traces import unconstrained
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class SiteSummary:
 
 @dataclass(frozen=True)
 class Replay:
-    blueprint: Blueprint  # with the redundant rows
+    table: SiteTable  # with the redundant rows
     latents: np.ndarray  # unconstrained: (chain, draw, latent)
     largest_residuals: np.ndarray  # of the hard rows
     worst_draws: np.ndarray  # where each of those is, counting through the chains
@@ -41,34 +42,31 @@ class Replay:
 
 def replay(problem: Problem, samples: Mapping[str, Array]) -> Replay:
     """`samples` are grouped by chain."""
-    request, blueprint = problem.request, problem.tools.blueprint
-    names = [site.name for site in blueprint.latents]
+    table = problem.compiled.table
+    names = [site.name for site in table.latents]
     if missing := [name for name in names if name not in samples]:
         raise ConstraintError(f"`diagnose` needs the draws of {missing}. Run again, keeping them.")
 
     def evaluate(draw: dict[str, Array]) -> tuple[Array, dict[str, Any]]:
-        def fill(site: dict[str, Any]) -> Array | None:
-            return draw[site["name"]] if is_latent(site) else None
-
-        trace = trace_model(request.model, request.args, request.kwargs, 0, fill)
-        rows = {s.name: read_rows(trace[s.name]) for s in blueprint.hard + blueprint.lifted}
-        return unconstrained(trace, blueprint), rows
+        trace = problem.request.model.trace_with(draw)
+        rows = {s.name: read_rows(trace[s.name]) for s in table.hard + table.lifted}
+        return table.flatten(unconstrained(trace)), rows
 
     shape = samples[names[0]].shape[:2]
     flat = {name: lax.collapse(samples[name], 0, 2) for name in names}
     latents, rows = jax.device_get(lax.map(evaluate, flat))
     sites, largest, worst = {}, [np.zeros(0)], [np.zeros(0, int)]
-    for site in blueprint.hard:
+    for site in table.hard:
         assert site.used is not None
         residuals = np.abs(rows[site.name].residual).reshape(len(latents), -1)[:, site.used.values]
         largest.append(residuals.max(axis=0))
         worst.append(residuals.argmax(axis=0))
         sites[site.name] = SiteSummary(site.size, float(largest[-1].max(initial=0)))
-    for site in blueprint.lifted:
+    for site in table.lifted:
         sites[site.name] = _lifted_summary(rows[site.name])
     # A draw at the edge of its support has no finite preimage, but it still has a rank.
     latents = np.clip(latents.astype(float), -1e100, 1e100).reshape(*shape, -1)
-    return Replay(blueprint, latents, np.concatenate(largest), np.concatenate(worst), sites)
+    return Replay(table, latents, np.concatenate(largest), np.concatenate(worst), sites)
 
 
 def _lifted_summary(rows: Any) -> SiteSummary:

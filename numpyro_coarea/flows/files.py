@@ -1,20 +1,21 @@
 """The file format of a flow.
 
 Version 1 is an .npz archive. Its entry "header" is UTF-8 JSON, with the architecture, the
-sites and the record. The other entries are arrays, named by their path in `Fitted`, so
-renaming an attribute there changes the format.
+sites and the record. The other entries are arrays, named by their path in `Fitted`, so an attribute
+that is renamed there needs an entry in `_released`.
 """
 
 from dataclasses import asdict, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import equinox as eqx
 import jax
 import numpy as np
 
+from numpyro_coarea._released import as_stored
 from numpyro_coarea._util import archive
 from numpyro_coarea.errors import ConstraintError
-from numpyro_coarea.flows.fingerprint import Witness
+from numpyro_coarea.flows.fingerprint import Fingerprint
 from numpyro_coarea.flows.fit.architecture import Architecture
 from numpyro_coarea.flows.fit.centring import Centring
 from numpyro_coarea.flows.fit.domain import Domain
@@ -29,6 +30,8 @@ from numpyro_coarea.flows.networks.normalisers import (
 from numpyro_coarea.flows.networks.objectives import OBJECTIVES
 from numpyro_coarea.flows.networks.subspace import NUM_LEADING, Subspace
 from numpyro_coarea.flows.records import ErrorTerm, Ledger, Source, TrainingRecord
+from numpyro_coarea.flows.trained import Trained
+from numpyro_coarea.flows.variables.bridge import Bridge
 from numpyro_coarea.flows.variables.fields import describe, rebuild
 from numpyro_coarea.flows.variables.schema import Input, Latent, Schema
 from numpyro_coarea.flows.variables.supports import SUPPORT_NAMES, Support, as_tuples
@@ -36,41 +39,50 @@ from numpyro_coarea.flows.variables.supports import SUPPORT_NAMES, Support, as_t
 VERSION = 1
 
 
-class Contents(NamedTuple):
-    fitted: Fitted
-    schema: Schema
-    record: TrainingRecord
-    witness: Witness | None
-
-
-def write(path: archive.PathLike, contents: Contents) -> None:
-    fitted, schema, record, witness = contents
+def write(path: archive.PathLike, flow: Trained) -> None:
+    fitted, fingerprint = flow.fitted, flow.fingerprint
     header = {
         "architecture": asdict(replace(fitted.architecture, fields=())),
         "fields": {name: describe(field) for name, field in fitted.architecture.fields},
         "domain": {"radius": fitted.domain.radius},
-        "schema": asdict(schema),
-        "record": asdict(record),
-        "witness": witness and asdict(witness),
+        "schema": asdict(flow.schema),
+        "record": asdict(flow.record),
+        as_stored("fingerprint"): fingerprint and asdict(fingerprint),
     }
     archive.write(path, "flow", VERSION, header, archive.named_leaves(fitted))
 
 
-def read(path: archive.PathLike) -> Contents:
+def load(path: archive.PathLike, model: Any, args: tuple, kwargs: dict | None) -> Trained:
+    flow = _read(path)
+    schema, fingerprint = flow.schema, flow.fingerprint
+    if model is None:
+        return flow
+    bridge = Bridge(model, args, kwargs, schema.input_names)
+    if bridge.schema.outline != schema.outline:
+        raise ConstraintError(
+            f"The flow in {path} has the sites {schema.outline}, but this model has "
+            f"{bridge.schema.outline}. Pass the model and the arguments of its training."
+        )
+    if fingerprint is not None and not fingerprint.matches(bridge):
+        raise ConstraintError(
+            f"This model's prior, likelihood or constraints differ from those that the flow in "
+            f"{path} was trained on. Pass the same model and arguments, or train again."
+        )
+    return flow._replace(bridge=bridge)
+
+
+def _read(path: archive.PathLike) -> Trained:
     header, arrays = archive.read(path, "flow", VERSION)
     try:
-        schema, witness = _schema(header["schema"]), header["witness"]
+        schema, fingerprint = _schema(header["schema"]), header[as_stored("fingerprint")]
         _require_known(path, "objective", [header["architecture"]["objective"]], OBJECTIVES)
         _require_known(path, "backbone", [header["architecture"]["backbone"]], BACKBONES)
         supports = [site.support.name for site in schema.latents if site.support]
         _require_known(path, "support", supports, SUPPORT_NAMES)
         fitted = archive.filled(_skeleton(header, schema, arrays), arrays)
-        return Contents(
-            fitted=eqx.tree_at(lambda each: each.field, fitted, jax.device_put(fitted.field)),
-            schema=schema,
-            record=_record(header["record"]),
-            witness=witness and _build(Witness, witness),
-        )
+        fitted = eqx.tree_at(lambda each: each.field, fitted, jax.device_put(fitted.field))
+        fingerprint = fingerprint and _build(Fingerprint, fingerprint)
+        return Trained(fitted, schema, _record(header["record"]), fingerprint, None)
     except ConstraintError:
         raise
     except (KeyError, TypeError, ValueError) as error:

@@ -10,13 +10,13 @@ from numpyro_coarea.flows.variables.bridge import Bridge
 
 
 @dataclass(frozen=True)
-class Witness:
+class Fingerprint:
     latents: tuple[float, ...]
     data: tuple[float, ...]
     densities: tuple[tuple[float, ...], ...]
 
     @classmethod
-    def of(cls, bridge: Bridge, pairs: TrainingSet) -> "Witness":
+    def of(cls, bridge: Bridge, pairs: TrainingSet) -> "Fingerprint":
         # Off the surface, so that the residual is more than rounding.
         latents, data = pairs.latents[0] + 0.3 * pairs.latents.std(axis=0), pairs.data[0]
         latents = pairs.subspace.expand(latents) if pairs.subspace else latents

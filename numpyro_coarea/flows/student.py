@@ -7,13 +7,14 @@ from typing import Any
 import jax
 from jax import Array
 
+from numpyro_coarea._util.arguments import require_key
 from numpyro_coarea.baselines import projection
-from numpyro_coarea.flows.checks import require_key
 from numpyro_coarea.flows.data.arrays import array_set
 from numpyro_coarea.flows.data.simulation import independent_ledger
 from numpyro_coarea.flows.fit.options import Options
-from numpyro_coarea.flows.flow import CoCoFlow, trained
+from numpyro_coarea.flows.flow import CoCoFlow
 from numpyro_coarea.flows.records import Source
+from numpyro_coarea.flows.routes import train
 from numpyro_coarea.flows.variables.bridge import Bridge
 from numpyro_coarea.flows.variables.coordinates import unconstrain
 
@@ -44,4 +45,4 @@ def projection_student(
         "kernel", "BIASED: projections are not the posterior"
     )
     pairs = replace(pairs, source=source, ledger=ledger)
-    return trained(training_key, pairs, bridge.schema, bridge, settings)
+    return CoCoFlow(*train(training_key, pairs, bridge.schema, bridge, settings))

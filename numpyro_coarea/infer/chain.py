@@ -12,7 +12,7 @@ from numpyro_coarea.manifold.failures import Failure
 from numpyro_coarea.manifold.settle import is_current, settle, unsettled
 from numpyro_coarea.manifold.surface import Point, Surface
 from numpyro_coarea.manifold.transitions import Transition
-from numpyro_coarea.model.table import Blueprint
+from numpyro_coarea.model.table import SiteTable
 
 
 class CoCoSState(NamedTuple):
@@ -57,7 +57,7 @@ class CoCoSState(NamedTuple):
 
 @dataclass(frozen=True)
 class Chain:
-    blueprint: Blueprint
+    table: SiteTable
     transition: Transition
     adaptation: Adaptation
 
@@ -67,7 +67,7 @@ class Chain:
         zero, count = jnp.zeros((), position.dtype), jnp.int32(0)
         return CoCoSState(
             i=count,
-            z=self.blueprint.unflatten(surface.scale * surface.split(position)[0]),
+            z=self.table.unflatten(surface.scale * surface.split(position)[0]),
             energy=zero,
             num_steps=count,
             accept_prob=zero,
@@ -95,7 +95,7 @@ class Chain:
         counted = jnp.where(is_warmup, i, since_warmup)
         return CoCoSState(
             i=i,
-            z=self.blueprint.unflatten(scale * surface.split(point.position)[0]),
+            z=self.table.unflatten(scale * surface.split(point.position)[0]),
             energy=info.energy,
             num_steps=info.num_steps,
             accept_prob=info.acceptance_rate,
@@ -121,10 +121,8 @@ class Chain:
 
         `MCMC` tells a kernel of none of these, not even when it resumes on another data set.
         """
-        latents, (cached, eta) = (
-            self.blueprint.flatten(state.z),
-            surface.split(state.point.position),
-        )
+        latents = self.table.flatten(state.z)
+        cached, eta = surface.split(state.point.position)
         has_moved = jnp.any(latents != surface.scale * cached)
         position = jnp.concatenate([jnp.where(has_moved, latents / surface.scale, cached), eta])
         point = state.point._replace(position=position)

@@ -1,6 +1,5 @@
 """CoCoS, the NumPyro face of the samplers in `manifold`."""
 
-import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -9,25 +8,24 @@ from typing import Any, Literal
 import jax
 import numpy as np
 from jax import Array
-from numpyro import handlers
 from numpyro.infer import init_to_uniform
 from numpyro.infer.mcmc import MCMCKernel
-from numpyro.infer.util import constrain_fn
 from numpyro.util import is_prng_key
 
 from numpyro_coarea._util.precision import full_precision
 from numpyro_coarea._util.tracing import array_module, is_traced, quick_jit
-from numpyro_coarea.errors import ConstraintError, ConstraintWarning
+from numpyro_coarea.errors import ConstraintError, warn
 from numpyro_coarea.infer.chain import Chain, CoCoSState
 from numpyro_coarea.infer.options import Options
-from numpyro_coarea.infer.prepare.cache import Workspace, identity
+from numpyro_coarea.infer.prepare.cache import ProblemCache
 from numpyro_coarea.infer.prepare.problem import Problem, Request
 from numpyro_coarea.infer.prepare.refusals import precision_hint
 from numpyro_coarea.infer.prepare.starts import flat_params
 from numpyro_coarea.manifold.adaptation import Schedule
 from numpyro_coarea.manifold.surface import Surface
+from numpyro_coarea.model.bound import BoundModel
 from numpyro_coarea.model.program import trace_program
-from numpyro_coarea.model.table import Blueprint, as_sampled
+from numpyro_coarea.model.table import SiteTable
 from numpyro_coarea.model.throws import explaining_throws
 
 FROZEN_AFTER = 100  # iterations without a move
@@ -70,9 +68,7 @@ class CoCoS(MCMCKernel):
         init_strategy: Callable = init_to_uniform,
         forward_mode_differentiation: bool = False,
     ) -> None:
-        if not callable(model):
-            raise ConstraintError(f"CoCoS takes a model function, not {type(model).__name__}.")
-        self._model = model
+        self._model = BoundModel.of(model).fn
         self._options = Options(
             proposal=proposal,
             step_size=step_size,
@@ -120,93 +116,81 @@ class CoCoS(MCMCKernel):
     ) -> CoCoSState:
         batch = () if is_prng_key(rng_key) else (len(rng_key),)
         first = jax.tree.map(lambda leaf: leaf[0], init_params) if batch else init_params
-        problem = self._workspace.problem_for(self._request(model_args, model_kwargs, first))
-        given = None if init_params is None else flat_params(problem.blueprint, init_params, batch)
+        problem = self._problems.problem_for(self._request(model_args, model_kwargs, first))
+        given = None if init_params is None else flat_params(problem.table, init_params, batch)
         position = (problem.starts_of_chains if batch else problem.start_of_chain)(rng_key, given)
 
         # The search ran at the prior's scale, and the chain may have been given another.
         surface = self._surface(problem)
-        scale = self._options.scale(problem.blueprint, surface.scale)
+        scale = self._options.scale(problem.table, surface.scale)
         surface, position = replace(surface, scale=scale), _rescaled(position, surface, scale)
         step_size = np.asarray(self._options.step_size, position.dtype)
-        init, _ = self._compiled(problem.blueprint, batch)
+        init, _ = self._compiled(problem.table, batch)
         return init(surface, position, step_size, Schedule.of(num_warmup), rng_key)
 
     def sample(self, state: CoCoSState, model_args: tuple, model_kwargs: dict | None) -> CoCoSState:
-        problem, request = self._workspace.problem, self._request(model_args, model_kwargs, None)
+        problem, request = self._problems.problem, self._request(model_args, model_kwargs, None)
         if problem is None:
             raise ConstraintError("CoCoS.sample was called before `init`. Run it through MCMC.")
         surface = self._surface(problem)
-        if identity(request) != identity(problem.request):
-            self._workspace.has_compiled_for_any_data |= is_traced((model_args, model_kwargs))
-            inputs = request.args, request.kwargs
-            program = trace_program(request.model, *inputs, problem.blueprint, takes_data=False)
-            potential_fn, rows_fn = program.bind(*inputs)
+        if request.model.identity != problem.request.model.identity:
+            self._problems.has_compiled_for_any_data |= is_traced((model_args, model_kwargs))
+            program = trace_program(request.model, problem.table, takes_data=False)
+            potential_fn, rows_fn = program.bind(request.model)
             surface = replace(surface, potential_fn=potential_fn, rows_fn=rows_fn)
         _require_same_shape(state, problem)
-        _, step = self._compiled(problem.blueprint, state.i.shape)
+        _, step = self._compiled(problem.table, state.i.shape)
         return step(surface, state)
 
     def postprocess_fn(self, model_args: tuple, model_kwargs: dict | None) -> Callable:
-        model = handlers.seed(as_sampled(self._model), 0)
-        inputs = model_args, model_kwargs or {}
-        return partial(constrain_fn, model, *inputs, return_deterministic=True)
+        return self._request(model_args, model_kwargs, None).model.constrain
 
     def get_diagnostics_str(self, state: CoCoSState) -> str:
         shown = state.num_steps, state.adapt_state.step_size, state.mean_accept_prob
         # This runs at every iteration, and `jax.device_get` would cost more than a small step.
         steps, size, accepted, stuck = map(np.asarray, (*shown, state.num_stuck))
         if stuck == FROZEN_AFTER:
-            warnings.warn(
+            warn(
                 f"A CoCoS chain has not moved for {stuck} iterations. Call "
-                f"numpyro_coarea.diagnose(mcmc) for the cause.{precision_hint(size.dtype)}",
-                ConstraintWarning,
-                stacklevel=2,
+                f"numpyro_coarea.diagnose(mcmc) for the cause.{precision_hint(size.dtype)}"
             )
         return f"{steps} steps of size {size:.2e}. acc. prob={accepted:.2f}"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {k: v for k, v in self.__dict__.items() if k not in ("_workspace", "_functions")}
+        return {k: v for k, v in self.__dict__.items() if k not in ("_problems", "_functions")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
         self._reset()
 
     def _reset(self) -> None:
-        self._workspace = Workspace()
+        self._problems = ProblemCache()
         self._functions: dict[tuple, tuple[Callable, Callable]] = {}
 
     def _request(self, args: tuple, kwargs: dict | None, init_params: Any) -> Request:
-        model = as_sampled(self._model)
-        return Request(
-            model, tuple(args), kwargs or {}, self._init_strategy, init_params, self._prefer_forward
-        )
+        model = BoundModel.of(self._model, tuple(args), kwargs).as_sampled()
+        return Request(model, self._init_strategy, init_params, self._prefer_forward)
 
     def _problem(self, args: tuple, kwargs: dict | None) -> Problem:
-        """The problem of a finished run. It is prepared again if the kernel was pickled."""
-        request, last = self._request(args, kwargs, None), self._workspace.problem
-        if last is not None and identity(last.request) == identity(request):
-            return last
-        with warnings.catch_warnings(action="ignore", category=ConstraintWarning):
-            return self._workspace.problem_for(request)
+        return self._problems.problem_of_run(self._request(args, kwargs, None))
 
     def _surface(self, problem: Problem) -> Surface:
         """The law to sample. The baselines change it."""
         return problem.surface
 
-    def _compiled(self, blueprint: Blueprint, batch: tuple[int, ...]) -> tuple[Callable, Callable]:
+    def _compiled(self, table: SiteTable, batch: tuple[int, ...]) -> tuple[Callable, Callable]:
         """`Chain.init` and `Chain.step`, traced once however many chains and runs use them."""
-        if (blueprint, batch) not in self._functions:
+        if (table, batch) not in self._functions:
             axis = _AXIS if batch and batch[0] >= _MIN_POOLED_CHAINS else None
-            chain = Chain(blueprint, self._options.transition(axis), self._options.adaptation(axis))
+            chain = Chain(table, self._options.transition(axis), self._options.adaptation(axis))
             init: Callable = partial(Chain.init, chain)
             step: Callable = partial(Chain.step, chain)
             if batch:
                 init = jax.vmap(init, (None, 0, None, None, 0))
                 step = jax.vmap(step, (None, 0), axis_name=_AXIS)
-            step = explaining_throws(step, blueprint.site_names())
-            self._functions[blueprint, batch] = quick_jit(init), jax.jit(full_precision(step))
-        return self._functions[blueprint, batch]
+            step = explaining_throws(step, table.site_names())
+            self._functions[table, batch] = quick_jit(init), jax.jit(full_precision(step))
+        return self._functions[table, batch]
 
 
 def _rescaled(position: Any, surface: Surface, scale: Any) -> Any:
@@ -215,10 +199,10 @@ def _rescaled(position: Any, surface: Surface, scale: Any) -> Any:
 
 
 def _require_same_shape(state: CoCoSState, problem: Problem) -> None:
-    blueprint = problem.blueprint
-    expected = blueprint.num_latents + blueprint.num_lifted, blueprint.num_rows
+    table = problem.table
+    expected = table.num_latents + table.num_lifted, table.num_rows
     if (state.point.position.shape[-1], state.rounding.shape[-1]) != expected:
         raise ConstraintError(
-            f"{blueprint.site_names()}: these data have other rows than those of the warm-up. "
+            f"{table.site_names()}: these data have other rows than those of the warm-up. "
             "Set `mcmc.post_warmup_state = None`, so that `run` warms up again."
         )

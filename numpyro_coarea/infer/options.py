@@ -9,7 +9,7 @@ import numpy as np
 from numpyro_coarea.errors import ConstraintError
 from numpyro_coarea.manifold.adaptation import Adaptation
 from numpyro_coarea.manifold.transitions import Hamiltonian, NoUTurn, RandomWalk, Transition
-from numpyro_coarea.model.table import Blueprint
+from numpyro_coarea.model.table import SiteTable
 
 _PROPOSALS = ("nuts", "hmc", "random_walk")
 # A split step of size h turns a unit Gaussian through asin(h), so h stays below one.
@@ -72,20 +72,17 @@ class Options:
             axis_name=axis_name,
         )
 
-    def scale(self, blueprint: Blueprint, from_prior: Any) -> Any:
+    def scale(self, table: SiteTable, from_prior: Any) -> Any:
         """The latents' first scale. With no adaptation and no matrix it is one, as in NUTS."""
         given = self.inverse_mass_matrix
         if given is None:
-            return (
-                from_prior
-                if self.adapt_mass_matrix
-                else np.ones(from_prior.shape, from_prior.dtype)
-            )
-        names = tuple(site.name for site in blueprint.latents)
+            unit = np.ones(from_prior.shape, from_prior.dtype)
+            return from_prior if self.adapt_mass_matrix else unit
+        names = tuple(site.name for site in table.latents)
         diagonal = np.asarray(given.get(names, ()) if isinstance(given, dict) else given, float)
         if diagonal.shape != from_prior.shape or not np.all((diagonal > 0) & (diagonal < np.inf)):
             raise ConstraintError(
-                f"`inverse_mass_matrix` must be a diagonal: {blueprint.num_latents} positive "
+                f"`inverse_mass_matrix` must be a diagonal: {table.num_latents} positive "
                 f"numbers for the unconstrained values of {names}. It has shape {diagonal.shape}."
             )
         return np.sqrt(diagonal).astype(from_prior.dtype)

@@ -85,13 +85,13 @@ class Surface:
     def dimension(self) -> int:
         return self.num_latents - self.num_hard
 
-    @property
-    def units(self) -> Array:
-        """What a position is multiplied by to undo the scaling."""
-        return jnp.pad(self.scale, (0, self.num_lifted), constant_values=1)
-
     def split(self, position: Array) -> tuple[Array, Array]:
         return position[: self.num_latents], position[self.num_latents :]
+
+    def lift(self, latents: Array) -> Array:
+        """The position of unscaled latents, with the noise that satisfies the lifted rows."""
+        residual, noise = self.rows_fn(latents)
+        return jnp.concatenate([latents / self.scale, -residual[self.num_hard :] / noise])
 
     def residual(self, position: Array) -> Array:
         return self._rows(*self.split(position))[0]

@@ -33,13 +33,9 @@ def constraint(name: str, value: Any, obs: Any = 0.0, *, noise: Any = None) -> A
     value = jnp.asarray(as_floats(name, "value", value))
     if obs is None and isinstance(fn, Exact):
         numpyro.deterministic(name, value)
-    elif obs is not None or _is_traced_by_numpyro():
+    elif obs is not None or numpyro.primitives._PYRO_STACK:
         numpyro.sample(name, fn, obs=obs, infer={TAG: True})
     return value
-
-
-def _is_traced_by_numpyro() -> bool:
-    return bool(numpyro.primitives._PYRO_STACK)
 
 
 class ManifoldConstraint(Messenger):

@@ -1,18 +1,20 @@
 """Draws from a model's prior, with what the data say of each."""
 
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import numpyro.distributions as dist
 from jax import Array
-from numpyro.distributions.transforms import biject_to
+from numpyro.infer import init_to_uniform
 
 from numpyro_coarea.errors import ConstraintError
+from numpyro_coarea.model import traces
 from numpyro_coarea.model.flat import FlatModel
-from numpyro_coarea.model.rows import is_constraint, is_hard, read_rows
+from numpyro_coarea.model.rows import read_rows
 from numpyro_coarea.model.sites import unwrap
-from numpyro_coarea.model.table import is_latent, trace_model
 
 
 class PriorDraw(NamedTuple):
@@ -23,41 +25,46 @@ class PriorDraw(NamedTuple):
 
 
 def draw_prior(flat: FlatModel, key: Array) -> PriorDraw:
-    blueprint = flat.blueprint
-    trace = trace_model(flat.model, flat.args, flat.kwargs, key, _require_proper)
-    params, etas, squares, log_likelihood = {}, {}, jnp.zeros(()), jnp.zeros(())
-    for index, (name, site) in enumerate(trace.items()):
-        if is_latent(site):
-            _require_unweighted(site)
-            params[name] = biject_to(site["fn"].support).inv(site["value"])
-        elif is_constraint(site):
+    require_proper_prior(flat.trace, "compare with CoCoS alone")
+    trace, etas, squares = flat.model.trace(key), [jnp.zeros(0)], jnp.zeros(())
+    for index, site in enumerate(trace.values()):
+        if traces.is_constraint(site):
             rows = read_rows(site)
             residual = rows.residual
-            if not is_hard(site):
-                law = dist.Normal() if rows.df is None else dist.StudentT(rows.df)
+            if not traces.is_hard(site):
                 # The model's own keys come from splitting this one in two.
-                etas[name] = law.expand(residual.shape).sample(jax.random.fold_in(key, 2 + index))
-                residual += jnp.where(rows.mask, rows.noise * etas[name], 0)
+                eta = rows.law.expand(residual.shape).sample(jax.random.fold_in(key, 2 + index))
+                residual += jnp.where(rows.mask, rows.noise * eta, 0)
+                etas.append(eta.ravel())
             squares += jnp.sum(residual**2)
-        elif site["type"] == "sample":
-            scale = 1.0 if site["scale"] is None else site["scale"]
-            log_likelihood += jnp.sum(scale * site["fn"].log_prob(site["value"]))
-    eta = jnp.concatenate([jnp.zeros(0), *(etas[site.name].ravel() for site in blueprint.lifted)])
-    return PriorDraw(blueprint.flatten(params), eta, jnp.sqrt(squares), log_likelihood)
+    point = flat.table.flatten(traces.unconstrained(trace))
+    return PriorDraw(point, jnp.concatenate(etas), jnp.sqrt(squares), traces.log_likelihood(trace))
 
 
-def _require_proper(site: dict[str, Any]) -> None:
-    if is_latent(site) and isinstance(unwrap(site["fn"])[0], dist.ImproperUniform):
-        raise _no_prior_error(site, "improper")
+def from_prior(site: traces.Message) -> Any:
+    """`init_to_sample`, without the median of one draw that it would have to compile."""
+    if site["value"] is not None:
+        return None
+    try:
+        return site["fn"](**site["kwargs"])
+    except NotImplementedError:
+        return init_to_uniform(site)
 
 
-def _require_unweighted(site: dict[str, Any]) -> None:
-    if unwrap(site["fn"])[1] is not True or site["scale"] is not None:
-        raise _no_prior_error(site, "masked or scaled")
-
-
-def _no_prior_error(site: dict[str, Any], cause: str) -> ConstraintError:
-    return ConstraintError(
-        f"Site '{site['name']}' is {cause}, and this baseline starts from draws of the prior. "
-        "Give the site a proper distribution, outside any mask or scale."
-    )
+def require_proper_prior(trace: traces.Trace, remedy: str, data: Collection[str] = ()) -> None:
+    """`data` names latent sites that stand for readings."""
+    for name, site in trace.items():
+        if not traces.is_latent(site) or name in data:
+            continue
+        base, mask = unwrap(site["fn"])
+        causes = {
+            "improper": isinstance(base, dist.ImproperUniform),
+            "masked": not np.all(mask),
+            "scaled": traces.is_scaled(site),
+            "of a kind with no sampler": type(base).sample is dist.Distribution.sample,
+        }
+        if cause := next(filter(causes.get, causes), None):
+            raise ConstraintError(
+                f"Site '{name}' has an improper prior, or one that cannot be drawn from: '{name}' "
+                f"is {cause}. Give it a proper one, outside any mask or scale, or {remedy}."
+            )

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -13,8 +12,9 @@ from numpyro import handlers
 from numpyro.infer.util import potential_energy
 
 from numpyro_coarea.errors import ConstraintError
+from numpyro_coarea.model.bound import BoundModel
 from numpyro_coarea.model.rows import collect_rows, read_rows
-from numpyro_coarea.model.table import Blueprint
+from numpyro_coarea.model.table import SiteTable, split_sites
 
 
 class Program(NamedTuple):
@@ -24,26 +24,12 @@ class Program(NamedTuple):
     rows_fn: Callable
     takes_data: bool
 
-    def bind(self, args: tuple, kwargs: dict) -> tuple[Partial, Partial]:
-        data = array_arguments(args, kwargs) if self.takes_data else []
+    def bind(self, model: BoundModel) -> tuple[Partial, Partial]:
+        data = model.arrays if self.takes_data else []
         return Partial(self.potential_fn, data), Partial(self.rows_fn, data)
 
 
-def array_arguments(args: tuple, kwargs: dict) -> list[Any]:
-    return [leaf for leaf in jax.tree.leaves((args, kwargs)) if eqx.is_array(leaf)]
-
-
-def with_arrays(args: tuple, kwargs: dict, arrays: list[Any]) -> tuple[tuple, dict]:
-    """The arguments with their arrays replaced. An empty list replaces none."""
-    if not arrays:
-        return args, kwargs
-    supply = iter(arrays)
-    return jax.tree.map(lambda leaf: next(supply) if eqx.is_array(leaf) else leaf, (args, kwargs))
-
-
-def trace_program(
-    model: Callable, args: tuple, kwargs: dict, blueprint: Blueprint, *, takes_data: bool
-) -> Program:
+def trace_program(model: BoundModel, table: SiteTable, *, takes_data: bool) -> Program:
     """Trace the model, and prune a copy of the trace for each function.
 
     Pruning keeps a solver that only the likelihood uses out of the rows' second derivatives, and
@@ -51,28 +37,28 @@ def trace_program(
     """
 
     def evaluate(data: list[Any], latents: Array, eta: Array) -> tuple[Array, ...]:
-        collector = collect_rows(handlers.seed(model, 0))
-        params = blueprint.unflatten(latents)
-        potential = potential_energy(collector, *with_arrays(args, kwargs, data), params)
+        collector = collect_rows(handlers.seed(model.fn, 0))
+        bound, params = model.with_arrays(data), table.unflatten(latents)
+        potential = potential_energy(collector, bound.args, bound.kwargs, params)
         rows = {name: read_rows(site) for name, site in collector.sites.items()}
-        _require_same_sites(blueprint, {name: site.residual.shape for name, site in rows.items()})
-        for name, noise_coordinates in blueprint.unflatten_noise(eta).items():
-            potential -= rows[name].log_density(noise_coordinates)
-        hard = [_used(rows[site.name].residual, site.used) for site in blueprint.hard]
-        lifted = [rows[site.name] for site in blueprint.lifted]
+        _require_same_sites(table, {name: site.residual.shape for name, site in rows.items()})
+        for name, noise in split_sites(eta, {s.name: s.shape for s in table.lifted}).items():
+            potential -= rows[name].log_density(noise)
+        hard = [_used(rows[site.name].residual, site.used) for site in table.hard]
+        lifted = [rows[site.name] for site in table.lifted]
         residual = _joined([*hard, *(site.residual for site in lifted)], latents)
         noise = _joined([site.noise for site in lifted], latents)
         noise = jnp.where(noise > 0, noise, jnp.nan)
         masks = _joined([site.mask for site in rows.values()], latents)
         return jnp.asarray(potential, latents.dtype), residual, noise, masks
 
-    data = array_arguments(args, kwargs) if takes_data else []
-    sizes = blueprint.num_latents, blueprint.num_lifted
+    data = model.arrays if takes_data else []
+    sizes = table.num_latents, table.num_lifted
     latents, eta = (jax.ShapeDtypeStruct((size,), jnp.result_type(float)) for size in sizes)
     traced = jax.make_jaxpr(evaluate)(data, latents, eta)
     if not traced.effects and dce_jaxpr(traced.jaxpr, [False, False, False, True])[1][-2]:
         raise ConstraintError(
-            f"{blueprint.site_names()}: a mask depends on a latent site, so the surface would "
+            f"{table.site_names()}: a mask depends on a latent site, so the surface would "
             "change its dimension from point to point. Compute masks from the data alone."
         )
 
@@ -90,8 +76,8 @@ def trace_program(
     )
 
 
-def _require_same_sites(blueprint: Blueprint, shapes: dict[str, tuple[int, ...]]) -> None:
-    expected = {site.name: site.shape for site in blueprint.hard + blueprint.lifted}
+def _require_same_sites(table: SiteTable, shapes: dict[str, tuple[int, ...]]) -> None:
+    expected = {site.name: site.shape for site in table.hard + table.lifted}
     if shapes != expected:
         raise ConstraintError(
             f"The constraint sites are {shapes}, but the chain was started with {expected}. "

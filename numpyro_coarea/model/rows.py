@@ -2,15 +2,16 @@
 
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 from jax import Array
 from numpyro.primitives import Messenger
 
+from numpyro_coarea._util.tracing import is_traced
 from numpyro_coarea.errors import ConstraintError
-from numpyro_coarea.model.sites import TAG, Exact, bad_noise_message, unwrap
+from numpyro_coarea.model.sites import Exact, bad_noise_message, unwrap
+from numpyro_coarea.model.traces import Message, is_constraint, is_scaled
 
 
 class SiteRows(NamedTuple):
@@ -22,22 +23,17 @@ class SiteRows(NamedTuple):
     df: Array | None  # of η, which is standard normal if this is None
     log_jacobian: Array  # from the readings to the scale on which the noise is added
 
+    @property
+    def law(self) -> dist.Distribution:
+        if self.df is None:
+            return dist.Normal(validate_args=False)
+        return dist.StudentT(self.df, validate_args=False)
+
     def log_density(self, eta: Array) -> Array:
-        law = dist.Normal(validate_args=False)
-        if self.df is not None:
-            law = dist.StudentT(self.df, validate_args=False)
-        return jnp.sum(_masked(self.mask, law.log_prob(eta) + self.log_jacobian, 0))
+        return jnp.sum(_masked(self.mask, self.law.log_prob(eta) + self.log_jacobian, 0))
 
 
-def is_constraint(site: dict[str, Any]) -> bool:
-    return site["type"] == "sample" and site["is_observed"] and bool(site["infer"].get(TAG))
-
-
-def is_hard(site: dict[str, Any]) -> bool:
-    return isinstance(unwrap(site["fn"])[0], Exact)
-
-
-def site_shape(site: dict[str, Any]) -> tuple[int, ...]:
+def site_shape(site: Message) -> tuple[int, ...]:
     """The shape of the rows, refusing a column that would broadcast against a vector."""
     shapes = site["fn"].shape(), jnp.shape(site["value"])
     pairs = list(zip(*map(reversed, shapes), strict=False))
@@ -50,7 +46,7 @@ def site_shape(site: dict[str, Any]) -> tuple[int, ...]:
     return jnp.broadcast_shapes(*shapes)
 
 
-def read_rows(site: dict[str, Any]) -> SiteRows:
+def read_rows(site: Message) -> SiteRows:
     base, mask = unwrap(site["fn"])
     shape = site_shape(site)
     if mask is not True:
@@ -70,16 +66,16 @@ def read_rows(site: dict[str, Any]) -> SiteRows:
     )
 
 
-def check_site(site: dict[str, Any]) -> None:
+def check_site(site: Message) -> None:
     """Refuse data that cannot be conditioned on, as far as they are concrete."""
     name, (base, mask) = site["name"], unwrap(site["fn"])
     shape = site_shape(site)
-    if site["scale"] is not None and not _is_one(site["scale"]):
+    if is_scaled(site):
         raise ConstraintError(
             f"Site '{name}' is scaled, which has no meaning for an equation. Move it out of "
             "numpyro.handlers.scale, and change its `noise` to weigh it."
         )
-    if isinstance(mask, jax.core.Tracer) or isinstance(site["value"], jax.core.Tracer):
+    if is_traced(mask) or is_traced(site["value"]):
         return
     is_used, data = np.broadcast_to(mask, shape), np.broadcast_to(site["value"], shape)
     is_bad = ~np.isfinite(data) | (isinstance(base, dist.LogNormal) & (data <= 0))
@@ -90,7 +86,7 @@ def check_site(site: dict[str, Any]) -> None:
             "value can match. For missing readings (NaN), put the site under "
             "numpyro.handlers.mask(mask=np.isfinite(obs))."
         )
-    if not isinstance(base, Exact) and not isinstance(base.scale, jax.core.Tracer):
+    if not isinstance(base, Exact) and not is_traced(base.scale):
         noise = np.broadcast_to(base.scale, shape)[is_used]
         # NaN in both is a failed solver, which the search for a start steps around.
         if not np.all((noise > 0) & np.isfinite(noise)) and not _has_nan(base.loc):
@@ -104,12 +100,12 @@ class collect_rows(Messenger):
         super().__init__(fn)
         self.sites: dict[str, dict[str, Any]] = {}
 
-    def process_message(self, msg: dict[str, Any]) -> None:
+    def process_message(self, msg: Message) -> None:
         if is_constraint(msg):
             self.sites[msg["name"]] = msg.copy()
             msg["fn"] = msg["_collected"] = msg["fn"].mask(False)
 
-    def postprocess_message(self, msg: dict[str, Any]) -> None:
+    def postprocess_message(self, msg: Message) -> None:
         if is_constraint(msg) and (
             msg["fn"] is not msg.get("_collected")
             or msg["value"] is not self.sites[msg["name"]]["value"]
@@ -124,9 +120,5 @@ def _masked(mask: Any, value: Any, default: float) -> Any:
     return value if mask is True else jnp.where(mask, value, default)
 
 
-def _is_one(scale: Any) -> bool:
-    return not isinstance(scale, jax.core.Tracer) and bool(np.all(scale == 1))
-
-
 def _has_nan(value: Any) -> bool:
-    return not isinstance(value, jax.core.Tracer) and bool(np.isnan(value).any())
+    return not is_traced(value) and bool(np.isnan(value).any())

@@ -14,6 +14,7 @@ import numpyro.distributions as dist
 from jax import Array
 from numpyro.distributions import constraints
 
+from numpyro_coarea._util.tracing import is_traced
 from numpyro_coarea.errors import ConstraintError
 
 TAG = "coarea"
@@ -53,7 +54,7 @@ def _refuse_gradient(site: str, primals: Any, tangents: Any) -> Any:
 def as_floats(site: str, role: str, data: Any) -> Any:
     """Numbers, lists, arrays or a Series as a floating array. Concrete data stay in NumPy."""
     try:
-        if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(data)):
+        if is_traced(data):
             array: Any = jnp.asarray(data)
         else:
             array = np.ma.asarray(data)
@@ -111,7 +112,7 @@ def _checked_noise(site: str, noise: Any) -> Any:
     if noise is None:
         return None
     noise = as_floats(site, "noise", noise)
-    if isinstance(noise, jax.core.Tracer):
+    if is_traced(noise):
         return noise
     if np.all(noise == 0):
         return None

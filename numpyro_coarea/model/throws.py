@@ -1,18 +1,58 @@
-"""A remedy for errors that a solver raises inside `MCMC`'s compiled loop.
+"""Errors that a user's solver raises, told apart from others and given a remedy.
 
-No frame of ours is on the stack then. But such errors come from host callbacks, so each callback
-in the traced program is wrapped, after differentiation has added those of its own.
+Inside `MCMC`'s compiled loop no frame of ours is on the stack. But such errors come from host
+callbacks, so each callback in the traced program is wrapped, after differentiation has added those
+of its own.
 """
 
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+import equinox as eqx
 import jax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 
-from numpyro_coarea._util.tracing import THROW_REMEDY, gist
 from numpyro_coarea.errors import ConstraintError
+
+THROW_REMEDY = (
+    "Make the solver return NaN where it fails, which CoCoS treats as a rejected step: pass "
+    "throw=False, and return jnp.where(solution.result == RESULTS.successful, value, jnp.nan)."
+)
+
+
+class SolverThrew(Exception):
+    """The user's model raised an error while it was being executed."""
+
+
+@contextmanager
+def catching_throws() -> Iterator[None]:
+    """Tell an error raised by running the model from a mistake in writing it."""
+    # JAX would log a traceback for each error that we go on to handle.
+    log = logging.getLogger("jax._src.callback")
+    was_disabled, log.disabled = log.disabled, True
+    try:
+        yield
+    except (RuntimeError, ValueError) as error:
+        is_runtime = isinstance(error, jax.errors.JaxRuntimeError | eqx.EquinoxRuntimeError)
+        if isinstance(error, ConstraintError) or not (is_runtime or "CpuCallback" in str(error)):
+            raise
+        # Outside `jit`, `vmap` runs the checks at once, and JAX wraps what they raise.
+        _, is_ours, message = str(error).rpartition("ConstraintError: ")
+        if is_ours:
+            raise ConstraintError(message.strip()) from None
+        raise SolverThrew(gist(error)) from error
+    finally:
+        log.disabled = was_disabled
+
+
+def gist(error: BaseException) -> str:
+    """The line that says what went wrong, out of a message that may hold whole tracebacks."""
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()] or [repr(error)]
+    telling = [line for line in lines if "Error: " in line and "raise " not in line]
+    return (telling[-1] if telling else lines[0]).split("Error: ")[-1][:300]
 
 
 def throw_error(subject: str, error: BaseException) -> ConstraintError:

@@ -8,8 +8,9 @@ import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
 
-from numpyro_coarea.pde.checks import as_finite, nan_on_failure
+from numpyro_coarea._util.arguments import as_finite
 from numpyro_coarea.pde.evolution import EvolutionSolver, InitialValueModel
+from numpyro_coarea.pde.failure import nan_on_failure
 
 
 class Advection2DSolver(EvolutionSolver):

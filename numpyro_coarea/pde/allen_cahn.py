@@ -8,8 +8,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from numpy.typing import ArrayLike
 
-from numpyro_coarea.pde.checks import as_positive, nan_on_failure
+from numpyro_coarea._util.arguments import as_positive
 from numpyro_coarea.pde.evolution import EvolutionSolver, InitialValueModel
+from numpyro_coarea.pde.failure import nan_on_failure
 
 Height = TypeVar("Height", float, Array)
 

@@ -6,7 +6,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from numpy.typing import ArrayLike
 
-from numpyro_coarea.pde.checks import as_count, as_floats, as_positive, nan_on_failure
+from numpyro_coarea._util.arguments import as_count, as_positive, as_shaped
+from numpyro_coarea.pde.failure import nan_on_failure
 from numpyro_coarea.pde.forward_model import ForwardModel, Solver
 from numpyro_coarea.pde.grid import Grid
 from numpyro_coarea.pde.sensors import PointSensors
@@ -30,7 +31,7 @@ class Burgers1DSolver(Solver):
         self.viscosity = as_positive("viscosity", viscosity)
 
     def __call__(self, forcing: ArrayLike) -> Array:
-        return self._solve(as_floats("forcing", forcing, self.input_grid.shape))
+        return self._solve(as_shaped("forcing", forcing, self.input_grid.shape))
 
     @jax.jit
     def _solve(self, forcing: Array) -> Array:

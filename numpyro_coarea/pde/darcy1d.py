@@ -7,7 +7,8 @@ import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
 
-from numpyro_coarea.pde.checks import as_count, as_floats, nan_on_failure
+from numpyro_coarea._util.arguments import as_count, as_shaped
+from numpyro_coarea.pde.failure import nan_on_failure
 from numpyro_coarea.pde.forward_model import ForwardModel, Solver
 from numpyro_coarea.pde.grid import Grid, GridFunction, Table
 from numpyro_coarea.pde.sensors import PointSensors
@@ -34,12 +35,12 @@ class Darcy1DSolver(Solver):
         self.source = Table.of("source", source, self.output_grid)
 
     def __call__(self, log_permeability: ArrayLike) -> Array:
-        return self._solve(as_floats("log-permeability", log_permeability, self.input_grid.shape))
+        return self._solve(as_shaped("log-permeability", log_permeability, self.input_grid.shape))
 
     @jax.jit(inline=True)
     def read(self, sensors: PointSensors, log_permeability: Array) -> Array:
         """`sensors(self(log_permeability))`, with every sum taken in one matrix product."""
-        log_permeability = as_floats("log-permeability", log_permeability, self.input_grid.shape)
+        log_permeability = as_shaped("log-permeability", log_permeability, self.input_grid.shape)
         resistance = jnp.exp(-log_permeability)
         num_cells, count = resistance.size, len(sensors.locations)
         ends = np.append(sensors.locations, 1.0)

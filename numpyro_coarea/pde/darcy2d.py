@@ -10,8 +10,8 @@ import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
 
+from numpyro_coarea._util.arguments import as_count, as_shaped, require_choice
 from numpyro_coarea.pde import network
-from numpyro_coarea.pde.checks import as_count, as_floats, check_choice
 from numpyro_coarea.pde.forward_model import ForwardModel, Solver
 from numpyro_coarea.pde.gaussian_field import GaussianField
 from numpyro_coarea.pde.grid import Grid, GridFunction, Table
@@ -31,13 +31,13 @@ class Darcy2DSolver(Solver):
     method: network.Method = eqx.field(static=True)
 
     def __init__(self, num_cells: int, source: GridFunction, method: network.Method) -> None:
-        check_choice("method", method, get_args(network.Method))
+        require_choice("method", method, get_args(network.Method))
         self.input_grid = self.output_grid = Grid(num_cells, ndim=2)
         self.source = Table.of("source", source, self.output_grid)
         self.method = method
 
     def __call__(self, log_permeability: ArrayLike) -> Array:
-        return self._solve(as_floats("log-permeability", log_permeability, self.input_grid.shape))
+        return self._solve(as_shaped("log-permeability", log_permeability, self.input_grid.shape))
 
     @jax.jit
     def _solve(self, log_permeability: Array) -> Array:

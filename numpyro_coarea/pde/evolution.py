@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
 
-from numpyro_coarea.pde.checks import as_floats, as_positive
+from numpyro_coarea._util.arguments import as_positive, as_shaped
 from numpyro_coarea.pde.forward_model import ForwardModel, Solver
 from numpyro_coarea.pde.gaussian_field import GaussianField
 from numpyro_coarea.pde.grid import Grid
@@ -34,7 +34,7 @@ class EvolutionSolver(Solver):
         return self.final_time / self.num_steps
 
     def __call__(self, initial: ArrayLike) -> Array:
-        return _evolve(self, as_floats("initial state", initial, self.input_grid.shape))
+        return _evolve(self, as_shaped("initial state", initial, self.input_grid.shape))
 
     @abc.abstractmethod
     def _evolve(self, initial: Array) -> Array:

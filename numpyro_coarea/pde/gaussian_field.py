@@ -8,8 +8,8 @@ from typing import get_args
 import equinox as eqx
 import numpy as np
 
+from numpyro_coarea._util.arguments import as_count, as_finite, require_choice
 from numpyro_coarea.pde import basis
-from numpyro_coarea.pde.checks import as_count, as_finite, check_choice
 from numpyro_coarea.pde.grid import Grid
 from numpyro_coarea.pde.spectral_field import SpectralField
 
@@ -49,7 +49,7 @@ class GaussianField(SpectralField):
             raise ValueError(f"grid must be a Grid, got {grid!r}.")
         if boundary is None:
             boundary = "periodic" if grid.points == "periodic" else "neumann"
-        check_choice("boundary", boundary, get_args(basis.Boundary))
+        require_choice("boundary", boundary, get_args(basis.Boundary))
         self.grid = grid
         self.boundary = boundary
         self.kappa = as_finite("kappa", kappa)

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
-from numpyro_coarea.pde.checks import as_count, as_fixed_array, check_choice
+from numpyro_coarea._util.arguments import as_count, as_fixed_array, require_choice
 
 Points: TypeAlias = Literal["nodes", "midpoints", "periodic"]
 GridFunction: TypeAlias = ArrayLike | Callable[..., Any]
@@ -33,7 +33,7 @@ class Grid(eqx.Module):
         self.ndim = as_count("ndim", ndim)
         if self.ndim > 2:
             raise ValueError(f"ndim must be 1 or 2, got {ndim}.")
-        check_choice("points", points, get_args(Points))
+        require_choice("points", points, get_args(Points))
         self.points = points
 
     @property

@@ -9,7 +9,7 @@ from jax import Array, lax
 from jax.scipy.linalg import cho_solve
 from jax.scipy.sparse.linalg import cg
 
-from numpyro_coarea.pde.checks import nan_on_failure
+from numpyro_coarea.pde.failure import nan_on_failure
 
 Method: TypeAlias = Literal["cholesky", "cg"]
 Inverse: TypeAlias = Callable[[Array], Array]

@@ -7,8 +7,8 @@ import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
 
+from numpyro_coarea._util.arguments import as_shaped
 from numpyro_coarea.pde import network
-from numpyro_coarea.pde.checks import as_floats
 from numpyro_coarea.pde.forward_model import ForwardModel, Solver
 from numpyro_coarea.pde.grid import Grid, GridFunction, Table
 from numpyro_coarea.pde.sensors import PointSensors, lattice
@@ -28,7 +28,7 @@ class BlockField(eqx.Module):
             )
 
     def __call__(self, coefficients: ArrayLike) -> Array:
-        coefficients = as_floats("coefficients", coefficients, (_BLOCKS_PER_AXIS**2,))
+        coefficients = as_shaped("coefficients", coefficients, (_BLOCKS_PER_AXIS**2,))
         blocks = coefficients.reshape(_BLOCKS_PER_AXIS, _BLOCKS_PER_AXIS).T
         width = self.grid.num_cells // _BLOCKS_PER_AXIS
         return blocks.repeat(width, axis=0).repeat(width, axis=1)
@@ -50,7 +50,7 @@ class BilinearSolver(Solver):
         self.source = Table.of("source", source, self.output_grid)
 
     def __call__(self, log_permeability: ArrayLike) -> Array:
-        return self._solve(as_floats("log-permeability", log_permeability, self.input_grid.shape))
+        return self._solve(as_shaped("log-permeability", log_permeability, self.input_grid.shape))
 
     @jax.jit
     def _solve(self, log_permeability: Array) -> Array:

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
 
-from numpyro_coarea.pde.checks import as_fixed_array, as_floats
+from numpyro_coarea._util.arguments import as_fixed_array, as_shaped
 from numpyro_coarea.pde.grid import Grid
 
 
@@ -47,7 +47,7 @@ class PointSensors(eqx.Module):
 
     def __call__(self, values: ArrayLike) -> Array:
         """One reading for each location."""
-        return self._interpolate(as_floats("values", values, self.grid.shape))
+        return self._interpolate(as_shaped("values", values, self.grid.shape))
 
     @jax.jit(inline=True)
     def _interpolate(self, values: Array) -> Array:

@@ -13,8 +13,8 @@ import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
 
+from numpyro_coarea._util.arguments import as_shaped
 from numpyro_coarea.pde import basis
-from numpyro_coarea.pde.checks import as_floats
 from numpyro_coarea.pde.grid import Grid
 
 # The largest basis matrix whose product is cheaper than an FFT.
@@ -51,14 +51,14 @@ class SpectralField(eqx.Module):
 
     def __call__(self, coefficients: ArrayLike) -> Array:
         """The field's values at the points of its grid."""
-        coefficients = as_floats("coefficients", coefficients, (self.num_modes,))
+        coefficients = as_shaped("coefficients", coefficients, (self.num_modes,))
         if self.num_modes * math.prod(self.grid.shape) <= _MAX_DENSE_ENTRIES:
             return self._sum_directly(coefficients)
         return self._sum_by_fft(coefficients)
 
     def coefficients(self, values: ArrayLike) -> Array:
         """The coefficients of the field nearest to `values` in L²: the inverse of a call."""
-        values = as_floats("values", values, self.grid.shape)
+        values = as_shaped("values", values, self.grid.shape)
         self.check_resolved()
         return self._project(values)
 

@@ -1,7 +1,6 @@
 """The one model that all the ready problems share."""
 
 from dataclasses import KW_ONLY, dataclass
-from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -10,6 +9,7 @@ import numpyro.distributions as dist
 from jax import Array
 from numpyro import handlers
 
+from numpyro_coarea._util.arguments import require_counts
 from numpyro_coarea.errors import ConstraintError
 from numpyro_coarea.model.handlers import constraint
 
@@ -36,8 +36,7 @@ class InverseProblem:
     def __post_init__(self) -> None:
         if not callable(self.forward):
             raise ConstraintError(f"`forward` must be callable: got {type(self.forward).__name__}.")
-        if not isinstance(self.size, Integral) or self.size < 1:
-            raise ConstraintError(f"`size` must be a positive integer: got {self.size!r}.")
+        require_counts(size=self.size)
         if not np.all(np.asarray(self.prior_sd) > 0):
             raise ConstraintError(f"`prior_sd` must be positive: got {self.prior_sd!r}.")
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from numpyro_coarea._util.arguments import require_dict
 from numpyro_coarea.errors import ConstraintError
-from numpyro_coarea.flows.checks import require_dict
 from numpyro_coarea.flows.fit.training_set import TrainingSet
 from numpyro_coarea.flows.records import Ledger
 from numpyro_coarea.flows.variables.coordinates import Sites, unconstrain

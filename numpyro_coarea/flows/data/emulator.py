@@ -8,8 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from numpyro_coarea._util.batching import in_batches
-from numpyro_coarea._util.tracing import fast_key
+from numpyro_coarea._util.batching import fast_key, in_batches
 from numpyro_coarea.flows.fit.options import Budget
 from numpyro_coarea.flows.fit.training import train
 from numpyro_coarea.flows.networks.mlp import GatedMLP, regressor
@@ -59,7 +58,7 @@ class Emulator(NamedTuple):
             return linear
 
         network_key, training_key = jax.random.split(fast_key(key))
-        blank = Remainder(_new_regressor(network_key, latents.shape[1], readings.shape[1]))
+        blank = Remainder(regressor(network_key, latents.shape[1], readings.shape[1]))
         targets, inputs = (each.astype(np.float32) for each in (left / spread, latents * relevance))
         split = (targets[~held], inputs[~held]), (targets[held], inputs[held])
         fitted = linear._replace(remainder=train(training_key, blank, *split, budget).best)
@@ -78,5 +77,4 @@ def _rms(values: Any) -> float:
     return float(np.sqrt(np.mean(np.square(values))))
 
 
-_new_regressor = eqx.filter_jit(regressor)
 _regress = jax.jit(jax.vmap(GatedMLP.regress, (None, 0)))

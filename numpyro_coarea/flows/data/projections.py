@@ -18,16 +18,15 @@ import numpy as np
 from jax import Array, lax
 from jax.scipy.stats import norm
 
-from numpyro_coarea._util.batching import in_batches
-from numpyro_coarea._util.tracing import fast_key
+from numpyro_coarea._util.batching import fast_key, in_batches, map_rows
+from numpyro_coarea._util.weights import effective_count
 from numpyro_coarea.errors import ConstraintError
-from numpyro_coarea.flows.data.simulation import independent_ledger, require_proper_prior
-from numpyro_coarea.flows.fit.training_set import MIN_DRAWS, TrainingSet, effective_size
+from numpyro_coarea.flows.data.simulation import independent_ledger
+from numpyro_coarea.flows.fit.training_set import MIN_DRAWS, TrainingSet
 from numpyro_coarea.flows.records import Source
 from numpyro_coarea.flows.variables.bridge import Bridge
 from numpyro_coarea.infer.prepare.preparation import prepare
 from numpyro_coarea.infer.prepare.problem import Request
-from numpyro_coarea.model.table import trace_model
 
 _BATCH = 512
 _NEWTON_STEPS = 30
@@ -52,7 +51,7 @@ class Projector:
     """The hard rows of a model, in coordinates where its prior is standardised."""
 
     def __init__(self, bridge: Bridge, prior_draws: np.ndarray) -> None:
-        surface = prepare(Request(bridge.model, bridge.args, bridge.kwargs)).surface
+        surface = prepare(Request(bridge.bound)).surface
         low, self.centre, high = np.nanquantile(prior_draws, [0.16, 0.5, 0.84], axis=0)
         self.scale = (high - low) / 2
         self._bridge, self._data = bridge, bridge.own_data()
@@ -134,7 +133,7 @@ def projected_set(key: Array, bridge: Bridge, count: int, progress_bar: bool) ->
     projector = Projector(bridge, draws)
     standard = (draws - projector.centre) / projector.scale
     label = "projecting" if progress_bar else None
-    feet, log_weights = in_batches(jax.jit(jax.vmap(projector.weigh)), standard, _BATCH, label)
+    feet, log_weights = map_rows(projector.weigh, standard, _BATCH, label)
     is_kept = np.isfinite(log_weights)
     feet, log_weights = jax.tree.map(lambda rows: rows[is_kept], (feet, log_weights))
 
@@ -149,10 +148,10 @@ def projected_set(key: Array, bridge: Bridge, count: int, progress_bar: bool) ->
     trials = _trials_until_return(trial_key, projector, feet, progress_bar)
     weights = np.exp(log_weights - log_weights.max()) * trials
     unresolved = weights[trials == _MAX_TRIALS].sum() / weights.sum()
-    if effective_size(weights) < _MIN_EFFICIENCY * count or unresolved > _MAX_UNRESOLVED:
+    if effective_count(weights) < _MIN_EFFICIENCY * count or unresolved > _MAX_UNRESOLVED:
         raise ConstraintError(
             f"Site {bridge.hard_sites}: the weights have collapsed. {count} projections are worth "
-            f"{effective_size(weights):.1f} draws, and {unresolved:.1%} of the weight lies where "
+            f"{effective_count(weights):.1f} draws, and {unresolved:.1%} of the weight lies where "
             "the surface bends too sharply to weigh. Use from_simulations or from_mcmc."
         )
     note = f"the weights are exact, but for {unresolved:.2%} of their sum, which is too low"
@@ -161,14 +160,12 @@ def projected_set(key: Array, bridge: Bridge, count: int, progress_bar: bool) ->
 
 def _prior_draws(key: Array, bridge: Bridge, count: int) -> np.ndarray:
     """Each latent from its own site, with the observed sites held at their data."""
-    require_proper_prior(bridge)
+    bridge.require_proper_prior()
 
     def draw(index: Array) -> Array:
-        seed = jax.random.fold_in(fast_key(key), index)
-        trace = trace_model(bridge.model, bridge.args, bridge.kwargs, seed, lambda site: None)
-        return bridge.read_latents(trace)
+        return bridge.read_latents(bridge.bound.trace(jax.random.fold_in(fast_key(key), index)))[0]
 
-    return in_batches(jax.jit(jax.vmap(draw)), np.arange(count), _BATCH)
+    return map_rows(draw, np.arange(count), _BATCH)
 
 
 def _trials_until_return(
@@ -176,9 +173,8 @@ def _trials_until_return(
 ) -> np.ndarray:
     @jax.jit
     def attempt(turn: int, batch: tuple[Array, Foot]) -> Array:
-        keys = jax.vmap(partial(jax.random.fold_in, jax.random.fold_in(fast_key(key), turn)))(
-            batch[0]
-        )
+        turn_key = jax.random.fold_in(fast_key(key), turn)
+        keys = jax.vmap(partial(jax.random.fold_in, turn_key))(batch[0])
         return jax.vmap(projector.returns)(keys, batch[1])
 
     trials, waiting = np.ones(len(feet.point), int), np.arange(len(feet.point))

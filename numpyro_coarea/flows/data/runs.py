@@ -1,24 +1,23 @@
 """Training pairs from the draws of finished samplers."""
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import jax
 import numpy as np
-from numpyro.diagnostics import effective_sample_size, split_gelman_rubin
+from numpyro.diagnostics import effective_sample_size
 from numpyro.infer import MCMC
 
-from numpyro_coarea.errors import ConstraintError, ConstraintWarning
+from numpyro_coarea.diagnostics.chains import MAX_R_HAT, largest_r_hat, varying
+from numpyro_coarea.errors import ConstraintError, warn
 from numpyro_coarea.flows.fit.domain import MIN_DATA_SETS
 from numpyro_coarea.flows.fit.training_set import TrainingSet
 from numpyro_coarea.flows.records import Ledger
 from numpyro_coarea.flows.variables.bridge import Bridge
 from numpyro_coarea.flows.variables.coordinates import unconstrain
 
-MAX_R_HAT = 1.05
-_WITNESSES = 3
+_COMPARED = 3  # draws of each run
 
 
 def run_set(runs: Any) -> tuple[Bridge, TrainingSet]:
@@ -66,7 +65,7 @@ def _bridge(run: Any) -> Bridge:
 def _require_one_model(bridges: list[Bridge], draws: list[np.ndarray], data: np.ndarray) -> None:
     """Runs may differ only in what the flow reads, or it would blend their posteriors."""
     for index, other in enumerate(bridges[1:], start=1):
-        for point in draws[index][:: -(-len(draws[index]) // _WITNESSES)]:
+        for point in draws[index][:: -(-len(draws[index]) // _COMPARED)]:
             ours, theirs = (np.hstack(b.densities(point, data[index])) for b in (bridges[0], other))
             if not np.allclose(ours, theirs, rtol=1e-6, atol=1e-9, equal_nan=True):
                 raise ConstraintError(
@@ -85,28 +84,12 @@ def _with_diagnostics(pairs: TrainingSet, runs: list, draws: list[np.ndarray]) -
         return replace(pairs, ledger=ledger)
     r_hat = max(map(largest_r_hat, chains))
     with np.errstate(invalid="ignore", divide="ignore"):
-        sizes = [effective_sample_size(_varying(each)) for each in chains]
+        sizes = [effective_sample_size(varying(each)) for each in chains]
     size = sum(np.min(np.abs(s), initial=len(d)) for s, d in zip(sizes, draws, strict=True))
     if not r_hat <= MAX_R_HAT:
-        warnings.warn(
+        warn(
             f"The chains have not converged (R-hat is {r_hat:.2f}), and the flow will learn their "
-            "error. Run them for longer.",
-            ConstraintWarning,
-            stacklevel=4,
+            "error. Run them for longer."
         )
     ledger = ledger.unquantified("burn-in", f"the chains' largest split R-hat is {r_hat:.3f}")
     return replace(pairs, ledger=ledger, source=replace(pairs.source, effective_size=float(size)))
-
-
-def largest_r_hat(chains: np.ndarray) -> float:
-    """Over the coordinates of draws by chain. Infinite if none of them moves."""
-    varying = _varying(chains)
-    with np.errstate(invalid="ignore", divide="ignore"):
-        return float(split_gelman_rubin(varying).max()) if varying.size else np.inf
-
-
-def _varying(chains: np.ndarray) -> np.ndarray:
-    """Without the coordinates that a constraint pins, which hold only the solver's noise."""
-    chains = np.asarray(chains, float)
-    spread = chains.std(axis=(0, 1))
-    return chains[..., spread > 1e-8 * np.maximum(np.abs(chains).max(axis=(0, 1)), spread.max())]

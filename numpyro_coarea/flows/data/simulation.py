@@ -10,16 +10,16 @@ import numpyro.distributions as dist
 from jax import Array
 from numpyro.primitives import Messenger
 
-from numpyro_coarea._util.batching import in_batches
-from numpyro_coarea._util.tracing import THROW_REMEDY, SolverThrew, catching_throws, fast_key
+from numpyro_coarea._util.batching import fast_key, map_rows
 from numpyro_coarea.errors import ConstraintError
 from numpyro_coarea.flows.fit.training_set import TrainingSet
 from numpyro_coarea.flows.records import Ledger, Source
-from numpyro_coarea.flows.variables.bridge import Bridge, is_factor
+from numpyro_coarea.flows.variables.bridge import Bridge
 from numpyro_coarea.flows.variables.schema import Schema
 from numpyro_coarea.model.rows import site_shape
 from numpyro_coarea.model.sites import TAG, unwrap
-from numpyro_coarea.model.table import Trace, is_latent, trace_model
+from numpyro_coarea.model.throws import THROW_REMEDY, SolverThrew, catching_throws
+from numpyro_coarea.model.traces import Trace, is_factor, is_scaled
 
 _BATCH = 1024
 
@@ -51,22 +51,22 @@ def simulate(
     Args:
         is_noiseless: give the data's means and then their standard deviations, in place of a draw.
     """
-    require_proper_prior(bridge)
+    bridge.require_proper_prior()
     _require_simulable_data(bridge)
     schema = bridge.schema
 
     def pair(index: Array) -> tuple[Array, Array]:
         prior_key, data_key = jax.random.split(jax.random.fold_in(fast_key(key), index))
-        model = _draw_observations(bridge.model, data_key)
-        trace = trace_model(model, bridge.args, bridge.kwargs, prior_key, lambda site: None)
+        model = replace(bridge.bound, fn=_draw_observations(bridge.model, data_key))
+        trace = model.trace(prior_key)
         if is_noiseless:
             parts = [_normal_parameter(schema, trace, name) for name in ("loc", "scale")]
         else:
             parts = [{name: trace[name]["value"] for name in schema.input_names}]
-        return bridge.read_latents(trace), jnp.concatenate([*map(schema.join_data, parts)])
+        return bridge.read_latents(trace)[0], jnp.concatenate([*map(schema.join_data, parts)])
 
     label = "simulating" if progress_bar else None
-    return in_batches(jax.jit(jax.vmap(pair)), np.arange(count), min(count, batch_size), label)
+    return map_rows(pair, np.arange(count), batch_size, label)
 
 
 def has_additive_noise(bridge: Bridge) -> bool:
@@ -92,23 +92,11 @@ def independent_ledger() -> Ledger:
     return ledger.not_applicable("burn-in", "the training draws are independent")
 
 
-def require_proper_prior(bridge: Bridge) -> None:
-    for name, site in bridge.trace.items():
-        if not is_latent(site) or name in bridge.schema.input_names:
-            continue
-        base, mask = unwrap(site["fn"])
-        if isinstance(base, dist.ImproperUniform) or not np.all(mask) or _is_scaled(site):
-            raise ConstraintError(
-                f"Site '{name}' has an improper, masked or scaled prior, which cannot be drawn "
-                "from. Give it a proper prior, or train on a run with CoCoFlow.from_mcmc."
-            )
-
-
 def _require_simulable_data(bridge: Bridge) -> None:
     for name, site in bridge.trace.items():
         if site["type"] != "sample":
             continue
-        if is_factor(site) or _is_scaled(site):
+        if is_factor(site) or is_scaled(site):
             raise ConstraintError(
                 f"Site '{name}' is a factor or is scaled, so a simulation would ignore its weight. "
                 "Write it as a plain observed site, or train on a run with CoCoFlow.from_mcmc."
@@ -118,10 +106,6 @@ def _require_simulable_data(bridge: Bridge) -> None:
                 f"Site '{name}' is observed inside `scan` or `cond`, where its data may steer "
                 f"later steps. Run the model with obs=None there, and pass observed=['{name}']."
             )
-
-
-def _is_scaled(site: dict[str, Any]) -> bool:
-    return site["scale"] is not None and not np.all(site["scale"] == 1)
 
 
 class _draw_observations(Messenger):

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from numpyro_coarea._util.tracing import fast_key
+from numpyro_coarea._util.batching import fast_key
 from numpyro_coarea.flows.fit.options import Options
-from numpyro_coarea.flows.networks.grid import Canvas, FourierModes, PODModes
+from numpyro_coarea.flows.networks.grid import FourierModes, GridTransform, PODModes
 from numpyro_coarea.flows.networks.layers import Network, num_time_features
 from numpyro_coarea.flows.networks.mlp import GatedMLP
 from numpyro_coarea.flows.networks.normalisers import Normaliser
@@ -62,10 +62,10 @@ class Architecture:
     ) -> Objective:
         """An untrained objective. Without training `states`, principal components are zero."""
         kind, metric = OBJECTIVES[self.objective], np.ones(self.size)
-        canvas = modes = None
+        transform = modes = None
         if self.backbone != "mlp":
-            canvas = Canvas(self.fields[0][1], subspace, self.is_white)
-            modes, metric = self._modes(canvas, states), canvas.variances()
+            transform = GridTransform(self.fields[0][1], subspace, self.is_white)
+            modes, metric = self._modes(transform, states), transform.variances()
         encoding = []
         if kind is EncodeDecodeMeanFlow:
             encoding, metric = [latents.centre, latents.scale], metric * latents.scale**2
@@ -74,21 +74,21 @@ class Architecture:
         )
         # An operator that is not centred is the published one, with nothing known in advance.
         has_drift = self.backbone == "mlp" or self.is_centred
-        return kind(_network(key, self, canvas, modes), weights, has_drift, *units)
+        return kind(_network(key, self, transform, modes), weights, has_drift, *units)
 
-    def _modes(self, canvas: Canvas, states: Any) -> FourierModes | PODModes:
+    def _modes(self, transform: GridTransform, states: Any) -> FourierModes | PODModes:
         if self.backbone != "podno":
-            return FourierModes(canvas.field, self.num_modes)
+            return FourierModes(transform.field, self.num_modes)
         if states is None:
-            return PODModes(np.zeros((*canvas.field.grid.shape, self.num_modes), np.float32))
-        return PODModes.fit(canvas, states, self.num_modes)
+            return PODModes(np.zeros((*transform.field.grid.shape, self.num_modes), np.float32))
+        return PODModes.fit(transform, states, self.num_modes)
 
 
 @eqx.filter_jit
-def _network(key: Array, shape: Architecture, canvas: Any, modes: Any) -> Network:
+def _network(key: Array, shape: Architecture, transform: Any, modes: Any) -> Network:
     context_size = shape.data_size + num_time_features(OBJECTIVES[shape.objective].num_times)
     key, sizes = fast_key(key), (shape.width, shape.depth)
     if shape.backbone == "mlp":
         return GatedMLP(key, shape.size, context_size, shape.size, *sizes)
     kind = UNet if shape.backbone == "unet" else NeuralOperator
-    return kind(key, canvas, modes, context_size, *sizes)
+    return kind(key, transform, modes, context_size, *sizes)

@@ -9,8 +9,7 @@ import numpy as np
 from jax import Array
 from scipy.linalg import polar, qr
 
-from numpyro_coarea._util.batching import in_batches
-from numpyro_coarea._util.tracing import fast_key
+from numpyro_coarea._util.batching import fast_key, in_batches
 from numpyro_coarea.flows.fit.options import Options
 from numpyro_coarea.flows.fit.training import Pairs, train
 from numpyro_coarea.flows.networks.mlp import GatedMLP, regressor
@@ -79,7 +78,7 @@ class Centring(eqx.Module):
     @classmethod
     def blank(cls, key: Array, size: int, data_size: int) -> "Centring":
         frames = _frames(np.zeros((size, 0)))
-        network = _new_regressor(fast_key(key), 2 * data_size, (2 + len(frames)) * size, _DEPTH)
+        network = regressor(fast_key(key), 2 * data_size, (2 + len(frames)) * size, _DEPTH)
         adjustment = Adjustment(network, np.eye(data_size), frames)
         return cls(np.zeros((data_size + 1, size)), np.eye(size), np.ones(size), adjustment)
 
@@ -153,5 +152,4 @@ def _frames(directions: np.ndarray) -> np.ndarray:
     return np.stack([informed, np.eye(size), informed])
 
 
-_new_regressor = eqx.filter_jit(regressor)
 _encode = jax.jit(jax.vmap(Centring.encode, (None, 0, 0)))

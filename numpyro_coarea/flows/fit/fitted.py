@@ -9,8 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from numpyro_coarea._util.batching import BATCH, if_long, in_batches
-from numpyro_coarea._util.tracing import fast_key
+from numpyro_coarea._util.batching import BATCH, fast_key, if_long, in_batches
 from numpyro_coarea.errors import ConstraintError
 from numpyro_coarea.flows.fit.architecture import Architecture
 from numpyro_coarea.flows.fit.centring import Centring

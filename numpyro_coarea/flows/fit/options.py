@@ -1,14 +1,12 @@
 """The options of training, checked, and with the defaults that suit the backbone."""
 
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any, NamedTuple
 
 from numpyro_coarea._util.archive import PathLike
-from numpyro_coarea._util.arguments import require_counts, require_positive
-from numpyro_coarea.errors import ConstraintError, ConstraintWarning
-from numpyro_coarea.flows.checks import require_choice
+from numpyro_coarea._util.arguments import require_choice, require_counts, require_positive
+from numpyro_coarea.errors import ConstraintError, warn
 from numpyro_coarea.flows.networks.objectives import OBJECTIVES
 from numpyro_coarea.flows.variables.bridge import Bridge
 from numpyro_coarea.flows.variables.fields import Fields, check_fields, read_fields
@@ -61,11 +59,9 @@ class Options:
         options = cls(**{**defaults, **given, "fields": marked})
         options._check()
         if options.is_white:
-            warnings.warn(
+            warn(
                 "White noise has no limit as a function, so a flow from it gets the fine scales "
-                "wrong as the grid is refined. Use it for comparison only, or reference='prior'.",
-                ConstraintWarning,
-                stacklevel=3,
+                "wrong as the grid is refined. Use it for comparison only, or reference='prior'."
             )
         # The centring makes the data's posterior resemble a standard normal reference.
         is_default = options.objective == "flow_matching" and not marked

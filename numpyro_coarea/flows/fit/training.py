@@ -13,8 +13,9 @@ import optax
 from jax import Array
 from tqdm.auto import tqdm
 
+from numpyro_coarea._released import as_stored
 from numpyro_coarea._util import archive
-from numpyro_coarea._util.tracing import fast_key
+from numpyro_coarea._util.batching import fast_key
 from numpyro_coarea.errors import ConstraintError
 from numpyro_coarea.flows.fit.options import Budget
 from numpyro_coarea.flows.fit.stopping import Round, kept, progress, verdict
@@ -77,7 +78,10 @@ def train(key: Array, module: Any, training: Pairs, held_out: Pairs, budget: Bud
         whole = eqx.combine(weights, constants)
         return [float(_validate(validation_key, i, whole, each)) for i, each in enumerate(batches)]
 
-    state, first = _start(weights, _schedule(budget)), validate(weights)
+    state, first = (
+        _start(weights, Schedule(budget.max_steps, budget.learning_rate)),
+        validate(weights),
+    )
     checkpoint = _Checkpoint(budget, key, module, training)
     state, rounds = checkpoint.resume(state, [Round(0, float(np.mean(first)), first)])
     bar = tqdm(
@@ -106,10 +110,6 @@ def train(key: Array, module: Any, training: Pairs, held_out: Pairs, budget: Bud
     return Outcome(eqx.combine(jax.device_put(state.best), constants), report)
 
 
-def _schedule(budget: Budget) -> Schedule:
-    return Schedule(budget.max_steps, budget.learning_rate)
-
-
 @jax.jit
 def _start(weights: Any, schedule: Schedule) -> State:
     return State(weights, schedule.optimiser().init(weights), weights, weights)
@@ -120,10 +120,11 @@ def _round(
 ) -> tuple[State, float]:
     """Batches are gathered on the host, so training sets of any length share one compilation."""
     rng, losses = np.random.default_rng([*jax.random.key_data(key).tolist(), steps.start]), []
+    schedule = Schedule(budget.max_steps, budget.learning_rate)
     for index in steps:
         rows = rng.integers(len(pairs[0]), size=budget.batch_size)
         batch = pairs[0][rows], pairs[1][rows]
-        state, loss = _step(key, index, state, constants, batch, _schedule(budget))
+        state, loss = _step(key, index, state, constants, batch, schedule)
         losses.append(loss)
     return state, float(np.mean(jax.device_get(losses)))
 
@@ -159,7 +160,10 @@ class _Checkpoint:
     def __init__(self, budget: Budget, key: Array, module: Any, training: Pairs) -> None:
         self._path = budget.checkpoint
         if self._path is not None:
-            settings = budget._replace(checkpoint=None, label=None), eqx.tree_pformat(module)
+            settings = (
+                budget._replace(checkpoint=None, label=None),
+                as_stored(eqx.tree_pformat(module)),
+            )
             digest = hashlib.sha256(repr(settings).encode())
             for array in (jax.random.key_data(key), *training):
                 digest.update(np.ascontiguousarray(array).tobytes())

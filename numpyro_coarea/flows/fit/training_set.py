@@ -1,11 +1,11 @@
 """Pairs of latents and data, from any route, and their split for validation."""
 
-import warnings
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from numpyro_coarea.errors import ConstraintError, ConstraintWarning
+from numpyro_coarea._util.weights import effective_count
+from numpyro_coarea.errors import ConstraintError, warn
 from numpyro_coarea.flows.networks.subspace import Subspace
 from numpyro_coarea.flows.records import Ledger, Source
 
@@ -47,11 +47,9 @@ class TrainingSet:
         if kept < MIN_DRAWS:
             return replace(result, failure=f"{summary}. Check the model with numpyro's Predictive.")
         if kept < total:
-            warnings.warn(
+            warn(
                 f"{summary}, and are left out. The flow will give such latents no probability. If "
-                "they are possible, repair the solver or narrow the prior.",
-                ConstraintWarning,
-                stacklevel=4,
+                "they are possible, repair the solver or narrow the prior."
             )
         return result
 
@@ -61,7 +59,7 @@ class TrainingSet:
 
     def resampled(self, weights: np.ndarray) -> "TrainingSet":
         """As many rows again, of equal weight, by systematic resampling."""
-        size = effective_size(weights)
+        size = effective_count(weights)
         if not size >= 2 * MIN_DRAWS:
             raise ConstraintError(
                 f"The weights have collapsed: {len(weights)} draws are worth {size:.1f}, and a "
@@ -81,12 +79,3 @@ class TrainingSet:
         labels = np.random.RandomState(0).permutation(np.unique(self.groups))
         share = min(_VALIDATION_SHARE, _MAX_VALIDATION / len(self.groups))
         return np.isin(self.groups, labels[: max(round(share * len(labels)), 1)])
-
-
-def effective_size(weights: np.ndarray) -> float:
-    """Kish's."""
-    weights = np.asarray(weights, float)
-    if not weights.any():
-        return 0.0
-    weights = weights / weights.max()
-    return float(weights.sum() ** 2 / np.sum(weights**2))

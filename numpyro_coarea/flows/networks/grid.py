@@ -16,7 +16,7 @@ from numpyro_coarea.pde import GaussianField, basis
 _MAX_SNAPSHOTS = 1000
 
 
-class Canvas(eqx.Module):
+class GridTransform(eqx.Module):
     """Between a state and values of about unit size. Under white noise they are the same."""
 
     field: GaussianField
@@ -27,12 +27,12 @@ class Canvas(eqx.Module):
     def num_points(self) -> int:
         return math.prod(self.field.grid.shape)
 
-    def paint(self, x: Array) -> Array:
+    def to_values(self, x: Array) -> Array:
         if self.is_white:
             return x.reshape(self.field.grid.shape)
         return self.field(self.subspace.expand(x) if self.subspace else x) / self._scale
 
-    def read(self, values: Array) -> Array:
+    def to_state(self, values: Array) -> Array:
         if self.is_white:
             return values.ravel()
         coefficients = self.field.coefficients(values * self._scale)
@@ -46,13 +46,13 @@ class Canvas(eqx.Module):
         return Subspace(self.subspace.directions**2).reduce(shares) if self.subspace else shares
 
     def norms(self) -> tuple[float, float]:
-        """Bounds on `paint` and `read`. The modes are orthonormal, and at most √2 on each axis."""
+        """Bounds on both directions. The modes are orthonormal, and at most √2 on each axis."""
         if self.is_white:
             return 1.0, 1.0
         grid = self.field.grid
         stretch = max(norm(self.subspace.directions), 1) if self.subspace else 1
-        read = self._scale / self.field.amplitudes.min() / grid.num_cells ** (grid.ndim / 2)
-        return stretch * (self.num_points * 2**grid.ndim) ** 0.5, stretch * read
+        back = self._scale / self.field.amplitudes.min() / grid.num_cells ** (grid.ndim / 2)
+        return stretch * (self.num_points * 2**grid.ndim) ** 0.5, stretch * back
 
     @property
     def _scale(self) -> float:
@@ -104,10 +104,10 @@ class PODModes(eqx.Module):
     modes: Any  # (*grid.shape, size), each of mean square one
 
     @classmethod
-    def fit(cls, canvas: Canvas, states: np.ndarray, size: int) -> "PODModes":
-        snapshots = np.asarray(jax.jit(jax.vmap(canvas.paint))(states[:_MAX_SNAPSHOTS]))
+    def fit(cls, transform: GridTransform, states: np.ndarray, size: int) -> "PODModes":
+        snapshots = np.asarray(jax.jit(jax.vmap(transform.to_values))(states[:_MAX_SNAPSHOTS]))
         axes = np.linalg.svd(snapshots.reshape(len(snapshots), -1), full_matrices=False)[2][:size]
-        axes = np.pad(axes, [(0, size - len(axes)), (0, 0)]) * canvas.num_points**0.5
+        axes = np.pad(axes, [(0, size - len(axes)), (0, 0)]) * transform.num_points**0.5
         return cls(axes.T.reshape(*snapshots.shape[1:], size).astype(np.float32))
 
     @property

@@ -73,6 +73,7 @@ class GatedMLP(Network):
         return [jax.tree.map(itemgetter(i), self.blocks) for i in range(depth)]
 
 
+@eqx.filter_jit
 def regressor(key: Array, num_inputs: int, num_outputs: int, depth: int = 2) -> GatedMLP:
     """A small network for a regression that prepares a flow's training."""
     width = min(max(32, 2 * max(num_inputs, num_outputs)), 128)

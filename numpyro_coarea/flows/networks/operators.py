@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from numpyro_coarea.flows.networks.grid import Canvas, Modes
+from numpyro_coarea._released import restore_attributes
+from numpyro_coarea.flows.networks.grid import GridTransform, Modes
 from numpyro_coarea.flows.networks.layers import Bound, Dense, Network, context_of, norm
 
 _NUM_MAPS = 2  # that the context is drawn onto, beside the coordinates
@@ -42,28 +43,29 @@ class Activation(eqx.Module):
 class GridNetwork(Network):
     """Lifts the state's values to channels, mixes those, and projects them back to a state."""
 
-    canvas: Canvas
+    transform: GridTransform
     modes: Modes
     embed: Dense
     lift: Dense
     head: Dense
+    __setstate__ = restore_attributes
 
     def __init__(
-        self, key: Array, canvas: Canvas, modes: Modes, context_size: int, width: int
+        self, key: Array, transform: GridTransform, modes: Modes, context_size: int, width: int
     ) -> None:
         keys = jax.random.split(key, 3)
-        self.canvas, self.modes = canvas, modes
+        self.transform, self.modes = transform, modes
         self.embed = Dense(keys[0], context_size, modes.size * _NUM_MAPS)
-        self.lift = Dense(keys[1], 1 + _NUM_MAPS + canvas.field.grid.ndim, width)
+        self.lift = Dense(keys[1], 1 + _NUM_MAPS + transform.field.grid.ndim, width)
         self.head = Dense(keys[2], width, 1, 0.0)
 
     def __call__(self, times: Array, x: Array, data: Array) -> Array:
         context = context_of(times, data)
         weights = self.embed(context).reshape(-1, _NUM_MAPS) * self._spectrum()
-        places = jnp.asarray(2 * np.stack(self.canvas.field.grid.coordinates, -1) - 1, x.dtype)
+        places = jnp.asarray(2 * np.stack(self.transform.field.grid.coordinates, -1) - 1, x.dtype)
         maps = jnp.concatenate([self.modes.synthesise(weights), places], axis=-1)
-        hidden = self.lift(jnp.concatenate([self.canvas.paint(x)[..., None], maps], axis=-1))
-        return self.canvas.read(self.head(self._mix(hidden, maps, context))[..., 0])
+        hidden = self.lift(jnp.concatenate([self.transform.to_values(x)[..., None], maps], axis=-1))
+        return self.transform.to_state(self.head(self._mix(hidden, maps, context))[..., 0])
 
     def _spectrum(self) -> np.ndarray:
         """Starts the maps smooth and of unit size, as the fields are."""
@@ -71,11 +73,11 @@ class GridNetwork(Network):
         return decay / np.linalg.norm(decay)
 
     def _bound(self, data: np.ndarray) -> Bound:
-        (paint, read), count = self.canvas.norms(), self.canvas.num_points
+        (to_values, to_state), count = self.transform.norms(), self.transform.num_points
         drawn = self.modes.norms()[1] * norm(self.embed.largest(data))
-        maps = Bound(0, drawn + math.sqrt(count * self.canvas.field.grid.ndim))
-        hidden = maps.plus(Bound(paint, 0)).through(self.lift, count)
-        return self._mixed_bound(hidden, maps, data).through(self.head, count).times(read)
+        maps = Bound(0, drawn + math.sqrt(count * self.transform.field.grid.ndim))
+        hidden = maps.plus(Bound(to_values, 0)).through(self.lift, count)
+        return self._mixed_bound(hidden, maps, data).through(self.head, count).times(to_state)
 
     def _mix(self, hidden: Array, maps: Array, context: Array) -> Array:
         raise NotImplementedError
@@ -96,15 +98,21 @@ class NeuralOperator(GridNetwork):
     layers: list[SpectralLayer]
 
     def __init__(
-        self, key: Array, canvas: Canvas, modes: Modes, context_size: int, width: int, depth: int
+        self,
+        key: Array,
+        transform: GridTransform,
+        modes: Modes,
+        context_size: int,
+        width: int,
+        depth: int,
     ) -> None:
         keys = jax.random.split(key, (depth + 1, 2))
-        super().__init__(keys[0, 0], canvas, modes, context_size, width)
+        super().__init__(keys[0, 0], transform, modes, context_size, width)
         self.layers = [
             SpectralLayer(
                 jnp.zeros((modes.size, width, width), jnp.float32),
                 Dense(local_key, width, width),
-                Activation(activation_key, width, context_size, canvas.field.grid.ndim),
+                Activation(activation_key, width, context_size, transform.field.grid.ndim),
             )
             for local_key, activation_key in keys[1:]
         ]
@@ -117,7 +125,7 @@ class NeuralOperator(GridNetwork):
         return hidden
 
     def _mixed_bound(self, hidden: Bound, maps: Bound, data: np.ndarray) -> Bound:
-        count, round_trip = self.canvas.num_points, math.prod(self.modes.norms())
+        count, round_trip = self.transform.num_points, math.prod(self.modes.norms())
         for layer in self.layers:
             spectral = hidden.times(round_trip * norm(layer.kernel))
             mixed = spectral.plus(hidden.through(layer.local, count))

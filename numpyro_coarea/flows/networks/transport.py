@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.stats import norm
 
+from numpyro_coarea._util.arguments import as_count, as_positive
 from numpyro_coarea.flows.networks.objectives import Objective
 from numpyro_coarea.flows.records import DRAW_STATUSES
 
@@ -20,6 +21,14 @@ class Solver(NamedTuple):
     tolerance: float
     max_steps: int
     num_jumps: int | None = None
+
+    @classmethod
+    def of(cls, tolerance: float, max_steps: int) -> "Solver":
+        return cls(as_positive("tolerance", tolerance), as_count("max_steps", max_steps))
+
+
+DRAWS = Solver(tolerance=1e-3, max_steps=256)
+DENSITIES = Solver(tolerance=1e-4, max_steps=256)
 
 
 class Solved(NamedTuple):

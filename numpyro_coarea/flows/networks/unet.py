@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from numpyro_coarea.flows.networks.grid import Canvas, Modes
+from numpyro_coarea.flows.networks.grid import GridTransform, Modes
 from numpyro_coarea.flows.networks.layers import Bound, Dense
 from numpyro_coarea.flows.networks.operators import Activation, GridNetwork
 
@@ -20,8 +20,8 @@ class Convolution(eqx.Module):
     activation: Activation
     is_periodic: bool = eqx.field(static=True)
 
-    def __init__(self, key: Array, canvas: Canvas, context_size: int, width: int) -> None:
-        keys, grid = jax.random.split(key), canvas.field.grid
+    def __init__(self, key: Array, transform: GridTransform, context_size: int, width: int) -> None:
+        keys, grid = jax.random.split(key), transform.field.grid
         self.taps = Dense(keys[0], 3**grid.ndim * width, width)
         self.activation = Activation(keys[1], width, context_size, grid.ndim)
         self.is_periodic = grid.points == "periodic"
@@ -34,11 +34,13 @@ class Convolution(eqx.Module):
         neighbours = jnp.concatenate([padded[window] for window in windows], axis=-1)
         return hidden + self.activation(self.taps(neighbours), maps, context)
 
-    def bound(self, hidden: Bound, maps: Bound, data: np.ndarray, canvas: Canvas) -> Bound:
-        mixed = hidden.times(3 ** (canvas.field.grid.ndim / 2)).through(
-            self.taps, canvas.num_points
+    def bound(
+        self, hidden: Bound, maps: Bound, data: np.ndarray, transform: GridTransform
+    ) -> Bound:
+        mixed = hidden.times(3 ** (transform.field.grid.ndim / 2)).through(
+            self.taps, transform.num_points
         )
-        return hidden.plus(self.activation.bound(mixed, maps, data, canvas.num_points))
+        return hidden.plus(self.activation.bound(mixed, maps, data, transform.num_points))
 
 
 class UNet(GridNetwork):
@@ -48,11 +50,17 @@ class UNet(GridNetwork):
     up: list[Convolution]
 
     def __init__(
-        self, key: Array, canvas: Canvas, modes: Modes, context_size: int, width: int, depth: int
+        self,
+        key: Array,
+        transform: GridTransform,
+        modes: Modes,
+        context_size: int,
+        width: int,
+        depth: int,
     ) -> None:
         first, *keys = jax.random.split(key, 2 * depth)
-        super().__init__(first, canvas, modes, context_size, width)
-        layers = [Convolution(key, canvas, context_size, width) for key in keys]
+        super().__init__(first, transform, modes, context_size, width)
+        layers = [Convolution(key, transform, context_size, width) for key in keys]
         self.down, self.up = layers[:depth], layers[depth:]
 
     def _mix(self, hidden: Array, maps: Array, context: Array, level: int = 0) -> Array:
@@ -65,12 +73,12 @@ class UNet(GridNetwork):
 
     def _mixed_bound(self, hidden: Bound, maps: Bound, data: np.ndarray, level: int = 0) -> Bound:
         # Pooling lengthens no vector.
-        hidden = self.down[level].bound(hidden, maps, data, self.canvas)
+        hidden = self.down[level].bound(hidden, maps, data, self.transform)
         if level == len(self.up):
             return hidden
         change = self._mixed_bound(hidden, maps, data, level + 1).plus(hidden)
-        hidden = hidden.plus(change.times(2 ** (self.canvas.field.grid.ndim / 2)))
-        return self.up[level].bound(hidden, maps, data, self.canvas)
+        hidden = hidden.plus(change.times(2 ** (self.transform.field.grid.ndim / 2)))
+        return self.up[level].bound(hidden, maps, data, self.transform)
 
 
 def _pool(values: Array) -> Array:

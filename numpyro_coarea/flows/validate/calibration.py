@@ -1,21 +1,21 @@
 """Simulation-based calibration: where true latents rank among a flow's draws."""
 
-import warnings
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+import jax
 import numpy as np
 from jax import Array
 from scipy.stats import kstwo
 
+from numpyro_coarea._util.arguments import require_counts, require_key
 from numpyro_coarea.diagnostics.plots import panels
 from numpyro_coarea.diagnostics.summary import as_matrix
-from numpyro_coarea.errors import ConstraintError, ConstraintWarning
-from numpyro_coarea.flows.fit.fitted import Fitted
-from numpyro_coarea.flows.networks.transport import Solver
-from numpyro_coarea.flows.sampling import require_regular
-from numpyro_coarea.flows.variables.coordinates import Sites, constrain
-from numpyro_coarea.flows.variables.schema import Schema
+from numpyro_coarea.errors import ConstraintError, warn
+from numpyro_coarea.flows.data.arrays import read_pairs
+from numpyro_coarea.flows.data.simulation import simulate
+from numpyro_coarea.flows.trained import Trained
+from numpyro_coarea.flows.variables.coordinates import constrain
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -87,39 +87,51 @@ class Calibration:
         return float(kstwo.isf(_FALSE_ALARMS / size, count))
 
 
-def rank_truths(
-    key: Array,
-    fitted: Fitted,
-    schema: Schema,
-    sites: Sites,
-    pairs: tuple[np.ndarray, np.ndarray],
-    num_samples: int,
-    solver: Solver,
+def calibrate(
+    flow: Trained, key: Array, num_data_sets: int, num_samples: int, pairs: Any
 ) -> Calibration:
+    require_key(key)
+    require_counts(2, num_data_sets=num_data_sets, num_samples=num_samples)
+    fitted, schema = flow.fitted, flow.schema
+    if fitted.domain.is_closed and schema.inputs:
+        raise ConstraintError(
+            "This flow answers only the data that taught it, and calibration asks about "
+            "others. Measure its error with `correct`."
+        )
+    # Not the split that training made of the same key, which would repeat its simulations.
+    data_key, flow_key = jax.random.split(jax.random.fold_in(key, 2**31 - 1))
+    if pairs is None:
+        rows = simulate(data_key, flow.model_for("calibrate"), num_data_sets, True)
+    elif isinstance(pairs, tuple | list) and len(pairs) == 2:
+        rows = read_pairs(schema, flow.sites, *pairs)
+    else:
+        raise ConstraintError("`pairs` must be (samples, data): two dicts of arrays by site.")
+    return _rank_truths(flow, flow_key, [each[:num_data_sets] for each in rows], num_samples)
+
+
+def _rank_truths(flow: Trained, key: Array, pairs: list, num_samples: int) -> Calibration:
     total = len(pairs[0])
     is_finite = np.isfinite(np.hstack(pairs)).all(axis=1)
     _require_enough(is_finite.sum(), total)
     latents, data = (each[is_finite] for each in pairs)
-    require_regular(fitted, data[0])
+    flow.require_regular(data[0])
     rows = np.repeat(data, num_samples, axis=0)
-    solved = fitted.draw(key, rows, solver)
-    truths, draws = constrain(sites, latents, data), constrain(sites, solved.value, rows)
+    solved = flow.fitted.draw(key, rows, flow.solver())
+    truths, draws = constrain(flow.sites, latents, data), constrain(flow.sites, solved.value, rows)
 
     is_kept = (solved.status == 0).reshape(len(data), num_samples).all(axis=1)
     _require_enough(is_kept.sum(), total)
     ranks, ties = {}, np.random.RandomState(0)
-    for site in schema.latents:
+    for site in flow.schema.latents:
         by_data_set = draws[site.name].reshape(len(data), num_samples, *site.shape)
         gaps = by_data_set - truths[site.name][:, None]
         # Ties are broken at random: a support can fix an entry, as on a correlation's diagonal.
         rank = (gaps < 0).sum(axis=1) + ties.randint((gaps == 0).sum(axis=1) + 1)
         ranks[site.name] = rank[is_kept]
     if num_failed := total - int(is_kept.sum()):
-        warnings.warn(
+        warn(
             f"{num_failed} of {total} data sets are left out of the calibration, because their "
-            "simulation or a draw failed. It says nothing of those: check the model's solver.",
-            ConstraintWarning,
-            stacklevel=3,
+            "simulation or a draw failed. It says nothing of those: check the model's solver."
         )
     return Calibration(ranks, num_samples, num_failed)
 

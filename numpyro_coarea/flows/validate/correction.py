@@ -3,18 +3,23 @@
 import warnings
 from dataclasses import dataclass
 
+import jax
 import numpy as np
 from jax import Array
 from numpyro.infer import MCMC, NUTS
 
+from numpyro_coarea._util.arguments import require_counts, require_key
 from numpyro_coarea.baselines.draws import from_chains
 from numpyro_coarea.diagnostics import Summary, w1, w1_floor
-from numpyro_coarea.errors import ConstraintWarning
-from numpyro_coarea.flows.data.runs import MAX_R_HAT, largest_r_hat
+from numpyro_coarea.diagnostics.chains import MAX_R_HAT, largest_r_hat
+from numpyro_coarea.errors import ConstraintWarning, warn
 from numpyro_coarea.flows.records import Ledger
+from numpyro_coarea.flows.trained import Data, Trained, checked
 from numpyro_coarea.flows.variables.bridge import Bridge
 from numpyro_coarea.flows.variables.coordinates import densities, unconstrain
 from numpyro_coarea.infer.kernel import CoCoS
+
+_MAX_COMPARED = 20_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,22 +58,25 @@ class Correction:
         return "\n".join(lines)
 
 
-def run_chains(
-    key: Array, bridge: Bridge, data: np.ndarray, latents: np.ndarray, **settings: int
-) -> MCMC:
+def correct(flow: Trained, key: Array, data: Data | None, bar: bool, **sizes: int) -> Correction:
     """Chains from the first of the flow's draws, at the scale of all. CoCoS projects each start."""
-    variances = latents.var(axis=0)
+    require_key(key)
+    require_counts(2, num_chains=sizes["num_chains"])
+    require_counts(10, num_warmup=sizes["num_warmup"], num_samples=sizes["num_samples"])
+    bridge, vector = flow.model_for("correct"), flow.read(data)
+    flow_key, chain_key = jax.random.split(key)
+    count = min(sizes["num_chains"] * sizes["num_samples"], _MAX_COMPARED)
+    drawn, latents = checked(*flow.draw(flow_key, count, vector, flow.solver()))
+    variances = np.maximum(latents.var(axis=0), 1e-30).astype(float)
     sampler = CoCoS if bridge.has_constraints else NUTS
-    kernel = sampler(
-        bridge.conditioned(data), inverse_mass_matrix=np.maximum(variances, 1e-30).astype(float)
-    )
-    mcmc = MCMC(kernel, chain_method="vectorized", **settings)
+    kernel = sampler(bridge.conditioned(vector).fn, inverse_mass_matrix=variances)
+    mcmc = MCMC(kernel, chain_method="vectorized", progress_bar=bar, **sizes)
     starts = bridge.schema.split_latents(latents[np.arange(mcmc.num_chains) % len(latents)])
-    mcmc.run(key, *bridge.args, init_params=starts, **bridge.kwargs)
-    return mcmc
+    mcmc.run(chain_key, *bridge.args, init_params=starts, **bridge.kwargs)
+    return _assess(mcmc, bridge, vector, drawn)
 
 
-def assess(
+def _assess(
     mcmc: MCMC, bridge: Bridge, data: np.ndarray, drawn: dict[str, np.ndarray]
 ) -> Correction:
     samples, names = mcmc.get_samples(), [site.name for site in bridge.schema.latents]
@@ -76,11 +84,9 @@ def assess(
     chains = latents.reshape(mcmc.num_chains, -1, latents.shape[1])
     r_hat = largest_r_hat(chains)
     if not r_hat <= MAX_R_HAT:
-        warnings.warn(
+        warn(
             f"The chains disagree (R-hat {r_hat:.2f}), so they keep some of the flow's error. "
-            "Raise `num_samples`. If they sit on separate branches, only CoCoSMC can weigh those.",
-            ConstraintWarning,
-            stacklevel=3,
+            "Raise `num_samples`. If they sit on separate branches, only CoCoSMC can weigh those."
         )
     with warnings.catch_warnings(action="ignore", category=ConstraintWarning):
         size = from_chains({"latents": chains}).effective_size

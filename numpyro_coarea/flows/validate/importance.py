@@ -1,14 +1,19 @@
 """Pareto-smoothed importance weights, from a flow to a posterior that has a density."""
 
-import warnings
 from dataclasses import dataclass
 
 import jax
 import numpy as np
-from blackjax.diagnostics import psis_weights
+from jax import Array
 
-from numpyro_coarea.errors import ConstraintError, ConstraintWarning
-from numpyro_coarea.flows.fit.training_set import effective_size
+from numpyro_coarea._util.arguments import require_counts
+from numpyro_coarea._util.deferred import blackjax
+from numpyro_coarea._util.weights import effective_count
+from numpyro_coarea.errors import ConstraintError, warn
+from numpyro_coarea.flows.fit.training_set import MIN_DRAWS
+from numpyro_coarea.flows.networks.transport import DENSITIES
+from numpyro_coarea.flows.trained import Data, Trained, checked
+from numpyro_coarea.flows.variables.coordinates import densities
 
 _MAX_PARETO_K = 0.7
 
@@ -28,12 +33,25 @@ class WeightedSamples:
 
     @property
     def effective_size(self) -> float:
-        return effective_size(self.weights)
+        return effective_count(self.weights)
 
 
-def weigh(
-    samples: dict[str, np.ndarray], log_target: np.ndarray, log_q: np.ndarray
+def importance_sample(
+    flow: Trained, key: Array, num_samples: int, data: Data | None
 ) -> WeightedSamples:
+    require_counts(MIN_DRAWS, num_samples=num_samples)
+    bridge, vector = flow.model_for("importance_sample"), flow.read(data)
+    if bridge.hard_sites:
+        raise ConstraintError(
+            f"Site {bridge.hard_sites} is hard, so a draw that misses its surface at all "
+            "has no weight. Use `correct`, or give the site `noise`."
+        )
+    flow.fitted.require_density()
+    # By the ODE even for a mean flow, since only those draws have a known density.
+    samples, latents = checked(*flow.draw(key, num_samples, vector, DENSITIES))
+    log_prior, log_likelihood, _ = densities(bridge, latents, vector)
+    log_q = flow.fitted.log_prob(latents, vector, DENSITIES)
+    log_target = np.asarray(log_prior + log_likelihood)
     # A solver's NaN is a point of zero density, as it is to CoCoS.
     log_ratios = np.where(np.isnan(log_target), -np.inf, log_target) - log_q
     if not np.isfinite(log_ratios.max()):
@@ -41,14 +59,12 @@ def weigh(
             "The weights are all zero, or the flow's density is not finite at some of its draws. "
             "Check that the model can give these data, or raise `max_steps`."
         )
-    log_weights, pareto_k = jax.device_get(jax.jit(psis_weights)(log_ratios))
+    log_weights, pareto_k = jax.device_get(jax.jit(blackjax().diagnostics.psis_weights)(log_ratios))
     # A small sample cannot support as heavy a tail.
     limit = min(_MAX_PARETO_K, 1 - 1 / np.log10(len(log_ratios)))
     if not pareto_k <= limit:
-        warnings.warn(
+        warn(
             f"The importance weights are unreliable: Pareto k is {pareto_k:.2f}, above "
-            f"{limit:.2f}. Train the flow for longer, or use `correct`.",
-            ConstraintWarning,
-            stacklevel=3,
+            f"{limit:.2f}. Train the flow for longer, or use `correct`."
         )
     return WeightedSamples(samples, np.exp(log_weights), float(pareto_k))

@@ -6,20 +6,21 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-import numpyro.distributions as dist
 from jax import Array
 from jax.interpreters.partial_eval import dce_jaxpr
 from numpyro import handlers
-from numpyro.distributions.transforms import Transform, biject_to
 from numpyro.infer import init_to_uniform
 
 from numpyro_coarea.errors import ConstraintError
 from numpyro_coarea.flows.variables.schema import Input, Latent, Schema
 from numpyro_coarea.flows.variables.supports import Support
+from numpyro_coarea.model import traces
+from numpyro_coarea.model.bound import BoundModel
 from numpyro_coarea.model.handlers import ManifoldConstraint
-from numpyro_coarea.model.rows import is_hard, site_shape
+from numpyro_coarea.model.prior import require_proper_prior
+from numpyro_coarea.model.rows import read_rows, site_shape
 from numpyro_coarea.model.sites import TAG, unwrap
-from numpyro_coarea.model.table import Trace, is_latent, trace_model
+from numpyro_coarea.model.traces import Message, Trace, is_factor, is_hard, is_latent, transform_of
 
 
 class Densities(NamedTuple):
@@ -45,23 +46,25 @@ class Bridge:
         kwargs: Mapping[str, Any] | None = None,
         observed: str | Iterable[str] | None = (),
     ) -> None:
-        if not callable(model) or not isinstance(args, tuple | list):
-            raise ConstraintError(
-                f"A flow takes a model function and a tuple of its arguments, not "
-                f"{type(model).__name__} and {type(args).__name__}. Write model_args=(value,)."
-            )
-        self.model, self.args, self.kwargs = model, tuple(args), dict(kwargs or {})
-        self.trace = trace_model(model, self.args, self.kwargs, 0, _start)
+        bound = BoundModel.of(model, args, kwargs)
+        self.model, self.args, self.kwargs = model, bound.args, bound.kwargs
+        self.trace = bound.trace(fill=_start)
         names = _input_names(self.trace, observed)
         if exact := [name for name in names if self.trace[name]["type"] == "deterministic"]:
             # As constraints, they show their masks and need no case of their own below.
             self.model = ManifoldConstraint(model, dict.fromkeys(exact, 0.0))
-            self.trace = trace_model(self.model, self.args, self.kwargs, 0, _start)
+            self.trace = self.bound.trace(fill=_start)
         latents = [n for n in sorted(self.trace) if is_latent(self.trace[n]) and n not in names]
-        _refuse_unsupported(self.trace, latents)
+        if not latents:
+            raise ConstraintError("The model has no latent site. Draw some with numpyro.sample.")
+        traces.require_continuous(self.trace, latents, "name it in `observed` if it is data")
         inputs = tuple(_input(self.trace[name]) for name in names)
         self.schema = Schema(tuple(_latent(self.trace[name], None) for name in latents), inputs)
         self.schema = Schema(self._latents_with_supports(), inputs)
+
+    @property
+    def bound(self) -> BoundModel:
+        return BoundModel(self.model, self.args, self.kwargs)
 
     @property
     def hard_sites(self) -> list[str]:
@@ -76,7 +79,7 @@ class Bridge:
         sites = [(site, self.trace[site.name]["value"]) for site in self.schema.inputs]
         return self.schema.read_data({s.name: np.broadcast_to(v, s.shape) for s, v in sites})
 
-    def conditioned(self, data: Any) -> Callable:
+    def conditioned(self, data: Any) -> BoundModel:
         """The model on other data."""
         readings, values = {}, {}
         for name, value in self.schema.split_data(jnp.asarray(data, float)).items():
@@ -87,61 +90,41 @@ class Bridge:
                 values[name] = jnp.round(value).astype(int)
             else:
                 values[name] = value
-        return ManifoldConstraint(handlers.condition(self.model, values), readings)
+        model = ManifoldConstraint(handlers.condition(self.model, values), readings)
+        return BoundModel(model, self.args, self.kwargs)
 
     def constrain(self, latents: Array, data: Array) -> dict[str, Array]:
         """The latent and deterministic sites."""
-        trace = self._trace_at(latents, data)
-        kept = [s for s in trace.values() if is_latent(s) or s["type"] == "deterministic"]
-        return {site["name"]: site["value"] for site in kept}
+        return self.conditioned(data).constrain(self.schema.split_latents(latents))
 
     def unconstrain(self, values: Mapping[str, Array], data: Array) -> tuple[Array, Array]:
-        """The flat latents, and the log-determinant of the map back from them."""
-        model = self.conditioned(data)
-        trace = trace_model(model, self.args, self.kwargs, 0, lambda s: values.get(s["name"]))
-        return self.schema.invert(self._transforms(trace), values)
+        return self.read_latents(self.conditioned(data).trace_with(values))
 
-    def read_latents(self, trace: Trace) -> Array:
-        """The flat latents of a run of the model."""
-        values = {site.name: trace[site.name]["value"] for site in self.schema.latents}
-        return self.schema.invert(self._transforms(trace), values)[0]
+    def read_latents(self, trace: Trace) -> tuple[Array, Array]:
+        """The flat latents of a run of the model, and the log-determinant of the map back."""
+        sites = [trace[site.name] for site in self.schema.latents]
+        values = {site["name"]: site["value"] for site in sites}
+        return self.schema.invert({site["name"]: transform_of(site) for site in sites}, values)
 
     def densities(self, latents: Array, data: Any) -> Densities:
-        unconstrained = self.schema.split_latents(latents)
-        log_prior = log_likelihood = jnp.zeros(())
-        residuals = [jnp.zeros(0)]
-        for name, site in self._trace_at(latents, data).items():
-            if is_latent(site):
-                transform = biject_to(site["fn"].support)
-                stretch = transform.log_abs_det_jacobian(unconstrained[name], site["value"])
-                log_prior += _log_density(site) + jnp.sum(stretch)
-            elif site["type"] == "sample" and is_hard(site):
-                exact, mask = unwrap(site["fn"])
-                residuals.append(jnp.ravel(jnp.where(mask, exact.loc - site["value"], 0)))
-            elif site["type"] == "sample":
-                log_likelihood += _log_density(site)
-        return Densities(log_prior, log_likelihood, jnp.concatenate(residuals))
+        params = self.schema.split_latents(latents)
+        trace = self.conditioned(data).trace_at(params)
+        residuals = [read_rows(site).residual.ravel() for site in filter(is_hard, trace.values())]
+        return Densities(
+            traces.log_prior(trace, params),
+            traces.log_likelihood(trace, with_lifted=True),
+            jnp.concatenate([jnp.zeros(0), *residuals]),
+        )
 
-    def _transforms(self, trace: Trace) -> dict[str, Transform]:
-        return {
-            site.name: biject_to(trace[site.name]["fn"].support) for site in self.schema.latents
-        }
-
-    def _trace_at(self, latents: Array, data: Array) -> Trace:
-        unconstrained = self.schema.split_latents(latents)
-
-        def fill(site: dict[str, Any]) -> Array | None:
-            if site["type"] != "sample" or site["name"] not in unconstrained:
-                return None
-            return biject_to(site["fn"].support)(unconstrained[site["name"]])
-
-        return trace_model(self.conditioned(data), self.args, self.kwargs, 0, fill)
+    def require_proper_prior(self) -> None:
+        remedy = "train on a run with CoCoFlow.from_mcmc"
+        require_proper_prior(self.trace, remedy, data=self.schema.input_names)
 
     def _latents_with_supports(self) -> tuple[Latent, ...]:
         """A support is stored only if its bounds depend on no latent and on no data."""
 
         def bounds(latents: Array, data: Array) -> list[Array]:
-            trace = self._trace_at(latents, data)
+            trace = self.conditioned(data).trace_at(self.schema.split_latents(latents))
             supports = [trace[site.name]["fn"].support for site in self.schema.latents]
             return [sum(map(jnp.sum, jax.tree.leaves(each)), jnp.zeros(())) for each in supports]
 
@@ -156,25 +139,14 @@ class Bridge:
         return tuple(latents)
 
 
-def is_factor(site: dict[str, Any]) -> bool:
-    return site["type"] == "sample" and isinstance(unwrap(site["fn"])[0], dist.Unit)
-
-
-def _start(site: dict[str, Any]) -> Array | None:
+def _start(site: Message) -> Array | None:
     """A tame value that needs no sampler, since a prior may be improper."""
-    is_continuous = is_latent(site) and not site["fn"].support.is_discrete
-    return init_to_uniform(site, radius=0.1) if is_continuous else None
-
-
-def _log_density(site: dict[str, Any]) -> Array:
-    scale = 1.0 if site["scale"] is None else site["scale"]
-    return jnp.sum(scale * site["fn"].log_prob(site["value"]))
+    return None if site["fn"].support.is_discrete else init_to_uniform(site, radius=0.1)
 
 
 def _input_names(trace: Trace, observed: str | Iterable[str] | None) -> list[str]:
     sites = {n: s for n, s in trace.items() if s["type"] in ("sample", "deterministic")}
-    names = {n for n, s in sites.items() if s["type"] == "sample" and s["is_observed"]}
-    names -= {name for name, site in sites.items() if is_factor(site)}
+    names = {n for n, site in sites.items() if traces.is_observed(site) and not is_factor(site)}
     if observed is not None:
         named = {observed} if isinstance(observed, str) else set(observed)
         if unknown := sorted(named - sites.keys()):
@@ -195,31 +167,12 @@ def _input_names(trace: Trace, observed: str | Iterable[str] | None) -> list[str
     return sorted(names) or deterministic
 
 
-def _refuse_unsupported(trace: Trace, latents: list[str]) -> None:
-    if not latents:
-        raise ConstraintError(
-            "The model has no latent site. Draw its unknowns with numpyro.sample."
-        )
-    for name, site in trace.items():
-        if site["type"] == "plate" and site["args"][1] not in (None, site["args"][0]):
-            raise ConstraintError(
-                f"Plate '{name}' is subsampled, and a flow reads whole data sets. "
-                "Remove `subsample_size`."
-            )
-        if name in latents and site["fn"].support.is_discrete:
-            raise ConstraintError(
-                f"Site '{name}' is a discrete latent site, and a flow draws only continuous ones. "
-                "Sum it out of the model or, if it is data, name it in `observed`."
-            )
-
-
-def _latent(site: dict[str, Any], support: Support | None) -> Latent:
+def _latent(site: Message, support: Support | None) -> Latent:
     shape = np.shape(site["value"])
-    unconstrained_shape = biject_to(site["fn"].support).inverse_shape(shape)
-    return Latent(site["name"], shape, tuple(unconstrained_shape), support)
+    return Latent(site["name"], shape, tuple(transform_of(site).inverse_shape(shape)), support)
 
 
-def _input(site: dict[str, Any]) -> Input:
+def _input(site: Message) -> Input:
     shape = site_shape(site)
     is_used = np.broadcast_to(unwrap(site["fn"])[1], shape)
     return Input(site["name"], shape, tuple(np.flatnonzero(~is_used).tolist()))

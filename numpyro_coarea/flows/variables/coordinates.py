@@ -8,7 +8,8 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from numpyro_coarea._util.batching import BATCH, if_long, in_batches
+from numpyro_coarea._util.batching import if_long, in_batches
+from numpyro_coarea._util.trees import num_rows
 from numpyro_coarea.flows.variables.bridge import Bridge, Densities
 from numpyro_coarea.flows.variables.schema import Schema
 
@@ -32,11 +33,9 @@ def densities(bridge: Bridge, latents: np.ndarray, data: np.ndarray) -> Densitie
 
 def _for_each(sites: Sites, method: str, draws: Any, data: np.ndarray) -> Any:
     """`data` is one data set, or one for each draw."""
-    count = len(jax.tree.leaves(draws)[0])
-    rows = draws, np.broadcast_to(data, (count, data.shape[-1]))
-    return in_batches(
-        partial(_batch, sites, method), rows, BATCH, if_long("evaluating the model", rows[1])
-    )
+    rows = draws, np.broadcast_to(data, (num_rows(draws), data.shape[-1]))
+    label = if_long("evaluating the model", rows[1])
+    return in_batches(partial(_batch, sites, method), rows, progress=label)
 
 
 @eqx.filter_jit

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 from scipy.stats import norm
 
-from numpyro_coarea._util.batching import BATCH, in_batches
+from numpyro_coarea._util.batching import in_batches
 from numpyro_coarea.errors import ConstraintError
 from numpyro_coarea.flows.variables.bridge import Bridge
 from numpyro_coarea.flows.variables.schema import Schema
@@ -68,7 +68,7 @@ def values_of(field: GaussianField, coefficients: np.ndarray) -> np.ndarray:
     """The field on its grid, for each row."""
     if not len(coefficients):
         return np.zeros((0, *field.grid.shape), coefficients.dtype)
-    return in_batches(lambda rows: _evaluate(field, rows), coefficients, BATCH)
+    return in_batches(lambda rows: _evaluate(field, rows), coefficients)
 
 
 def describe(field: GaussianField) -> dict[str, Any]:

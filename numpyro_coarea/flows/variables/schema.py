@@ -10,11 +10,12 @@ import numpy as np
 from jax import Array
 from numpyro.distributions.transforms import Transform
 
+from numpyro_coarea._util.arguments import require_dict
 from numpyro_coarea._util.tracing import array_module, is_traced
 from numpyro_coarea.errors import ConstraintError
-from numpyro_coarea.flows.checks import require_dict
 from numpyro_coarea.flows.variables.supports import Support
 from numpyro_coarea.model.sites import as_floats
+from numpyro_coarea.model.table import split_sites
 
 
 @dataclass(frozen=True)
@@ -66,12 +67,7 @@ class Schema:
         return latents | {site.name: (site.shape, site.masked) for site in self.inputs}
 
     def split_latents(self, vectors: Array) -> dict[str, Array]:
-        ends = np.cumsum([math.prod(site.unconstrained_shape) for site in self.latents])
-        pieces = jnp.split(vectors, ends[:-1], axis=-1)
-        return {
-            site.name: piece.reshape(piece.shape[:-1] + site.unconstrained_shape)
-            for site, piece in zip(self.latents, pieces, strict=True)
-        }
+        return split_sites(vectors, {site.name: site.unconstrained_shape for site in self.latents})
 
     def constrain(self, latents: Array, data: Array) -> dict[str, Array]:
         """As `Bridge.constrain`, from the stored supports."""

@@ -10,30 +10,30 @@ from numpyro_coarea.errors import ConstraintError
 from numpyro_coarea.infer.prepare import refusals
 from numpyro_coarea.manifold.probes import Line, spans
 from numpyro_coarea.manifold.start import Start
-from numpyro_coarea.model.table import Blueprint
+from numpyro_coarea.model.table import SiteTable
 
 
-def is_doubtful(blueprint: Blueprint, start: Start, lines: list[Line]) -> bool:
+def is_doubtful(table: SiteTable, start: Start, lines: list[Line]) -> bool:
     """Whether `require_crossing` is worth the measurements that it needs."""
-    return bool(np.any(_suspects(blueprint, start, lines)))
+    return bool(np.any(_suspects(table, start, lines)))
 
 
 def require_crossing(
-    blueprint: Blueprint, start: Start, lines: list[Line], elsewhere: np.ndarray
+    table: SiteTable, start: Start, lines: list[Line], elsewhere: np.ndarray
 ) -> None:
     """`lines` run through the start and past it. `elsewhere` holds the rows at many more points."""
-    is_flat, is_folded = _suspects(blueprint, start, lines)
+    is_flat, is_folded = _suspects(table, start, lines)
     everywhere = np.vstack([*(line.residuals for line in lines), elsewhere])
     sizes = np.max([line.reading.row_sizes for line in lines], axis=0)
     is_flat &= sizes <= 10 * _extent(everywhere)  # or else an offset has swallowed a real slope
     jitter = np.maximum(spans(lines[-1].residuals)[2:].max(axis=0), sizes)
     is_constant = is_flat & (_extent(everywhere) <= 100 * jitter)
-    refusals.require_dependence(blueprint, is_constant, everywhere.dtype)
+    refusals.require_dependence(table, is_constant, everywhere.dtype)
     if is_flat.any():
-        refusals.require_feasible(blueprint, start)
+        refusals.require_feasible(table, start)
     if len(rows := np.flatnonzero(is_flat | (is_folded & _has_one_sign(everywhere)))):
         raise ConstraintError(
-            f"Row {blueprint.row_names(rows)} does not pass through its data: it stays there, or "
+            f"Row {table.row_names(rows)} does not pass through its data: it stays there, or "
             "turns back. In place of a norm or abs of differences, constrain the differences "
             "themselves. Clipping and rounding state an inequality: write that as a truncated "
             "prior or a numpyro.factor. Data at the end of a row's range, such as a share of 1, "
@@ -41,9 +41,9 @@ def require_crossing(
         )
 
 
-def _suspects(blueprint: Blueprint, start: Start, lines: list[Line]) -> tuple[np.ndarray, ...]:
+def _suspects(table: SiteTable, start: Start, lines: list[Line]) -> tuple[np.ndarray, ...]:
     """Which rows look flat, and which look folded."""
-    is_hard = np.arange(blueprint.num_rows) < blueprint.num_hard
+    is_hard = np.arange(table.num_rows) < table.num_hard
     return (
         is_hard & np.all([_is_flat(line) for line in lines], axis=0),
         is_hard & np.isfinite(start.potential) & _is_folded(lines[0].residuals),

@@ -7,27 +7,22 @@ from typing import Any
 
 import numpy as np
 
-from numpyro_coarea._util.tracing import (
-    SolverThrew,
-    array_module,
-    catching_throws,
-    each,
-    fetch,
-    only_if,
-)
-from numpyro_coarea.infer.prepare.problem import Tools
+from numpyro_coarea._util.batching import each
+from numpyro_coarea._util.tracing import array_module, fetch, only_if
+from numpyro_coarea.infer.prepare.problem import CompiledModel
 from numpyro_coarea.manifold.probes import Line, Reading, generic_direction, stencil
 from numpyro_coarea.manifold.surface import AnyArray, Surface
+from numpyro_coarea.model.throws import SolverThrew, catching_throws
 
 
 @dataclass(frozen=True)
-class Survey:
-    tools: Tools
+class Measurements:
+    compiled: CompiledModel
     surface: Surface
     position: AnyArray
 
     def reading(self, position: AnyArray) -> Reading:
-        return fetch(self.tools.probe(self.surface, position, self._direction()))
+        return fetch(self.compiled.probe(self.surface, position, self._direction()))
 
     def lines(self, here: Reading) -> list[Line]:
         """One through the start, and one nearby in case the start lies on a kink."""
@@ -68,7 +63,7 @@ class Survey:
         return generic_direction(len(self.position), seed).astype(self.position.dtype)
 
     def _residuals(self, points: AnyArray) -> AnyArray:
-        return fetch(self.tools.residuals(self.surface, points))
+        return fetch(self.compiled.residuals(self.surface, points))
 
     def _positions(self, prior_draws: AnyArray, count: int) -> AnyArray:
         latents = prior_draws.reshape(-1, self.surface.num_latents)[:count] / self.surface.scale

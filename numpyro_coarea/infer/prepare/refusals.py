@@ -1,77 +1,78 @@
 """What the measurements at a start rule out, each with its cause and a next step. NumPy only."""
 
-import warnings
+from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
-from numpyro_coarea.errors import ConstraintError, ConstraintWarning
+from numpyro_coarea.errors import ConstraintError, warn
 from numpyro_coarea.manifold.probes import Reading, dependence
 from numpyro_coarea.manifold.start import Start
 from numpyro_coarea.manifold.surface import COARSEST_TOLERANCE, AnyArray
-from numpyro_coarea.model.table import Blueprint
+from numpyro_coarea.model.table import SiteTable
 
 # Relative errors of the Jacobian: adaptive solvers at loose tolerances reach the first.
 _DOUBTFUL_SLOPE, _WRONG_SLOPE = 2e-3, 3e-2
 
 
-def require_representable(blueprint: Blueprint, scale: np.ndarray, dtype: np.dtype) -> None:
+def require_representable(table: SiteTable, scale: np.ndarray, dtype: np.dtype) -> None:
     """The mass matrix holds the squares of the latents' scales."""
     low, high = np.sqrt([np.finfo(dtype).tiny, np.finfo(dtype).max])
     if len(beyond := np.flatnonzero((scale < low) | (scale > high))):
         raise ConstraintError(
-            f"Latent {blueprint.latent_name(beyond[0])} has a prior spread near "
+            f"Latent {table.latent_name(beyond[0])} has a prior spread near "
             f"{scale[beyond[0]]:.0e}, whose square {dtype} cannot hold. Sample it in other units, "
             f"and multiply it by the unit in the model.{precision_hint(dtype)}"
         )
 
 
-def require_finite(blueprint: Blueprint, start: Start) -> None:
+def require_finite(table: SiteTable, start: Start) -> None:
     if np.isfinite(start.distance):
         return
     culprit = "its value, or the model's log density,"
     if np.isfinite(start.residual).all():
         culprit = "its gradient"
     raise ConstraintError(
-        f"{blueprint.site_names()}: {culprit} is NaN or infinite at every start that was tried. "
+        f"{table.site_names()}: {culprit} is NaN or infinite at every start that was tried. "
         "Check the model's other inputs for NaN, or give a point where it works with "
         f"init_strategy=init_to_value(values=...).{precision_hint(start.distance.dtype)}"
     )
 
 
-def require_right_jacobian(blueprint: Blueprint, errors: np.ndarray) -> None:
+def require_right_jacobian(table: SiteTable, errors: np.ndarray) -> None:
     worst = int(np.argmax(errors))
     message = (
-        f"Row {blueprint.row_names([worst])}: the Jacobian differs from a finite difference by "
+        f"Row {table.row_names([worst])}: the Jacobian differs from a finite difference by "
         f"{errors[worst]:.1%}. It is part of the density, so its error biases the posterior. Check "
         "any custom derivative or stop_gradient, or tighten the solver's tolerances."
     )
     if errors[worst] > _WRONG_SLOPE:
         raise ConstraintError(message)
     if errors[worst] > _DOUBTFUL_SLOPE:
-        warnings.warn(message, ConstraintWarning, stacklevel=2)
+        warn(message)
 
 
-def require_dependence(blueprint: Blueprint, is_constant: AnyArray, dtype: np.dtype) -> None:
+def require_dependence(table: SiteTable, is_constant: AnyArray, dtype: np.dtype) -> None:
     if is_constant.any():
         raise ConstraintError(
-            f"Row {blueprint.row_names(np.flatnonzero(is_constant))} depends on no latent site: up "
+            f"Row {table.row_names(np.flatnonzero(is_constant))} depends on no latent site: up "
             f"to rounding in {dtype} it is the same wherever it was tried, as a simplex's sum is. "
             "So there is nothing to constrain. Remove the row, or mask it."
         )
 
 
 def redundant_rows(
-    blueprint: Blueprint, here: Reading, elsewhere: AnyArray, rounding: AnyArray
+    table: SiteTable, here: Reading, elsewhere: AnyArray, rounding: AnyArray
 ) -> list[int]:
     """Hard rows that are one fixed combination of earlier ones, here and in each other Jacobian."""
-    residual, size = here.residual, blueprint.num_hard
+    residual, size = here.residual, table.num_hard
     eps = np.finfo(residual.dtype).eps
     jacobians = [here.entries[:size], *elsewhere]
     usable = [np.asarray(each, float) for each in jacobians if np.isfinite(each).all()]
     if len(usable) < 2:
         return []  # dependence on the surface alone does not make a row redundant
     rows = np.hstack([each / max(np.abs(each).max(), np.finfo(float).tiny) for each in usable])
-    require_dependence(blueprint, ~rows.any(axis=1), residual.dtype)
+    require_dependence(table, ~rows.any(axis=1), residual.dtype)
     combinations = dependence(rows, eps**0.7)
     for row, weights in combinations.items():
         terms = np.append(-weights * residual[:size], residual[row])
@@ -79,46 +80,46 @@ def redundant_rows(
         slack = 30 * noise + eps**0.5 * np.abs(terms).sum() + 1e-9 * np.abs(usable[0][row]).max()
         if abs(terms.sum()) > slack:
             raise ConstraintError(
-                f"Rows {blueprint.row_names([*np.flatnonzero(weights), row])} are contradictory: "
+                f"Rows {table.row_names([*np.flatnonzero(weights), row])} are contradictory: "
                 f"the last is a combination of the others, but its data differ by "
                 f"{abs(terms.sum()):.3g}. Correct the data, remove a row, or give the site `noise`."
             )
     return list(combinations)
 
 
-def require_no_redundancy(blueprint: Blueprint, redundant: list[int]) -> None:
+def require_no_redundancy(table: SiteTable, redundant: list[int]) -> None:
     if redundant:
         raise ConstraintError(
-            f"The rows {blueprint.row_names(redundant, most=20)} are redundant, and cannot be "
+            f"The rows {table.row_names(redundant, most=20)} are redundant, and cannot be "
             "dropped while an outer `jit` or `vmap` traces the data. Remove or mask them: each is "
             "a fixed combination of earlier hard rows, so the posterior is unchanged."
         )
 
 
-def require_freedom(blueprint: Blueprint, allows_points: bool) -> None:
-    if blueprint.num_hard >= blueprint.num_latents + allows_points:
+def require_freedom(table: SiteTable, allows_points: bool) -> None:
+    if table.num_hard >= table.num_latents + allows_points:
         raise ConstraintError(
-            f"{blueprint.site_names()}: {blueprint.num_hard} independent hard rows on "
-            f"{blueprint.num_latents} unknowns leave nothing for a chain to explore. Give the site "
+            f"{table.site_names()}: {table.num_hard} independent hard rows on "
+            f"{table.num_latents} unknowns leave nothing for a chain to explore. Give the site "
             "`noise`, or use CoCoSMC, which weighs isolated solutions if there are no more rows "
             "than unknowns."
         )
 
 
-def require_feasible(blueprint: Blueprint, start: Start) -> None:
+def require_feasible(table: SiteTable, start: Start) -> None:
     if np.isfinite(start.potential):
         return
     worst = int(np.argmax(np.abs(start.residual)))
     raise ConstraintError(
-        f"{blueprint.site_names()}: no feasible point was found. The best residual is "
-        f"{start.residual[worst]:.3g}, at index {worst}, row {blueprint.row_names([worst])}. Check "
+        f"{table.site_names()}: no feasible point was found. The best residual is "
+        f"{start.residual[worst]:.3g}, at index {worst}, row {table.row_names([worst])}. Check "
         "that the priors' supports can reach the data, and not just approach them (positive terms "
         "never sum to zero). Otherwise give the site `noise`, or give a feasible start with "
         f"init_strategy=init_to_value(values=...).{precision_hint(start.distance.dtype)}"
     )
 
 
-def require_regular(blueprint: Blueprint, here: Reading, nearby: Reading) -> None:
+def require_regular(table: SiteTable, here: Reading, nearby: Reading) -> None:
     """`nearby` lies a few tolerances off the surface, where a regular Jacobian is much the same."""
     dtype = here.residual.dtype
     with np.errstate(invalid="ignore", divide="ignore"):
@@ -128,28 +129,29 @@ def require_regular(blueprint: Blueprint, here: Reading, nearby: Reading) -> Non
     is_coarse = here.resolution > COARSEST_TOLERANCE
     if has_collapsed and not (is_coarse and dtype != np.float64):
         rows = np.flatnonzero((growth > 4) | (here.row_sizes == 0))
-        subject = f"Row {blueprint.row_names(rows)}" if len(rows) else blueprint.site_names()
+        subject = f"Row {table.row_names(rows)}" if len(rows) else table.site_names()
         cause = "the gradient vanishes" if len(rows) else "the rows' gradients become dependent"
         raise ConstraintError(
             f"{subject}: {cause} on the surface, so the Jacobian is rank deficient and the "
             "conditional is not defined. Write each row so that it changes sign across the surface "
             "(f = 0, not f**2 = 0), remove rows that others imply, or give the site `noise`."
         )
-    if len(rows := np.flatnonzero(growth[: blueprint.num_hard] < 1 / 4)) and not is_coarse:
+    if len(rows := np.flatnonzero(growth[: table.num_hard] < 1 / 4)) and not is_coarse:
         raise ConstraintError(
-            f"Row {blueprint.row_names(rows)}: the gradient is infinite on the surface, so the "
+            f"Row {table.row_names(rows)}: the gradient is infinite on the surface, so the "
             "co-area factor is not defined. Take any root off the row (f = 0, not cbrt(f) = 0)."
         )
     if is_coarse:
         raise ConstraintError(
-            f"{blueprint.site_names()}: rounding in {dtype} locates the surface only to within "
+            f"{table.site_names()}: rounding in {dtype} locates the surface only to within "
             f"{here.resolution:.2g} of the latents' scale.{precision_hint(dtype)} Otherwise "
             "subtract large offsets from the latents and the rows, remove rows that nearly repeat "
             "others, tighten the solver's tolerances, or use a larger `noise`."
         )
 
 
-def precision_hint(dtype: np.dtype) -> str:
-    if dtype == np.float64:
+def precision_hint(dtype: Any = float) -> str:
+    """Pass the dtype from a callback, whose thread may have other settings."""
+    if (jnp.result_type(float) if dtype is float else dtype) == np.float64:
         return ""
     return " This is float32: call numpyro.enable_x64() before building the model."

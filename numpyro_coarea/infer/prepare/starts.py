@@ -10,22 +10,17 @@ import numpy as np
 from jax import Array, lax
 from numpyro.infer import init_to_uniform
 
-from numpyro_coarea._util.tracing import (
-    SolverThrew,
-    array_module,
-    catching_throws,
-    each,
-    fetch,
-    is_traced,
-    quick_jit,
-    stack,
-)
+from numpyro_coarea._util.batching import each
+from numpyro_coarea._util.tracing import array_module, fetch, is_traced, quick_jit
+from numpyro_coarea._util.trees import stack
 from numpyro_coarea.errors import ConstraintError
 from numpyro_coarea.manifold.start import Start, choose, is_deep, search
 from numpyro_coarea.manifold.surface import Surface
-from numpyro_coarea.model.program import with_arrays
-from numpyro_coarea.model.table import Blueprint, is_latent, trace_model, unconstrained
-from numpyro_coarea.model.throws import explaining_throws
+from numpyro_coarea.model.bound import BoundModel
+from numpyro_coarea.model.prior import from_prior
+from numpyro_coarea.model.table import SiteTable
+from numpyro_coarea.model.throws import SolverThrew, catching_throws, explaining_throws
+from numpyro_coarea.model.traces import unconstrained
 
 _ATTEMPTS = 8  # in a round
 _CANDIDATES = 16  # in an attempt, which uses the first at which the model is finite
@@ -33,23 +28,21 @@ _RADII = (1.0, 0.1, 4.0, 0.01, 30.0)  # of later rounds, relative to NumPyro's b
 _JITTERS = np.array([0, 1e-3, 1e-2, 0.05, 0.15, 0.5, 1, 2])  # around a start that the user chose
 
 
-class Starter:
+class StartSearch:
     """The compiled parts of the search, which serve every chain and every data set of one shape.
 
     By default, attempts begin in turn from NumPyro's uniform box and from the prior, and descend to
     the typical set. A start that the user chose is only projected, and jittered if that fails.
     """
 
-    def __init__(
-        self, model: Callable, args: tuple, kwargs: dict, blueprint: Blueprint, strategy: Callable
-    ) -> None:
+    def __init__(self, model: BoundModel, table: SiteTable, strategy: Callable) -> None:
         strategy = strategy if isinstance(strategy, partial) else strategy()
         self.is_default = strategy.func is init_to_uniform and strategy.keywords == {"radius": 2}
         self.throws: list[SolverThrew] = []
-        self._draw_prior = quick_jit(partial(_draw, model, args, kwargs, blueprint, _from_prior))
-        self._draw_chosen = quick_jit(partial(_draw, model, args, kwargs, blueprint, strategy))
+        self._draw_prior = quick_jit(partial(_draw, model, table, from_prior))
+        self._draw_chosen = quick_jit(partial(_draw, model, table, strategy))
         self._search = quick_jit(search)
-        self._traced_search = explaining_throws(self._search, blueprint.site_names())
+        self._traced_search = explaining_throws(self._search, table.site_names())
 
     def prior_draws(self, key: Array, data: list[Any], turn: int = 0) -> Any:
         """A batch of draws of the unconstrained latents, by attempt and candidate."""
@@ -103,9 +96,9 @@ def _in_turn(box: Any, drawn: Any) -> Any:
     return array_module(box).where((np.arange(_ATTEMPTS) % 2 == 0)[:, None, None], box, drawn)
 
 
-def flat_params(blueprint: Blueprint, params: Any, batch: tuple[int, ...]) -> Any:
+def flat_params(table: SiteTable, params: Any, batch: tuple[int, ...]) -> Any:
     """`init_params` as vectors of latents."""
-    expected = {site.name: batch + site.shape for site in blueprint.latents}
+    expected = {site.name: batch + site.shape for site in table.latents}
     given = dict(params) if isinstance(params, dict) else {}
     # MCMC has turned the numbers of a list into arrays, one by one.
     module = array_module(given)
@@ -118,21 +111,9 @@ def flat_params(blueprint: Blueprint, params: Any, batch: tuple[int, ...]) -> An
     return module.concatenate([given[name].reshape(*batch, -1) for name in expected], axis=-1)
 
 
-def _from_prior(site: dict[str, Any]) -> Any:
-    """`init_to_sample`, without the median of one draw that it would have to compile."""
-    if not is_latent(site) or site["value"] is not None:
-        return None
-    try:
-        return site["fn"](**site["kwargs"])
-    except NotImplementedError:
-        return init_to_uniform(site)
-
-
 def _draw(
-    model: Callable,
-    args: tuple,
-    kwargs: dict,
-    blueprint: Blueprint,
+    model: BoundModel,
+    table: SiteTable,
     strategy: Callable,
     key: Array,
     data: list[Any],
@@ -141,11 +122,10 @@ def _draw(
     """Unconstrained latents from a strategy, and from NumPyro's box, by attempt and candidate."""
 
     def draw(key: Array) -> Array:
-        trace = trace_model(model, *with_arrays(args, kwargs, data), key, strategy)
-        return unconstrained(trace, blueprint)
+        return table.flatten(unconstrained(model.with_arrays(data).trace(key, strategy)))
 
     key = jax.random.fold_in(key, 2**31 - 1 - turn)  # the chain uses the small numbers
     keys = jax.random.split(key, _ATTEMPTS * _CANDIDATES + 1)
-    shape = (_ATTEMPTS, _CANDIDATES, blueprint.num_latents)
+    shape = (_ATTEMPTS, _CANDIDATES, table.num_latents)
     box = jax.random.uniform(keys[0], shape, minval=-2, maxval=2)
     return lax.map(draw, keys[1:]).reshape(shape), box

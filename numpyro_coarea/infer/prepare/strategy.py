@@ -8,14 +8,14 @@ import jax
 import numpy as np
 
 from numpyro_coarea._util.precision import full_precision
-from numpyro_coarea._util.tracing import gist
 from numpyro_coarea.errors import ConstraintError
 from numpyro_coarea.manifold.jacobian.derivatives import Mode, Modes, value_and_gradient
 from numpyro_coarea.manifold.jacobian.layout import DenseLayout, Layout
 from numpyro_coarea.manifold.jacobian.sparsity import sparsity_pattern
 from numpyro_coarea.manifold.jacobian.structure import sparse_layout
 from numpyro_coarea.manifold.surface import Surface
-from numpyro_coarea.model.table import Blueprint
+from numpyro_coarea.model.table import SiteTable
+from numpyro_coarea.model.throws import gist
 
 MAX_FACTOR_SIZE = 25_000_000
 # Below this many rows or latents, the dense factor is as fast as any.
@@ -24,7 +24,7 @@ _MIN_SPARSE = 24
 _MAX_FORWARD_CURVATURE = 16
 
 
-def candidate_layouts(surface: Surface, blueprint: Blueprint, *, sparse: bool) -> list[Layout]:
+def candidate_layouts(surface: Surface, table: SiteTable, *, sparse: bool) -> list[Layout]:
     """The layouts that fit in memory, cheapest first. `sparse` needs concrete data."""
     dense = DenseLayout(surface.num_rows, surface.num_latents)
     size = dense.size(surface.num_lifted)
@@ -40,7 +40,7 @@ def candidate_layouts(surface: Surface, blueprint: Blueprint, *, sparse: bool) -
     layouts = [each for each in layouts if each.size(surface.num_lifted) <= MAX_FACTOR_SIZE]
     if not layouts:
         raise ConstraintError(
-            f"{blueprint.site_names()}: {surface.num_rows:,} rows on {surface.num_latents:,} "
+            f"{table.site_names()}: {surface.num_rows:,} rows on {surface.num_latents:,} "
             f"latents need a dense factor of {size:,} numbers, which is too large: the limit is "
             f"{MAX_FACTOR_SIZE:,}. Use fewer rows, or write each with a few latents of its own "
             "(in a plate or along a grid) so that a block or banded factor applies."
@@ -49,7 +49,7 @@ def candidate_layouts(surface: Surface, blueprint: Blueprint, *, sparse: bool) -
 
 
 def with_strategy(
-    surface: Surface, blueprint: Blueprint, layouts: list[Layout], *, prefer_forward: bool
+    surface: Surface, table: SiteTable, layouts: list[Layout], *, prefer_forward: bool
 ) -> Surface:
     """The surface with the first layout and modes of differentiation that JAX can compile."""
     errors: list[Exception] = []
@@ -72,7 +72,7 @@ def with_strategy(
             if works(fn, option):
                 return option
         raise ConstraintError(
-            f"{blueprint.site_names()}: JAX cannot differentiate {what} in either mode "
+            f"{table.site_names()}: JAX cannot differentiate {what} in either mode "
             f"({gist(errors[0])}). The co-area factor needs the exact Jacobian: give the solver a "
             "derivative with jax.custom_vjp or jax.custom_jvp."
         ) from errors[0]

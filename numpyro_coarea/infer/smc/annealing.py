@@ -10,17 +10,13 @@ from jax import Array
 from scipy import optimize, special, stats
 from tqdm.auto import tqdm
 
-from numpyro_coarea._util.deferred import blackjax
+from numpyro_coarea._util.batching import over_devices
+from numpyro_coarea._util.weights import effective_count, resample
 from numpyro_coarea.errors import ConstraintError
 from numpyro_coarea.infer.prepare.problem import Problem
-from numpyro_coarea.infer.smc.particles import Moved, Mover, over_particles
-from numpyro_coarea.infer.smc.tempering import (
-    Path,
-    Temperature,
-    log_prior,
-    ordinary_log_likelihood,
-    typical_widths,
-)
+from numpyro_coarea.infer.smc.particles import Moved, ParticleKernel
+from numpyro_coarea.infer.smc.tempering import Path, Temperature, typical_widths
+from numpyro_coarea.model.traces import log_likelihood, log_prior
 
 _ESS_SHARE = 0.7  # that each stage keeps
 _MAX_STAGES = 400
@@ -48,12 +44,14 @@ class Annealer:
     """The compiled parts, for one problem."""
 
     def __init__(self, problem: Problem) -> None:
-        request, blueprint = problem.request, problem.blueprint
-        self.problem, self.mover = problem, Mover()
-        self._likelihood = ordinary_log_likelihood(request, blueprint)
-        self._rows = over_particles(lambda surface, x: surface.rows_fn(x))
-        self._prior = over_particles(lambda _, x: log_prior(request, blueprint, x))
-        self._density = over_particles(lambda shared, each: Path.log_density(*shared, *each))
+        model, unflatten = problem.request.model, problem.table.unflatten
+        self.problem, self.kernel = problem, ParticleKernel()
+        self._likelihood = lambda x: log_likelihood(model.trace_at(unflatten(x)))
+        self._rows = over_devices(lambda surface, x: surface.rows_fn(x))
+        self._prior = over_devices(
+            lambda _, x: log_prior(model.trace_at(unflatten(x)), unflatten(x))
+        )
+        self._density = over_devices(lambda shared, each: Path.log_density(*shared, *each))
 
     def run(self, key: Array, latents: np.ndarray, bar: tqdm) -> tuple[np.ndarray, Record]:
         """Carry draws from the prior to equally weighted draws from the posterior."""
@@ -76,9 +74,9 @@ class Annealer:
             log_evidence += special.logsumexp(weights) - np.log(count)
             shares.append(_ess(weights) / count)
             resample_key, move_key = jax.random.split(jax.random.fold_in(key, stage))
-            chosen = _resample(resample_key, weights)
+            chosen = resample(resample_key, weights)
             ancestors, at = ancestors[chosen], _typed(temperature, latents)
-            moved = self.mover.move(
+            moved = self.kernel.move(
                 move_key, path.surface(at, scale), latents[chosen], moved.step_size
             )
             latents, rows = moved.latents, self._rows(exact, moved.latents)
@@ -93,16 +91,18 @@ class Annealer:
             raise self._error(f"the data were not reached in {stage + 1} stages")
 
         final_key, move_key = jax.random.split(jax.random.fold_in(key, _MAX_STAGES))
-        latents, *_ = self.mover.project(exact, latents)
+        latents, *_ = self.kernel.project(exact, latents)
         is_found = np.isfinite(latents).all(axis=1)
         if not is_found.any():
             raise self._error("no particle could be projected onto the surface")
-        chosen = _resample(final_key, np.where(is_found, 0, -np.inf))
+        chosen = resample(final_key, np.where(is_found, 0, -np.inf))
         latents, ancestors = latents[chosen], ancestors[chosen]
         if exact.num_hard and exact.dimension:
-            moved = self.mover.move(move_key, replace(exact, scale=scale), latents, moved.step_size)
+            moved = self.kernel.move(
+                move_key, replace(exact, scale=scale), latents, moved.step_size
+            )
             latents = moved.latents
-        _, half_log_det, tolerance = self.mover.project(exact, latents)
+        _, half_log_det, tolerance = self.kernel.project(exact, latents)
         # Each prior draw's share of the final particles is its share of the evidence, so the
         # spread of those shares gives the error (Chan and Lai, 2013), poor mixing included.
         families = np.bincount(ancestors, minlength=count) / count
@@ -142,12 +142,12 @@ class Annealer:
         exact = self.problem.surface
         if not exact.num_hard:
             return True
-        gaps = np.nan_to_num(self.mover.nonlinearity(exact, latents), nan=np.inf)
+        gaps = np.nan_to_num(self.kernel.nonlinearity(exact, latents), nan=np.inf)
         return bool(np.all(np.quantile(gaps, 0.9, axis=1, method="lower") <= [_NEAR, _FLAT]))
 
     def _error(self, cause: str) -> ConstraintError:
         return ConstraintError(
-            f"{self.problem.blueprint.site_names()}: {cause}. Use more particles, a prior that is "
+            f"{self.problem.table.site_names()}: {cause}. Use more particles, a prior that is "
             "nearer the data, or a larger `noise`."
         )
 
@@ -162,13 +162,4 @@ def _spread(values: np.ndarray, otherwise: float = 1) -> np.ndarray:
 
 
 def _ess(log_weights: np.ndarray) -> float:
-    if not np.isfinite(log_weights).any():
-        return 0.0
-    return float(blackjax().smc.ess.ess(log_weights - log_weights.max()))
-
-
-def _resample(key: Array, log_weights: np.ndarray) -> np.ndarray:
-    # Among the living only, so that rounding in the cumulative sum cannot pick a dead particle.
-    (alive,) = np.nonzero(np.isfinite(log_weights))
-    weights = jax.numpy.asarray(special.softmax(log_weights[alive]))
-    return alive[np.asarray(blackjax().smc.resampling.systematic(key, weights, len(log_weights)))]
+    return effective_count(np.exp(log_weights - np.nan_to_num(log_weights.max())))

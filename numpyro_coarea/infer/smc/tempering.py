@@ -13,12 +13,8 @@ import numpy as np
 from jax import Array
 from jax.scipy.stats import norm
 from jax.tree_util import Partial, register_dataclass
-from numpyro.distributions.transforms import biject_to
 
-from numpyro_coarea.infer.prepare.problem import Request
 from numpyro_coarea.manifold.surface import AnyArray, Surface
-from numpyro_coarea.model.rows import is_constraint
-from numpyro_coarea.model.table import Blueprint, is_latent, trace_model
 
 
 class Temperature(NamedTuple):
@@ -63,37 +59,6 @@ class Path:
         noise = self.noise(rows[1], temperature)
         potential, _ = self.potential(temperature, x, -rows[0] / noise)
         return -potential - jnp.sum(jnp.log(noise))
-
-
-def ordinary_log_likelihood(request: Request, blueprint: Blueprint) -> Callable[[Array], Array]:
-    """That of the observed sites and factors which are not constraints."""
-
-    def log_likelihood(x: Array) -> Array:
-        return _log_probs(request, blueprint, x, observed=True)
-
-    return log_likelihood
-
-
-def log_prior(request: Request, blueprint: Blueprint, x: Array) -> Array:
-    """Of the unconstrained latents."""
-    return _log_probs(request, blueprint, x, observed=False)
-
-
-def _log_probs(request: Request, blueprint: Blueprint, x: Array, *, observed: bool) -> Array:
-    params, total = blueprint.unflatten(x), jnp.zeros((), x.dtype)
-
-    def fill(site: dict[str, Any]) -> Array | None:
-        return biject_to(site["fn"].support)(params[site["name"]]) if is_latent(site) else None
-
-    for name, site in trace_model(request.model, request.args, request.kwargs, 0, fill).items():
-        if site["type"] != "sample" or site["is_observed"] != observed or is_constraint(site):
-            continue
-        scale = 1 if site["scale"] is None else site["scale"]
-        total += jnp.sum(scale * site["fn"].log_prob(site["value"]))
-        if not observed:
-            transform = biject_to(site["fn"].support)
-            total += jnp.sum(transform.log_abs_det_jacobian(params[name], site["value"]))
-    return total
 
 
 def typical_widths(residuals: np.ndarray) -> np.ndarray:

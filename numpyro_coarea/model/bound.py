@@ -1,0 +1,119 @@
+"""A model with its arguments, and every way in which this package runs it."""
+
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpyro
+from jax import Array
+from numpyro import handlers
+from numpyro.infer import init_to_sample, init_to_uniform
+from numpyro.infer.reparam import LocScaleReparam
+
+from numpyro_coarea._util.precision import full_precision
+from numpyro_coarea.errors import ConstraintError
+from numpyro_coarea.model.sites import TAG
+from numpyro_coarea.model.throws import SolverThrew, catching_throws, throw_error
+from numpyro_coarea.model.traces import Message, Trace, is_latent, transform_of
+
+_MAX_ATTEMPTS = 48
+
+
+@dataclass(frozen=True, eq=False)
+class BoundModel:
+    fn: Callable
+    args: tuple
+    kwargs: dict
+
+    @classmethod
+    def of(cls, fn: Any, args: Any = (), kwargs: Mapping[str, Any] | None = None) -> "BoundModel":
+        if not callable(fn):
+            raise ConstraintError(f"Expected a model function, not {type(fn).__name__}.")
+        if not isinstance(args, tuple | list):
+            raise ConstraintError("`model_args` must be a tuple. Write one argument as `(y,)`.")
+        return cls(fn, tuple(args), dict(kwargs or {}))
+
+    def as_sampled(self) -> "BoundModel":
+        """As CoCoS runs it. Simulated readings are drawn through their standard noise, since as
+        latents of their own they would be as stiff as the noise is small."""
+
+        def config(site: Message) -> LocScaleReparam | None:
+            is_simulated = is_latent(site) and site["infer"].get(TAG) is True
+            return LocScaleReparam(0) if is_simulated and "_control_flow_done" not in site else None
+
+        return replace(self, fn=handlers.reparam(full_precision(self.fn), config=config))
+
+    @property
+    def identity(self) -> Hashable:
+        """Equal for the very same arguments, which is how `MCMC` finds its compiled loop."""
+        leaves, structure = jax.tree.flatten((self.args, self.kwargs))
+        return structure, tuple(map(_identify, leaves))
+
+    @property
+    def signature(self) -> Hashable:
+        """Equal for arguments that differ only in the values of their arrays."""
+        leaves, structure = jax.tree.flatten((self.args, self.kwargs))
+        kinds = ((a.shape, a.dtype) if eqx.is_array(a) else _identify(a) for a in leaves)
+        return structure, tuple(kinds)
+
+    @property
+    def arrays(self) -> list[Any]:
+        return list(filter(eqx.is_array, jax.tree.leaves((self.args, self.kwargs))))
+
+    def with_arrays(self, arrays: list[Any]) -> "BoundModel":
+        """An empty list replaces none."""
+        if not arrays:
+            return self
+        supply, inputs = iter(arrays), (self.args, self.kwargs)
+        args, kwargs = jax.tree.map(lambda a: next(supply) if eqx.is_array(a) else a, inputs)
+        return BoundModel(self.fn, args, kwargs)
+
+    @full_precision
+    def trace(self, seed: Any = 0, fill: Callable = lambda site: None) -> Trace:
+        """Run it with NaN allowed through. Latents that `fill` gives no value are drawn."""
+
+        def value_of(site: Message) -> Any:
+            value = fill(site) if is_latent(site) else None
+            return (
+                jnp.asarray(value) if isinstance(value, list) else value
+            )  # as `init_to_value` may
+
+        with numpyro.validation_enabled(False):
+            filled = handlers.substitute(handlers.seed(self.fn, seed), substitute_fn=value_of)
+            return handlers.trace(filled).get_trace(*self.args, **self.kwargs)
+
+    def first_trace(self, strategy: Callable = init_to_uniform) -> Trace:
+        """At the first point where its solver does not throw."""
+        strategies = (strategy, init_to_sample, init_to_uniform(radius=0.1))
+        for seed in range(_MAX_ATTEMPTS):
+            try:
+                with catching_throws():
+                    return self.trace(seed, strategies[seed % len(strategies)])
+            except SolverThrew as error:
+                thrown = error
+        raise throw_error("Before any constraint site", thrown) from thrown
+
+    def trace_with(self, values: Mapping[str, Array]) -> Trace:
+        return self.trace(fill=lambda site: values.get(site["name"]))
+
+    def trace_at(self, params: Mapping[str, Array]) -> Trace:
+        """With the latents given by their unconstrained values."""
+
+        def fill(site: Message) -> Array | None:
+            return transform_of(site)(params[site["name"]]) if site["name"] in params else None
+
+        return self.trace(fill=fill)
+
+    def constrain(self, params: Mapping[str, Array]) -> dict[str, Array]:
+        """A draw as `get_samples()` holds it: the latent and the deterministic sites."""
+        sites = self.trace_at(params).values()
+        return {
+            s["name"]: s["value"] for s in sites if is_latent(s) or s["type"] == "deterministic"
+        }
+
+
+def _identify(leaf: Any) -> Hashable:
+    return ("value", leaf) if isinstance(leaf, int | float | str) else id(leaf)
