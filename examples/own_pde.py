@@ -34,11 +34,11 @@ def model(y: Array | None = None) -> None:
     constraint("temperature", SENSORS(solve(log_heat)), obs=y)
 
 
-def main(output: Path = Path("output")) -> tuple[dict, dict]:
+def main(output: Path = Path("output"), num_samples: int = 1000) -> tuple[dict, dict]:
     simulated = Predictive(model, num_samples=1)(jax.random.key(0))
     truth = {name: values[0] for name, values in simulated.items()}
 
-    mcmc = MCMC(CoCoS(model), num_warmup=500, num_samples=1000)
+    mcmc = MCMC(CoCoS(model), num_warmup=500, num_samples=num_samples)
     mcmc.run(jax.random.key(1), truth["temperature"])
     draws = mcmc.get_samples()["log_heat"]
     readings = jax.vmap(lambda each: SENSORS(solve(each)))(draws)

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
@@ -14,6 +15,13 @@ from numpyro.infer import MCMC
 from numpyro_coarea import CoCoS, constraint
 
 ROOT = Path(__file__).parents[1]
+
+
+def slow_but(quick, cases):
+    """Parameters of which `make test` runs only those at the indices `quick`."""
+    rows = [case if isinstance(case, tuple) else (case,) for case in cases]
+    marks = [() if index in quick else pytest.mark.slow for index in range(len(rows))]
+    return [pytest.param(*row, marks=mark) for row, mark in zip(rows, marks, strict=True)]
 
 
 def public_data(name):
@@ -69,12 +77,45 @@ def assert_mean(values, expected, *, error=0.0, unlike=None):
         f"wrong mean {mean}, give or take {tolerance}"
     )
     if unlike is not None:
-        assert np.all(1.5 * tolerance < np.abs(np.subtract(expected, unlike)))
+        assert np.all(1.5 * tolerance < np.abs(np.subtract(expected, unlike))), (
+            f"{tolerance} is too wide to reject {unlike}"
+        )
 
 
 def assert_moments(values, mean, sd):
     assert_mean(values, mean)
     assert_mean((values - mean) ** 2, np.square(sd))
+
+
+def assert_conditioned_normal(forward, draws):
+    """Draws by (chain, draw, latent) follow a standard normal, conditioned on `forward`.
+
+    That law gives div v − x·v a mean of zero for every field v along the level sets. It needs no
+    reference, and without the co-area factor the mean is that of −v·∇log √det G instead.
+    """
+
+    def tangent(x, vector):
+        normals, _ = jnp.linalg.qr(jax.jacrev(forward)(x).T)
+        return vector - normals @ (vector @ normals)
+
+    def half_log_det(x):
+        return jnp.log(jnp.abs(jnp.diag(jnp.linalg.qr(jax.jacrev(forward)(x).T)[1]))).sum()
+
+    def over_draws(fn):
+        values = jax.lax.map(fn, np.concatenate(draws))
+        return np.asarray(values).reshape(*draws.shape[:2], -1)
+
+    pull = over_draws(lambda x: tangent(x, jax.grad(half_log_det)(x))).mean(axis=(0, 1))
+
+    def scores(x):
+        def fields(x):  # the first tells a shift, and the second a wrong spread
+            return jnp.stack([tangent(x, pull), tangent(x, x)])
+
+        return jnp.trace(jax.jacfwd(fields)(x), axis1=1, axis2=2) - fields(x) @ x
+
+    shift, spread = np.moveaxis(over_draws(scores), -1, 0)
+    assert_mean(shift, 0, unlike=-pull @ pull)
+    assert_mean(spread, 0)
 
 
 def normal(name, *shape, loc=0.0, scale=1.0):

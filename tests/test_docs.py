@@ -25,6 +25,7 @@ def test_the_readme_model():
     assert names["diagnose"](names["mcmc"]).ok
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", sorted(WITH_CODE - TRAINS_FOR_MINUTES - {"README.md"}))
 def test_page(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -47,6 +47,7 @@ def table():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "points", "weights"),
     [
@@ -66,6 +67,7 @@ def test_each_method_has_the_bias_of_its_law(table, method, points, weights):
     assert row["mean_error"] == pytest.approx(bias, abs=tolerance)
 
 
+@pytest.mark.slow
 def test_only_the_exact_methods_are_near_the_floor(table):
     assert set(table.index[table["w1_over_floor"] < 4]) == {"CoCoS", "rejection"}
     assert len(table) == 8

@@ -1,9 +1,11 @@
 import jax
 import numpy as np
+import pytest
 from numpy.testing import assert_allclose
 from numpyro import handlers
 from numpyro.infer.util import log_density
 from scipy.linalg import null_space
+from support import assert_conditioned_normal
 
 from examples import field_2d, own_pde, residual_form
 from numpyro_coarea import diagnostics
@@ -16,20 +18,25 @@ def test_own_solver_is_second_order_accurate():
 
 
 def test_own_pde_fits_its_thermometers(tmp_path):
-    truth, draws = own_pde.main(tmp_path)
+    truth, draws = own_pde.main(tmp_path, num_samples=25_000)
     readings = jax.vmap(lambda each: own_pde.SENSORS(own_pde.solve(each)))(draws["log_heat"])
     assert_allclose(readings - truth["temperature"][None], 0, atol=1e-8)
     assert np.all(np.abs(draws["z"].mean(axis=0) - truth["z"]) < 4 * draws["z"].std(axis=0))
+    forward = lambda z: own_pde.SENSORS(own_pde.solve(3 * own_pde.FIELD(z)))  # noqa: E731
+    assert_conditioned_normal(forward, np.asarray(draws["z"])[None])
     assert (tmp_path / "own_pde.png").exists()
 
 
+@pytest.mark.slow
 def test_field_2d_fits_its_wells(tmp_path):
-    truth, theta = field_2d.main(num_samples=200, output=tmp_path)
+    truth, theta = field_2d.main(num_samples=3000, output=tmp_path)
     assert_allclose(jax.vmap(field_2d.FORWARD)(theta) - field_2d.FORWARD(truth)[None], 0, atol=1e-8)
     assert np.all(np.abs(theta.mean(axis=0) - truth) < 4 * theta.std(axis=0))
+    assert_conditioned_normal(field_2d.FORWARD, np.asarray(theta)[None])
     assert (tmp_path / "field_2d.png").exists()
 
 
+@pytest.mark.slow
 def test_residual_form_has_the_density_of_the_solver_form():
     """Both as densities on the solver form's surface, at points that need not share their data."""
     model, forward = residual_form.residual_form, residual_form.SOLVER_FORM.forward

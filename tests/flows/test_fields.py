@@ -80,6 +80,7 @@ def test_any_resolution_gives_the_same_functions(rod):
     assert_allclose(values[:, ::3], jax.vmap(ROD)(coefficients), atol=1e-12)
 
 
+@pytest.mark.slow
 def test_calibration_and_correction_expose_a_biased_field(rod):
     biased = eqx.tree_at(lambda f: f._fitted.latents.centre, rod, replace_fn=lambda c: c + 0.3)
     assert rod.calibrate(KEY, 500, num_samples=19).ok
@@ -99,6 +100,7 @@ def test_a_one_step_flow_serves_as_a_prior(rod):
     assert_allclose(image(base)["theta"], mean + axes @ (variances**0.5 * (base @ axes)), atol=0.1)
 
 
+@pytest.mark.slow
 def test_a_large_field_is_learned_where_its_data_inform_it(tmp_path):
     flow = train(ROUGH_ROD, max_steps=300)
     assert flow._fitted.architecture.size < 100
@@ -115,6 +117,7 @@ def test_a_large_field_is_learned_where_its_data_inform_it(tmp_path):
     assert abs(np.mean(flow.log_prob({"theta": drawn[:200]}, DATA) - exact)) < 0.2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("response", "is_emulated"),
     [(lambda x: x + 3 * x**2, True), (lambda x: x + 0.1 * jnp.sin(1e4 * x), False)],
@@ -129,6 +132,7 @@ def test_an_emulator_stands_in_only_for_a_solver_that_it_matches(response, is_em
     assert_allclose(np.cov(noise.T), np.eye(3), atol=0.01 + 4 * (2 / len(noise)) ** 0.5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backbone", ["fno", "podno", "unet"])
 def test_an_operator_learns_a_posterior_without_centring(backbone):
     sizes = {"width": 12, "batch_size": 32, "max_steps": 1000}
@@ -140,6 +144,7 @@ def test_an_operator_learns_a_posterior_without_centring(backbone):
         assert 0 < np.abs(fine[:, ::3] - coarse).max() < 0.1 * coarse.std()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
@@ -219,6 +224,7 @@ def test_a_field_that_does_not_fit_is_refused(model, options, message):
         CoCoFlow.from_simulations(KEY, model, **{"fields": {"theta": ROD}, **options})
 
 
+@pytest.mark.slow
 def test_a_field_may_stand_beside_other_sites():
     options = {"objective": "mean_flow", "fields": {"theta": ROD}, "centre": False, **BRIEF}
     flow = CoCoFlow.from_simulations(KEY, with_a_second_site, num_simulations=2000, **options)

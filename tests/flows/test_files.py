@@ -34,6 +34,7 @@ def rewritten(folder, edit):
     return folder / "edited.npz"
 
 
+@pytest.mark.slow
 def test_a_saved_flow_gives_identical_draws_in_a_new_process(flow, tmp_path):
     paths = tmp_path / "flow", tmp_path / "draws.npz"
     flow.save(paths[0])
@@ -63,7 +64,7 @@ def test_the_file_of_version_1_works_in_float32(float32):
     assert np.all(samples["rate"] > 0)
 
 
-def test_a_failed_save_leaves_the_old_file(flow, tmp_path, monkeypatch):
+def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
     def disk_full(file, **arrays):
         file.write(b"half")
         raise OSError(28, "No space left on device")
@@ -71,7 +72,7 @@ def test_a_failed_save_leaves_the_old_file(flow, tmp_path, monkeypatch):
     (tmp_path / "flow").write_bytes(b"old")
     monkeypatch.setattr(np, "savez", disk_full)
     with pytest.raises(ConstraintError, match="No space"):
-        flow.save(tmp_path / "flow")
+        CoCoFlow.load(VERSION_1).save(tmp_path / "flow")
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"old"]
 
 

@@ -73,6 +73,7 @@ def test_a_silent_network_carries_a_standard_normal_along_its_exact_path():
     assert_allclose(transport.jumps(diffusion, x, None, 320), x * np.cos(np.pi / 640) ** 320)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("objective", sorted(objectives.OBJECTIVES.keys() - {"flow_matching"}))
 def test_each_objective_recovers_a_gaussian_posterior_without_centring(objective):
     options = {"objective": objective, "centre": False, "max_steps": 1500, **SMALL}
@@ -109,6 +110,7 @@ def test_the_centring_is_invertible_with_the_volume_that_it_reports():
     assert log_stretch == pytest.approx(np.linalg.slogdet(slopes)[1])
 
 
+@pytest.mark.slow
 def test_held_out_pairs_choose_whether_to_centre():
     noise = np.random.default_rng(0).standard_t(3, size=READINGS["y"].shape)
     heavy = {"theta": READINGS["y"] + 0.1 * noise}, READINGS

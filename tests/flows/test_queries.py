@@ -61,6 +61,7 @@ def test_importance_weights_warn_of_a_flow_that_is_far_off(flow):
         assert shifted(flow, 2.0).importance_sample(KEY, 2000, DATA).pareto_k > 0.7
 
 
+@pytest.mark.slow
 def test_correction_is_exact_and_measures_the_error(flow):
     result = shifted(flow, 0.3).correct(
         KEY, DATA, num_chains=4, num_samples=600, progress_bar=False

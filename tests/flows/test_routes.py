@@ -36,6 +36,7 @@ def finished_run(y, model=linear, count=100):
     return SimpleNamespace(model=model, _args=(y,), _kwargs={}, get_samples=lambda: samples)
 
 
+@pytest.mark.slow
 def test_simulations_recover_the_quadric_and_correction_reaches_its_surface():
     flow = CoCoFlow.from_simulations(KEY, QUADRIC.model, num_simulations=200_000, **OPTIONS)
     assert error(flow) <= 0.02
@@ -47,6 +48,7 @@ def test_simulations_recover_the_quadric_and_correction_reaches_its_surface():
     assert w1(result.samples, QUADRIC.reference) < 2 * floor
 
 
+@pytest.mark.slow
 def test_a_run_recovers_the_quadric_and_answers_no_other_data():
     mcmc = run(QUADRIC.model, QUADRIC.y, draws=30_000, proposal="hmc")
     flow = CoCoFlow.from_mcmc(KEY, mcmc, **OPTIONS)
@@ -58,6 +60,7 @@ def test_a_run_recovers_the_quadric_and_answers_no_other_data():
         flow.calibrate(KEY)
 
 
+@pytest.mark.slow
 def test_particles_teach_a_flow_the_weights_of_separate_branches():
     def model():
         x = numpyro.sample("x", dist.Normal(np.array([0.5, 0.0])).to_event(1))
@@ -73,6 +76,7 @@ def test_particles_teach_a_flow_the_weights_of_separate_branches():
     assert np.quantile(np.abs(np.abs(drawn[:, 0]) - 1), 0.9) < 0.1
 
 
+@pytest.mark.slow
 def test_weighted_projections_recover_the_quadric_and_plain_ones_do_not():
     inputs = KEY, QUADRIC.model, (QUADRIC.y,)
     flow = CoCoFlow.from_projections(*inputs, num_projections=30_000, **OPTIONS)
@@ -95,6 +99,7 @@ def test_the_weights_are_exact_beyond_the_reach_of_the_surface():
     assert tolerance < (1.1524 - 0.8555) / 3  # the second is the answer without the co-area factor
 
 
+@pytest.mark.slow
 def test_weights_that_collapse_are_refused():
     def model():
         x = numpyro.sample("x", dist.Normal().expand([2]).to_event(1))
@@ -105,6 +110,7 @@ def test_weights_that_collapse_are_refused():
         CoCoFlow.from_projections(KEY, model, num_projections=2000, **BRIEF)
 
 
+@pytest.mark.slow
 def test_runs_over_many_data_sets_answer_a_new_one():
     data_sets = 1.2 * np.random.default_rng(0).normal(size=(40, 2))
     flow = CoCoFlow.from_mcmc(KEY, [finished_run(y, count=1000) for y in data_sets], **OPTIONS)
@@ -130,6 +136,7 @@ def test_unusable_runs_are_refused(runs, message):
         CoCoFlow.from_mcmc(KEY, runs, **BRIEF)
 
 
+@pytest.mark.slow
 def test_cocos_conditions_a_learned_prior_exactly(flow):
     """Against the flow's own conditional, from quadrature of its density along the curve."""
 
@@ -147,6 +154,7 @@ def test_cocos_conditions_a_learned_prior_exactly(flow):
     assert_mean(drawn, exact, unlike=without_slope)
 
 
+@pytest.mark.slow
 def test_a_learned_prior_follows_plates(flow):
     def model():
         with numpyro.plate("units", 3):

@@ -8,7 +8,16 @@ import numpyro
 import numpyro.distributions as dist
 import pytest
 from scipy import stats
-from support import assert_mean, assert_moments, conditional_gaussian, curve, normal, run, sample
+from support import (
+    assert_mean,
+    assert_moments,
+    conditional_gaussian,
+    curve,
+    normal,
+    run,
+    sample,
+    slow_but,
+)
 
 from numpyro_coarea import CoCoS, ConstraintWarning, constraint, diagnose
 from numpyro_coarea.manifold import integrator
@@ -28,6 +37,7 @@ def test_curve_goes_wrong_without_the_log_determinant(monkeypatch):
         check_curve()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("unit", [1.0, 1e9, 1e-9])
 def test_ellipse_in_any_unit(unit):
     def model():
@@ -36,6 +46,7 @@ def test_ellipse_in_any_unit(unit):
     assert_mean(sample(model, draws=8000)["x"] ** 2, 1.1524, unlike=0.8555)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("init_params", [None, {"x": np.zeros(3)}], ids=["default", "origin"])
 def test_sphere(init_params):
     def model():
@@ -52,27 +63,35 @@ def torus():
     constraint("c", (radius - 1) ** 2 + x[2] ** 2, obs=0.25)
 
 
-def check_torus_at_large_steps():
+LARGE_STEPS = [{"proposal": "hmc", "num_steps": 1}, {"proposal": "nuts", "max_tree_depth": 2}]
+each_proposal = pytest.mark.parametrize("options", slow_but([0], LARGE_STEPS), ids=["hmc", "nuts"])
+
+
+def check_torus_at_large_steps(options):
     fixed = {"adapt_step_size": False, "adapt_mass_matrix": False}
-    draws = sample(torus, draws=250_000, proposal="hmc", num_steps=1, step_size=1.8, **fixed)
+    draws = sample(torus, draws=250_000, step_size=1.8, **options, **fixed)
     assert_mean(draws["radius"], 1.125)
     assert_mean((draws["radius"] - 1) ** 2, 0.125)
 
 
+@pytest.mark.slow
 def test_torus():
     assert_mean(sample(torus)["radius"], 1.125)
 
 
-def test_torus_at_large_steps():
-    check_torus_at_large_steps()
+@each_proposal
+def test_torus_at_large_steps(options):
+    check_torus_at_large_steps(options)
 
 
-def test_torus_goes_wrong_without_the_reverse_check(monkeypatch):
+@each_proposal
+def test_torus_goes_wrong_without_the_reverse_check(options, monkeypatch):
     monkeypatch.setattr(integrator, "check_return", lambda surface, origin, hop, *_, **__: hop)
     with pytest.raises(AssertionError, match="wrong mean"):
-        check_torus_at_large_steps()
+        check_torus_at_large_steps(options)
 
 
+@pytest.mark.slow
 def test_sum_of_exponentials():
     def model():
         with numpyro.plate("terms", 5):
@@ -87,6 +106,7 @@ def assert_dirichlet(draws, concentration):
     assert_moments(draws, law.mean(), np.sqrt(law.var()))
 
 
+@pytest.mark.slow
 def test_normalised_gammas():
     alpha = np.array([0.5, 2, 5])
 
@@ -96,6 +116,7 @@ def test_normalised_gammas():
     assert_dirichlet(sample(model, draws=8000)["g"], alpha)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("total", [1, 2.99])
 def test_uniforms_with_a_sum(total):
     def model():
@@ -105,6 +126,7 @@ def test_uniforms_with_a_sum(total):
     assert_dirichlet(p if total == 1 else (1 - p) / 0.01, np.ones(3))
 
 
+@pytest.mark.slow
 def test_vague_prior():
     def model():
         constraint("c", normal("y", 5, loc=normal("mu", scale=1e6)).sum(), obs=2)
@@ -112,6 +134,7 @@ def test_vague_prior():
     assert_moments(sample(model)["mu"], 0.4, 0.4472)
 
 
+@pytest.mark.slow
 def test_conditioning_moves_the_hyperprior():
     def model():
         tau = numpyro.sample("tau", dist.LogNormal(0, 0.5))
@@ -122,6 +145,7 @@ def test_conditioning_moves_the_hyperprior():
     assert_mean((log_tau + 0.25) ** 2, 0.25)
 
 
+@pytest.mark.slow
 def test_orthogonal_matrices_drop_three_rows():
     def model():
         x = normal("x", 3, 3)
@@ -143,21 +167,25 @@ def balance(redundant=False, ratio=False):
         constraint("overall", m1 + 50 - m5)
 
 
+@pytest.mark.slow
 def test_mass_balance():
     m3 = sample(balance, draws=20_000)["m3"]
     assert_mean(m3, 302.79, unlike=304.45)
     assert_mean((m3 - 302.79) ** 2, 22.46**2)
 
 
+@pytest.mark.slow
 def test_mass_balance_with_a_redundant_row():
     with pytest.warns(ConstraintWarning, match="redundant rows 'overall':"):
         assert_mean(sample(balance, True, draws=20_000)["m3"], 302.79, unlike=304.45)
 
 
+@pytest.mark.slow
 def test_mass_balance_as_a_ratio_is_another_conditional():
     assert_mean(sample(balance, False, True, draws=20_000)["m3"], 304.45, unlike=302.79)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("copies", [1, 20], ids=["dense", "blocks"])
 def test_rows_in_a_plate(copies):
     def model(z):
@@ -169,6 +197,7 @@ def test_rows_in_a_plate(copies):
     assert_mean(b.reshape(1, -1, copies, 3).mean(axis=2), [0.6654, 1.4296, 4.4249])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("noise", [1.0, 1e-2, 1e-8])
 def test_hierarchy_at_any_noise(noise):
     y = np.random.default_rng(0).normal(1, 2, 100)
@@ -188,7 +217,7 @@ def test_hierarchy_at_any_noise(noise):
 
 @pytest.mark.parametrize(
     ("num_hard", "num_noisy"),
-    [(2, 0), (0, 3), (1, 2), (0, 40), (2, 40)],
+    slow_but([4], [(2, 0), (0, 3), (1, 2), (0, 40), (2, 40)]),
     ids=["hard", "noisy", "mixed", "woodbury", "woodbury and hard"],
 )
 def test_linear_gaussian(num_hard, num_noisy):

@@ -2,7 +2,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpyro.infer import MCMC, NUTS
-from support import curve, normal, plane, run
+from support import curve, normal, plane, run, slow_but
 
 from numpyro_coarea import ConstraintError, constraint, diagnose
 from numpyro_coarea.infer.prepare.problem import Problem
@@ -20,12 +20,14 @@ def test_a_healthy_run_reads_plainly():
     assert str(report).startswith("No problems found.\n\nSite 'c': hard, 1 rows, largest residual")
 
 
+@pytest.mark.slow
 def test_a_pinned_coordinate_and_a_constant_determinant_raise_no_alarm():
     report = diagnose(run(lambda: constraint("c", normal("x", 3)[0], obs=0.1), draws=1000))
     assert report.ok
     assert report.coarea_spread == pytest.approx(1)
 
 
+@pytest.mark.slow
 def test_chains_on_different_branches():
     def model(loc, level):
         constraint("c", normal("x", loc=loc) ** 2 - normal("y") ** 2, obs=level)
@@ -38,13 +40,16 @@ def test_chains_on_different_branches():
 
 
 @pytest.mark.parametrize(
-    "row", [lambda x: x[0] ** 2 - x[1] ** 2 - 16, lambda x: x.max() - 1], ids=["sheets", "faces"]
+    "row",
+    slow_but([0], [lambda x: x[0] ** 2 - x[1] ** 2 - 16, lambda x: x.max() - 1]),
+    ids=["sheets", "faces"],
 )
 def test_a_single_chain_that_misses_a_branch(row):
     mcmc = run(lambda: constraint("c", row(normal("x", 2))), draws=1000)
     assert "'c': the draws miss a branch" in findings_of(mcmc)["branches"]
 
 
+@pytest.mark.slow
 def test_a_branch_with_next_to_no_mass_raises_no_alarm(monkeypatch):
     def model(loc):
         constraint("c", normal("x", loc=loc) ** 2 - normal("y") ** 2, obs=16)
@@ -56,17 +61,20 @@ def test_a_branch_with_next_to_no_mass_raises_no_alarm(monkeypatch):
     assert diagnose(mcmc).ok
 
 
+@pytest.mark.slow
 def test_a_remote_start_on_the_same_branch_raises_no_alarm(monkeypatch):
     mcmc = run(plane, draws=1000)
     monkeypatch.setattr(Problem, "rival_starts", lambda *_: np.array([[31.0, -29, 1]]))
     assert diagnose(mcmc).ok
 
 
+@pytest.mark.slow
 def test_a_chosen_start_keeps_the_solver_away_from_prior_draws(monkeypatch):
     monkeypatch.setattr(Problem, "rival_starts", lambda *_: pytest.fail("it searched"))
     assert diagnose(run(plane, draws=1000, init_params={"x": np.ones(3)})).ok
 
 
+@pytest.mark.slow
 def test_a_jacobian_that_is_nan_where_the_value_is_not():
     def model():
         x = normal("x", 2)
@@ -75,6 +83,7 @@ def test_a_jacobian_that_is_nan_where_the_value_is_not():
     assert "jnp.where" in findings_of(run(model, draws=500))["jacobian"]
 
 
+@pytest.mark.slow
 def test_empty_sites():
     def model():
         constraint("nothing", normal("none", 0), obs=[])
@@ -83,15 +92,18 @@ def test_empty_sites():
     assert diagnose(run(model, draws=1000)).ok
 
 
+@pytest.mark.slow
 def test_a_surface_that_crosses_itself():
     mcmc = run(lambda: constraint("c", normal("x") * normal("y")), chains=4, draws=1000)
     assert "improper" in findings_of(mcmc)["singular"]
 
 
+@pytest.mark.slow
 def test_too_few_draws():
     assert "ess" in findings_of(run(plane, draws=40, warmup=100))
 
 
+@pytest.mark.slow
 def test_a_row_that_was_dropped_but_does_not_always_hold():
     def model():
         x = normal("x", 3)

@@ -17,6 +17,7 @@ def hostname_is_loopback():
     return all(ipaddress.ip_address(each[4][0]).is_loopback for each in addresses)
 
 
+@pytest.mark.slow
 def test_two_processes_give_one_arviz_object(tmp_path):
     if not hostname_is_loopback():
         pytest.skip("the collectives listen on the host's name, which is not loopback here")

@@ -19,6 +19,7 @@ from support import (
     normal,
     plane,
     run,
+    slow_but,
     start,
 )
 
@@ -41,7 +42,9 @@ def with_bar(kernel, **options):
     return mcmc
 
 
-@pytest.mark.parametrize("method", ["sequential", "vectorized", "parallel", jax.vmap])
+@pytest.mark.parametrize(
+    "method", slow_but([1], ["sequential", "vectorized", "parallel", jax.vmap])
+)
 def test_chain_methods(method):
     mcmc = chains_of(CoCoS(curve), chains=2, draws=2000, chain_method=method)
     mcmc.run(jax.random.PRNGKey(0))
@@ -58,6 +61,7 @@ def test_parallel_chains_are_refused_by_name():
         mcmc.run(KEY, np.nan)
 
 
+@pytest.mark.slow
 def test_many_chains_pool_their_adaptation_and_keep_step():
     mcmc = run(curve, chains=64, draws=200, warmup=150, proposal="hmc")
     fields = mcmc.get_extra_fields(group_by_chain=True)
@@ -67,6 +71,7 @@ def test_many_chains_pool_their_adaptation_and_keep_step():
     assert_mean(draws_of(mcmc)["x"], 0.2014, unlike=0.5063)
 
 
+@pytest.mark.slow
 def test_bar_summary_extra_fields_and_thinning(capsys):
     mcmc = with_bar(CoCoS(curve), thinning=4)
     mcmc.run(KEY, extra_fields=("failure", "mean_accept_prob", "adapt_state.inverse_mass_matrix"))
@@ -104,11 +109,12 @@ def test_warmup_then_run_then_resume_after_pickling():
     assert mcmc.last_state.adapt_state.step_size == step_size
 
 
+@pytest.mark.slow
 def test_no_warmup():
     assert_on_plane(run(plane, warmup=0), 3)
 
 
-@pytest.mark.parametrize("jit_model_args", [False, True])
+@pytest.mark.parametrize("jit_model_args", slow_but([1], [False, True]))
 def test_new_data_on_a_used_object(jit_model_args):
     mcmc = with_bar(CoCoS(plane), jit_model_args=jit_model_args)
     for total in (3.0, -6.0):
@@ -119,10 +125,13 @@ def test_new_data_on_a_used_object(jit_model_args):
     assert_on_plane(mcmc, 30)
 
 
+@pytest.mark.slow
 def test_chains_and_data_sets_share_compiled_code(monkeypatch):
     built = []
-    build = problem.Tools.__init__
-    monkeypatch.setattr(problem.Tools, "__init__", lambda *a, **k: built.append(build(*a, **k)))
+    build = problem.CompiledModel.__init__
+    monkeypatch.setattr(
+        problem.CompiledModel, "__init__", lambda *a, **k: built.append(build(*a, **k))
+    )
     mcmc = with_bar(CoCoS(plane), chains=2, chain_method="sequential", jit_model_args=True)
     mcmc.run(KEY, np.array(3.0))
     monkeypatch.setattr(CoCoS, "sample", lambda *_: pytest.fail("the loop was traced again"))
@@ -132,6 +141,7 @@ def test_chains_and_data_sets_share_compiled_code(monkeypatch):
     assert_on_plane(mcmc, 6)
 
 
+@pytest.mark.slow
 def test_an_array_changed_in_place():
     total, mcmc = np.array(3.0), with_bar(CoCoS(plane))
     mcmc.run(KEY, total)
@@ -154,6 +164,7 @@ class Readings:
         self.total = total
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [lambda x: [x], lambda x: {0: x}, Readings])
 def test_a_container_changed_in_place(kind):
     data, mcmc = kind(3.0), with_bar(CoCoS(lambda data: plane(data[0])), draws=20, warmup=0)
@@ -171,6 +182,7 @@ def test_a_container_changed_in_place(kind):
         np.testing.assert_allclose(total(data), 9)
 
 
+@pytest.mark.slow
 def test_closed_over_data_that_change():
     settings = {"total": 3.0}
     mcmc = with_bar(CoCoS(lambda: plane(settings["total"])))
@@ -180,6 +192,7 @@ def test_closed_over_data_that_change():
     assert_on_plane(mcmc, 6)
 
 
+@pytest.mark.slow
 def test_a_new_hard_mask_under_jit_model_args():
     def model(mask):
         x = normal("x", 3)
@@ -203,6 +216,7 @@ def test_resuming_with_other_rows_is_refused():
         mcmc.run(KEY, np.zeros(3))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("closed_over", [False, True])
 def test_an_outer_jit(closed_over):
     @jax.jit
@@ -231,6 +245,7 @@ def test_chains_start_apart():
     assert np.all(state.z["x"].std(axis=0) > 0.3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fails_by", ["NaN", "throwing"])
 @pytest.mark.filterwarnings("ignore::numpyro_coarea.ConstraintWarning")
 def test_searching_side_by_side_finds_the_same_starts(fails_by, monkeypatch):
@@ -249,12 +264,14 @@ def test_searching_side_by_side_finds_the_same_starts(fails_by, monkeypatch):
     assert len(np.unique(alone[:, 0])) == 12
 
 
+@pytest.mark.slow
 def test_a_given_mass_matrix_is_kept():
     mcmc = run(plane, inverse_mass_matrix=np.array([4.0, 1, 0.25]), adapt_mass_matrix=False)
     np.testing.assert_allclose(mcmc.last_state.adapt_state.inverse_mass_matrix, [4, 1, 0.25])
     assert_on_plane(mcmc, 3)
 
 
+@pytest.mark.slow
 def test_a_frozen_chain_warns_and_is_diagnosed():
     def circle():
         constraint("c", jnp.sum(normal("x", 3) ** 2), obs=1)

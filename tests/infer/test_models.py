@@ -31,6 +31,7 @@ def moments(density, low, high):
     return mean / mass, np.sqrt(square / mass - (mean / mass) ** 2)
 
 
+@pytest.mark.slow
 def test_likelihoods_factors_scope_and_reparam_beside_a_constraint():
     def model():
         x, y = numpyro.sample("x", dist.Normal(1, 2)), normal("y")
@@ -47,6 +48,7 @@ def test_likelihoods_factors_scope_and_reparam_beside_a_constraint():
     assert_moments(sample(wrapped)["a.x"], *moments(density, -4, 4))
 
 
+@pytest.mark.slow
 def test_a_simplex_and_a_support_that_depends_on_another_site():
     def model():
         p = numpyro.sample("p", dist.Dirichlet(jnp.array([2.0, 3, 4])))
@@ -92,6 +94,7 @@ def test_masks_leave_out_missing_readings():
     assert diagnose(mcmc).ok
 
 
+@pytest.mark.slow
 def test_noise_as_a_latent_site_with_repeated_readings():
     y = np.array([0.3, 0.9, -0.4, 1.2, 0.5, 0.1])
 
@@ -106,6 +109,7 @@ def test_noise_as_a_latent_site_with_repeated_readings():
     assert_moments(sample(model)["sigma"], *moments(density, 0.05, 6))
 
 
+@pytest.mark.slow
 def test_lifting_each_family_of_an_unedited_model():
     def model():
         x = normal("x")
@@ -123,6 +127,7 @@ def test_lifting_each_family_of_an_unedited_model():
     assert diagnose(mcmc).ok
 
 
+@pytest.mark.slow
 def test_a_noisy_site_without_data_conditions_on_nothing():
     def model():
         x = normal("x", 2)
@@ -134,6 +139,7 @@ def test_a_noisy_site_without_data_conditions_on_nothing():
     assert_mean(((draws["future"] - draws["x"][..., 0]) / 1e-6) ** 2, 1)
 
 
+@pytest.mark.slow
 def test_latents_and_rows_in_mixed_units():
     mean, sd = np.array([2e9, 3e-7, 0, 0]), np.array([1e8, 1e-8, 1, 1e5])
     matrix = np.array([[1e4, 1e20, 1e12, 0], [0, 1e-4, -1e-12, 0]])
@@ -147,6 +153,7 @@ def test_latents_and_rows_in_mixed_units():
     assert_moments((sample(model)["x"] - mean) / sd, centre, np.sqrt(np.diag(covariance)))
 
 
+@pytest.mark.slow
 def test_a_vague_prior_on_a_scale():
     """Nearly all its draws are below 10⁻⁴⁰. Given the readings, 1 / s² is Gamma(5/2, Σx² / 2)."""
     readings = np.array([1, -1, 2, -2, 0.5])
@@ -158,6 +165,7 @@ def test_a_vague_prior_on_a_scale():
     assert_mean(sample(model)["s"] ** -2, 5 / (readings @ readings), error=0.001)
 
 
+@pytest.mark.slow
 def test_a_model_that_is_nan_for_most_of_the_prior():
     def model():
         x = normal("x", 3)
@@ -169,6 +177,7 @@ def test_a_model_that_is_nan_for_most_of_the_prior():
     assert "the model is not finite" in str(diagnose(mcmc))
 
 
+@pytest.mark.slow
 def test_a_likelihood_whose_gradient_is_nan_where_its_value_is_not():
     def model():
         x = normal("x")
@@ -187,12 +196,14 @@ class TestSinglePrecision:
         assert_mean(mcmc.get_samples(True)["x"], 0.2014, unlike=0.5063)
         assert diagnose(mcmc).ok
 
+    @pytest.mark.slow
     @pytest.mark.parametrize(("unit", "total"), [(1e9, 3e9), (1e6, 3.0)])
     def test_large_units_about_zero(self, unit, total):
         mcmc = run(lambda: constraint("c", normal("x", 3, scale=unit).sum(), obs=total))
         assert_moments(draws_of(mcmc)["x"] / unit, total / unit / 3, np.sqrt(2 / 3))
         assert diagnose(mcmc).ok
 
+    @pytest.mark.slow
     def test_darcy(self):
         exact, forward = reference("darcy1d_d8_0"), pde.Darcy1D()
         mcmc = run(lambda: constraint("c", forward(normal("x", 8)), exact["observed"]), draws=8000)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import normal, run
+from support import normal, run, slow_but
 
 from numpyro_coarea import CoCoS, CoCoSMC, constraint, diagnose
 
@@ -29,7 +29,7 @@ def banded():
     constraint("c", jnp.diff(normal("u", 201)) - normal("source", 200))
 
 
-@pytest.mark.parametrize("model", [dense, banded])
+@pytest.mark.parametrize("model", slow_but([0], [dense, banded]))
 def test_every_product_of_an_iteration(model):
     kernel = CoCoS(model, proposal="hmc")
     state = kernel.init(jax.random.key(0), 10, None, (), {})
@@ -39,6 +39,7 @@ def test_every_product_of_an_iteration(model):
     assert all("HIGHEST, HIGHEST" in product for product in products)
 
 
+@pytest.mark.slow
 def test_every_run_of_the_model():
     seen = set()
 

@@ -4,6 +4,7 @@ Every example of a test has the same shapes, so that one compiled kernel serves 
 """
 
 import warnings
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -42,32 +43,51 @@ def reparametrised(mean, root, matrix, data):
     constraint("c", matrix @ numpyro.deterministic("x", mean + root @ jnp.log(u)), data)
 
 
+def curved(mean, root, matrix, data):
+    """The same prior again, through latents in which the surface is far from flat."""
+    w = numpyro.sample("w", dist.ImproperUniform(dist.constraints.real, (), (SIZE,)))
+    numpyro.factor("prior", jnp.sum(jnp.log(jnp.cosh(w)) - jnp.sinh(w) ** 2 / 2))
+    constraint("c", matrix @ numpyro.deterministic("x", mean + root @ jnp.sinh(w)), data)
+
+
+def weighted(mean, root, matrix, data, tilt):
+    """A row times exp(tilt·x) has the same zeros, and divides the density by that factor."""
+    x = numpyro.sample("x", dist.MultivariateNormal(mean, scale_tril=root))
+    constraint("c", (matrix @ x - data) * jnp.exp(tilt @ (x - mean) / ROWS))
+
+
 @pytest.fixture(scope="module")
 def samplers():
     made = {
-        m: chains_of(CoCoS(m), draws=1500, jit_model_args=True) for m in (direct, reparametrised)
+        m: chains_of(CoCoS(m), draws=1500, jit_model_args=True)
+        for m in (direct, reparametrised, curved, weighted)
     }
     for mcmc in made.values():
         mcmc.progress_bar = True  # only then does MCMC keep its compiled loop
     return made
 
 
-def check(mcmc, problem, matrix, data):
+def check(mcmc, problem, matrix, data, *tilt):
     mean, root, *conditions = problem
-    mcmc.run(jax.random.key(0), mean, root, matrix, data)
+    mcmc.run(jax.random.key(0), mean, root, matrix, data, *tilt)
     centre, covariance = conditional_gaussian(mean, root @ root.T, *conditions)
+    centre -= sum(covariance @ each for each in tilt)
     scores = (mcmc.get_samples(group_by_chain=True)["x"] - centre) / np.sqrt(np.diag(covariance))
-    # 4.5 standard errors, since the file makes some 200 comparisons.
+    # 4.5 standard errors, since the file makes some 300 comparisons.
     for values in (scores, scores**2 - 1):
-        assert np.all(np.abs(values.mean(axis=(0, 1))) < 4.5 * standard_error(values))
+        assert np.all(np.abs(values.mean(axis=(0, 1))) < 4.5 * standard_error(values)), (
+            "wrong moment"
+        )
 
 
+@pytest.mark.slow
 @quickly
 @given(problem=problems())
 def test_the_conditional_is_right(samplers, problem):
     check(samplers[direct], problem, *problem[2:])
 
 
+@pytest.mark.slow
 @quickly
 @given(
     problem=problems(),
@@ -79,6 +99,7 @@ def test_scaling_and_permuting_rows_change_nothing(samplers, problem, order, pow
     check(samplers[direct], problem, mixing @ problem[2], mixing @ problem[3])
 
 
+@pytest.mark.slow
 @settings(quickly, max_examples=4)
 @given(problem=problems(), repeated=st.integers(0, ROWS - 1), factor=st.floats(0.1, 10))
 def test_repeating_a_row_changes_nothing(samplers, problem, repeated, factor):
@@ -87,7 +108,39 @@ def test_repeating_a_row_changes_nothing(samplers, problem, repeated, factor):
         check(samplers[direct], problem, mixing @ problem[2], mixing @ problem[3])
 
 
+@pytest.mark.slow
 @quickly
 @given(problem=problems())
 def test_reparametrising_a_latent_changes_nothing(samplers, problem):
     check(samplers[reparametrised], problem, *problem[2:])
+
+
+@pytest.mark.slow
+@quickly
+@given(problem=problems())
+def test_curving_the_surface_changes_nothing(samplers, problem):
+    check(samplers[curved], problem, *problem[2:])
+
+
+def check_tilt(mcmc, problem, latent):
+    """The tilt moves one latent's mean by half its standard deviation."""
+    mean, root, *conditions = problem
+    covariance = conditional_gaussian(mean, root @ root.T, *conditions)[1]
+    tilt = np.linalg.solve(root @ root.T, covariance[latent]) / (
+        2 * covariance[latent, latent] ** 0.5
+    )
+    check(mcmc, problem, *conditions, tilt)
+
+
+@quickly
+@given(problem=problems(), latent=st.integers(0, SIZE - 1))
+def test_a_row_times_a_function_tilts_the_conditional(samplers, problem, latent):
+    check_tilt(samplers[weighted], problem, latent)
+
+
+@pytest.mark.slow
+def test_the_tilt_is_missed_without_the_log_determinant(monkeypatch):
+    monkeypatch.setattr(CoCoS, "_surface", lambda _, it: replace(it.surface, coarea=False))
+    problem = np.zeros(SIZE), np.eye(SIZE), np.eye(ROWS, SIZE), np.ones(ROWS)
+    with pytest.raises(AssertionError, match="wrong moment"):
+        check_tilt(chains_of(CoCoS(weighted), draws=1500), problem, SIZE - 1)

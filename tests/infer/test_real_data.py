@@ -41,6 +41,7 @@ def test_a_spoilt_first_reading_is_not_taken_for_a_title(tmp_path, time):
         pumping_test.read_table(tmp_path / "table.txt")
 
 
+@pytest.mark.slow
 def test_pumping_test_agrees_with_the_published_fit():
     mcmc = pumping_test.main(pumping_test.read_data(public_data("pumping-test")))
     k = draws_of(mcmc)["k"]
@@ -50,6 +51,7 @@ def test_pumping_test_agrees_with_the_published_fit():
     assert diagnose(mcmc).ok
 
 
+@pytest.mark.slow
 def test_pumping_test_cannot_be_fitted_at_a_millimetre():
     mcmc = run(
         pumping_test.model, *pumping_test.read_data(public_data("pumping-test")), 0.001, draws=500
@@ -59,6 +61,7 @@ def test_pumping_test_cannot_be_fitted_at_a_millimetre():
     assert "'head': the data cannot be fitted" in report.findings[0].message
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["lynx-hare", "ar5"])
 def test_posteriordb(name):
     data, reference = real_data.read_posteriordb(public_data(name))

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import pytest
 from numpyro.diagnostics import effective_sample_size, split_gelman_rubin
-from support import chains_of, draws_of, reference
+from support import assert_conditioned_normal, chains_of, draws_of, reference, slow_but
 
 from numpyro_coarea import CoCoS, diagnose, problems
 
@@ -18,7 +18,7 @@ BURGERS = ["burgers1d_d8_0", "burgers1d_d16_0"]
 def sampler(family, size, proposal):
     """Data sets of one shape share the compiled loop, which `MCMC` keeps only with its bar."""
     model = problems.quadric() if family == "quadric" else getattr(problems, family)(size)
-    draws = 400 if family == "burgers1d" else 2500  # which give 20,000 effective ones
+    draws = 800 if family == "burgers1d" else 2500  # which give 20,000 effective ones or more
     thinning = 10 if proposal == "random_walk" else 1
     options = {"draws": draws * thinning, "thinning": thinning, "warmup": 300}
     mcmc = chains_of(CoCoS(model, proposal=proposal), chains=32, jit_model_args=True, **options)
@@ -28,8 +28,11 @@ def sampler(family, size, proposal):
 
 @pytest.mark.parametrize(
     ("name", "proposal"),
-    [(name, "nuts") for name in ["quadric", *DARCY, *BURGERS]]
-    + [(name, other) for name in ("quadric", DARCY[0]) for other in ("hmc", "random_walk")],
+    slow_but(
+        [9],
+        [(name, "nuts") for name in ["quadric", *DARCY, *BURGERS]]
+        + [(name, other) for name in ("quadric", DARCY[0]) for other in ("hmc", "random_walk")],
+    ),
 )
 def test_reference_posterior(name, proposal):
     exact = reference(name)
@@ -47,3 +50,5 @@ def test_reference_posterior(name, proposal):
     assert r_hat < 1.01
     assert residual < 1e-8
     assert report.ok, report
+    if name in BURGERS:  # where the co-area factor moves W1 by less than its bound
+        assert_conditioned_normal(mcmc.sampler.model.forward, theta)

@@ -11,7 +11,7 @@ import pytest
 from numpyro import handlers
 from numpyro.infer import MCMC, NUTS, SA, SVI, Trace_ELBO, init_to_value
 from numpyro.infer.autoguide import AutoNormal
-from support import curve, normal, plane, start
+from support import curve, normal, plane, slow_but, start
 
 from numpyro_coarea import CoCoS, ConstraintError, ManifoldConstraint, constraint
 from numpyro_coarea.manifold.probes import generic_direction
@@ -170,7 +170,17 @@ def test_refusal(case):
 @pytest.mark.usefixtures("float32")
 @pytest.mark.parametrize(
     "case",
-    ["infeasible", "contradictory", "squared row", "wrong Jacobian", "sum of a simplex", "norm"],
+    slow_but(
+        [1, 2],
+        [
+            "infeasible",
+            "contradictory",
+            "squared row",
+            "wrong Jacobian",
+            "sum of a simplex",
+            "norm",
+        ],
+    ),
 )
 def test_refusal_in_single_precision(case):
     test_refusal(case)
@@ -179,11 +189,17 @@ def test_refusal_in_single_precision(case):
 @pytest.mark.usefixtures("float32")
 @pytest.mark.parametrize(
     ("row", "message"),
-    [
-        (lambda x: jnp.linalg.norm(x[:2] - 1), "'c' does not pass through its data"),
-        (lambda x: jnp.array([x.sum(), 2 * x.sum()]), r"'c'\[1\] are redundant.*`jit`.*mask"),
-        (lambda x: eqx.error_if(x, x[0] < 0, "no solution").sum(), "'c'.*no solution.*throw=False"),
-    ],
+    slow_but(
+        [0],
+        [
+            (lambda x: jnp.linalg.norm(x[:2] - 1), "'c' does not pass through its data"),
+            (lambda x: jnp.array([x.sum(), 2 * x.sum()]), r"'c'\[1\] are redundant.*`jit`.*mask"),
+            (
+                lambda x: eqx.error_if(x, x[0] < 0, "no solution").sum(),
+                "'c'.*no solution.*throw=False",
+            ),
+        ],
+    ),
     ids=["norm", "redundant", "throwing solver"],
 )
 def test_refusal_under_an_outer_jit(row, message):
@@ -191,6 +207,7 @@ def test_refusal_under_an_outer_jit(row, message):
         jax.block_until_ready(jax.jit(lambda y: start(rows(row, y)).z)(0.0))
 
 
+@pytest.mark.slow
 def test_refusal_of_one_data_set_under_vmap():
     starts = jax.vmap(lambda y: start(rows(lambda x: abs(x[0]), y)).z)
     with pytest.raises(Exception, match="'c' does not pass through its data") as caught:
@@ -198,6 +215,7 @@ def test_refusal_of_one_data_set_under_vmap():
     assert "throw=False" not in str(caught.value)
 
 
+@pytest.mark.slow
 def test_an_angle_is_warned_of_as_under_nuts():
     def model():
         constraint("c", jnp.sin(numpyro.sample("angle", dist.VonMises(3, 2))) - normal("y"))
@@ -226,7 +244,9 @@ def test_a_unit_whose_square_float32_cannot_hold():
         start(lambda: constraint("c", normal("x", 3, scale=1e-20).sum(), obs=3e-20))
 
 
-@pytest.mark.parametrize("row", [jnp.max, lambda x: jnp.abs(x).sum()], ids=["max", "l1"])
+@pytest.mark.parametrize(
+    "row", slow_but([0], [jnp.max, lambda x: jnp.abs(x).sum()]), ids=["max", "l1"]
+)
 @pytest.mark.parametrize("corner", [[1.0, 1, 1], [1.0, 0, 0]])
 def test_a_start_at_a_corner_is_not_taken_for_a_fold(row, corner):
     state = start(rows(row, 1), init_strategy=init_to_value(values={"x": np.array(corner)}))

@@ -49,17 +49,20 @@ def test_two_branches(branches):
     assert_case(branches, evidence.hyperbola())
 
 
+@pytest.mark.slow
 def test_isolated_points():
     case = evidence.three_points()
     assert_case(run(case.model), case)
 
 
+@pytest.mark.slow
 def test_aliases_of_an_oscillator_match_quadrature(tmp_path):
     for name, smc in aliased_oscillator.main(tmp_path).items():
         assert_case(smc, evidence.aliases(name == "damped"))
     assert (tmp_path / "aliased_oscillator.png").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("noise", [None, 0.05])
 def test_linear_gaussian_with_a_likelihood_a_mask_and_a_positive_latent(noise):
     matrix = np.array([[1.0, 1, 0, 0], [0, 200, 100, 0], [1, 0, 0, -1]])
@@ -82,6 +85,7 @@ def test_linear_gaussian_with_a_likelihood_a_mask_and_a_positive_latent(noise):
     np.testing.assert_allclose(scores.var(axis=0), 1, atol=4 * np.sqrt(2) * error)
 
 
+@pytest.mark.slow
 def test_the_evidence_leaves_out_redundant_rows_and_follows_new_data():
     def model(total):
         x = normal("x", 3).sum()
@@ -117,6 +121,7 @@ def test_diagnose_reads_the_record(branches, monkeypatch, kind, damage):
     assert [finding.kind for finding in diagnose(branches).findings] == [kind]
 
 
+@pytest.mark.slow
 def test_too_few_particles_for_distant_data_are_flagged():
     report = diagnose(run(plane, 20.0, num_particles=50))
     assert "ancestors" in [finding.kind for finding in report.findings]

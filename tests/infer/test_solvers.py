@@ -9,7 +9,7 @@ import numpy as np
 import optimistix
 import pytest
 from jax.experimental.ode import odeint
-from support import assert_mean, draws_of, normal, run, start
+from support import assert_mean, draws_of, normal, run, slow_but, start
 
 from numpyro_coarea import ConstraintWarning, constraint
 
@@ -63,16 +63,19 @@ def in_single_precision(x):
 
 @pytest.mark.parametrize(
     ("exponential", "jacobian", "has_curvature"),
-    [
-        (by_diffrax, "reverse", False),
-        (by_diffrax_forward, "forward", True),
-        (by_odeint, "reverse", True),
-        (by_lineax, "reverse", True),
-        (by_optimistix, "reverse", True),
-        (by_custom_vjp, "reverse", True),
-        (by_callback, "serial", False),
-        (in_single_precision, "reverse", True),
-    ],
+    slow_but(
+        [5],
+        [
+            (by_diffrax, "reverse", False),
+            (by_diffrax_forward, "forward", True),
+            (by_odeint, "reverse", True),
+            (by_lineax, "reverse", True),
+            (by_optimistix, "reverse", True),
+            (by_custom_vjp, "reverse", True),
+            (by_callback, "serial", False),
+            (in_single_precision, "reverse", True),
+        ],
+    ),
     ids=["diffrax", "forward", "odeint", "lineax", "optimistix", "vjp", "callback", "float32"],
 )
 def test_solver(exponential, jacobian, has_curvature):
@@ -80,7 +83,7 @@ def test_solver(exponential, jacobian, has_curvature):
         constraint("c", normal("y") * exponential(normal("x")), obs=1)
 
     mcmc = run(model, draws=1500, warmup=200)
-    modes = mcmc.sampler._workspace.problem.surface.modes
+    modes = mcmc.sampler._problems.problem.surface.modes
     assert (modes.jacobian, modes.curvature is not None) == (jacobian, has_curvature)
     assert_mean(draws_of(mcmc)["x"], 0.2014, unlike=0.5063)
 

@@ -23,10 +23,12 @@ def test_a_plate_with_a_shared_parameter():
     check(lambda x: x[:60] + 2 * x[60:120] + x[120], 121, "SharedColumns", [0, 70, 120])
 
 
+@pytest.mark.slow
 def test_a_noisy_grid():
     check(lambda x: jnp.diff(x, 2), 200, "Banded", [0, 100, 199], noise=1e-3)
 
 
+@pytest.mark.slow
 def test_a_redundant_row_among_structured_ones():
     def rows(x):
         pairs = x[:50] - x[50:]
@@ -36,6 +38,7 @@ def test_a_redundant_row_among_structured_ones():
         check(rows, 100, "Blocks", [0, 99])
 
 
+@pytest.mark.slow
 def test_rows_far_past_the_dense_limit():
     state = start(lambda: constraint("c", normal("a", 8000) + jnp.exp(normal("b", 8000)), obs=2))
     np.testing.assert_allclose(state.z["a"] + np.exp(state.z["b"]), 2, atol=1e-9)

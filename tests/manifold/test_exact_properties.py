@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import assert_mean, reference
+from support import assert_mean, reference, slow_but
 
 from numpyro_coarea import manifold, pde
 from numpyro_coarea.manifold import Failure, projection
@@ -114,7 +114,9 @@ def test_each_failure_has_its_own_code(step, row, speed, cause):
     assert step(surface, point, jnp.array([0, speed]), 1.0, split=False).failure == cause
 
 
-@pytest.mark.parametrize("algorithm", [manifold.nuts, manifold.hmc, manifold.random_walk])
+@pytest.mark.parametrize(
+    "algorithm", slow_but([1], [manifold.nuts, manifold.hmc, manifold.random_walk])
+)
 def test_blackjax_interface(algorithm):
     sampler = algorithm(standard_normal, lambda x: x[1] * jnp.exp(x[0]) - 1, 0.6)
 

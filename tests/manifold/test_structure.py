@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from jax import lax
 from scipy import sparse
+from support import slow_but
 
 from numpyro_coarea.manifold.jacobian.layout import DenseLayout
 from numpyro_coarea.manifold.jacobian.sparsity import sparsity_pattern
@@ -84,15 +85,18 @@ def regression(x):
 
 @pytest.mark.parametrize(
     ("fn", "size", "num_lifted", "kind"),
-    [
-        (plate, 62, 0, "Blocks"),
-        (plate_with_shared_parameters, 62, 12, "SharedColumns"),
-        (uneven_blocks, 60, 5, "Blocks"),
-        (grid, 101, 0, "Banded"),
-        (shuffled_grid_with_a_border, 102, 30, "SharedRows"),
-        (regression, 5, 40, "SharedColumns"),
-        (regression, 5, 38, "SharedRows"),
-    ],
+    slow_but(
+        [1, 2, 3, 6],
+        [
+            (plate, 62, 0, "Blocks"),
+            (plate_with_shared_parameters, 62, 12, "SharedColumns"),
+            (uneven_blocks, 60, 5, "Blocks"),
+            (grid, 101, 0, "Banded"),
+            (shuffled_grid_with_a_border, 102, 30, "SharedRows"),
+            (regression, 5, 40, "SharedColumns"),
+            (regression, 5, 38, "SharedRows"),
+        ],
+    ),
 )
 def test_factor_agrees_with_dense_algebra(fn, size, num_lifted, kind):
     rng = np.random.default_rng(0)
