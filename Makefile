@@ -3,12 +3,15 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 
-.PHONY: demo test lint docs benchmark reproduce
+.PHONY: demo test test-all lint docs benchmark reproduce
 
 demo: $(READY)
 	$(BIN)/python examples/darcy.py
 
 test: $(READY)
+	$(BIN)/python -m pytest -n 2 --dist loadfile -m "not slow" $(ARGS)
+
+test-all: $(READY)
 	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
 
 lint: $(READY)
