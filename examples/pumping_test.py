@@ -6,7 +6,10 @@ piezometer_h90.txt.
 """
 
 import argparse
+import re
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import arviz as az
 import jax
@@ -23,7 +26,7 @@ from numpyro_coarea import CoCoS, constraint, diagnose
 THICKNESS, DISCHARGE = 7.0, 788.0  # m and m³/day
 FILES = {30.0: "piezometer_h30.txt", 90.0: "piezometer_h90.txt"}  # by distance
 # A comment counts as a separator, but a spreadsheet's #DIV/0! is a bad cell.
-SEPARATOR = r'#(?![A-Z]+[/!?]).*|[\s,;"]+'
+SEPARATOR = r'#(?![A-Z]+[/!?]).*|[\s;"{comma}]+'
 
 
 def well_function(u: Array) -> Array:
@@ -43,36 +46,45 @@ def model(distance: Array, days: Array, head: Array, noise: float | None = None)
         constraint("head", theis, obs=head, noise=sigma)
 
 
-def read_table(path: Path) -> np.ndarray:
-    """Two columns of numbers, under any title or header, split by blanks, commas or semicolons."""
+def read_table(path: Path, columns: Sequence[int] | None = None, decimal: str = ".") -> np.ndarray:
+    """Minutes and heads, under any title or header, split by blanks, commas or semicolons.
+
+    `columns` says which two they are, counting from one. Without it, there must be only two.
+    """
     cells = pd.read_csv(
-        path, sep=SEPARATOR, engine="python", names=range(64), index_col=False, dtype=str,
-        quoting=3, skip_blank_lines=False, keep_default_na=False, na_values="",
-        encoding="utf-8-sig",
+        path, sep=SEPARATOR.format(comma="," * (decimal == ".")), engine="python", names=range(64),
+        index_col=False, dtype=str, quoting=3, skip_blank_lines=False, keep_default_na=False,
+        na_values="", encoding="utf-8-sig",
     )  # fmt: skip
-    rows = {line: row.dropna().str.replace("−", "-") for line, row in cells.iterrows()}
-    table: list[np.ndarray] = []
-    for line, row in rows.items():
-        numbers = pd.to_numeric(row, errors="coerce").to_numpy(float)
-        if len(row) == 0:
+    table, width = [], None if columns else 2
+    for line, cell in cells.iterrows():
+        row = cell.dropna().tolist()
+        chosen = pd.Series(row, dtype=str).reindex(np.subtract(columns or (1, 2), 1))
+        # Beside decimal commas a point may mark thousands, so it makes a bad cell.
+        plain = str.maketrans({"−": "-", ".": "?"} | {decimal: "."})
+        minutes, head = pd.to_numeric(chosen.str.translate(plain), errors="coerce")
+        # A first reading whose time is spoilt still has a head, and must not pass as a title.
+        is_text = np.isnan(minutes) and not re.match(r"[-−+.\d]", "".join(row[:1]))
+        if not row or (
+            not table and is_text and not head <= 0 and not re.fullmatch(r"[-−][\d.,]+", row[-1])
+        ):
             continue
-        # A first reading whose time is spoilt still ends in a head, and must not pass as a title.
-        if not table and row.iloc[0][0] not in "0123456789.+-" and not numbers[-1] <= 0:
-            continue
-        if len(row) != 2 or not np.isfinite(numbers).all() or numbers[0] <= 0:
+        width = width or len(row)  # an empty cell would shift the columns after it
+        if len(row) != width or not (0 < minutes < np.inf and np.isfinite(head)):
             raise ValueError(
-                f"{path}, line {line + 1}: expected positive minutes and a head in metres, with "
-                f"points as decimal marks, but found {row.tolist()}."
+                f"{path}, line {line + 1}: expected {width} cells, with positive minutes and a "
+                f"head in metres, but found {row}. For further or swapped columns give their "
+                "numbers, as in --columns 2 1. For decimal commas give --decimal ,"
             )
-        table.append(numbers)
+        table.append([minutes, head])
     if not table:
-        raise ValueError(f"{path} holds no readings.")
+        raise ValueError(f"{path} holds no readings. Check --columns and --decimal.")
     return np.array(table)
 
 
-def read_data(folder: Path) -> tuple[np.ndarray, ...]:
-    """The distance, the days and the head of every reading."""
-    tables = [read_table(folder / name) for name in FILES.values()]
+def read_data(folder: Path, *form: Any) -> tuple[np.ndarray, ...]:
+    """The distance, the days and the head of every reading. `form` is as for `read_table`."""
+    tables = [read_table(folder / name, *form) for name in FILES.values()]
     minutes, head = np.concatenate(tables).T
     return np.repeat(list(FILES), [len(table) for table in tables]), minutes / 1440, head
 
@@ -92,9 +104,14 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="where the two tables are")
     parser.add_argument("--noise", type=float, help="fix the noise, in metres")
+    parser.add_argument(
+        "--columns", type=int, nargs=2, choices=range(1, 65), metavar=("TIME", "HEAD"),
+        help="which columns these are, counting from 1",
+    )  # fmt: skip
+    parser.add_argument("--decimal", choices=".,", default=".", help="the decimal mark")
     arguments = parser.parse_args()
     numpyro.enable_x64()
     try:
-        main(read_data(arguments.folder), arguments.noise)
+        main(read_data(arguments.folder, arguments.columns, arguments.decimal), arguments.noise)
     except (OSError, ValueError) as error:
         parser.error(str(error))

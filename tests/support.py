@@ -46,6 +46,21 @@ def run(model, *args, draws=4000, warmup=500, chains=1, init_params=None, **kern
     return mcmc
 
 
+def with_bar(kernel, **options):
+    """With the bar `MCMC` keeps its compiled loop, which is when old data could survive."""
+    mcmc = chains_of(kernel, **{"draws": 1000, "warmup": 150, **options})
+    mcmc.progress_bar = True  # the environment may have turned it off
+    return mcmc
+
+
+def each_seed(model, *args, seeds=10, draws=1000, warmup=500):
+    """One default chain for each seed, with one compilation."""
+    mcmc = with_bar(CoCoS(model), draws=draws, warmup=warmup)
+    for seed in range(seeds):
+        mcmc.run(jax.random.key(seed), *args)
+        yield mcmc
+
+
 def draws_of(mcmc):
     return {k: np.asarray(v, float) for k, v in mcmc.get_samples(group_by_chain=True).items()}
 

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax import lax
+from jax.experimental import io_callback
 
 from numpyro_coarea._util.precision import full_precision
 
@@ -21,12 +22,21 @@ def array_module(tree: Any) -> Any:
     return jax.numpy if is_traced(tree) else np
 
 
-def quick_jit(fn: Callable) -> Callable:
+class quick_jit:
     """`jit` for code that runs a few times, where compiling takes longer than running."""
-    nested = jax.jit(full_precision(fn))
-    unoptimised = jax.jit(nested, compiler_options={"xla_backend_optimization_level": 0})
-    # Only the outermost `jit` may set options.
-    return lambda *args: (nested if is_traced(jax.device_put(0)) else unoptimised)(*args)
+
+    def __init__(self, fn: Callable) -> None:
+        options = {"xla_backend_optimization_level": 0}
+        self._nested: Any = jax.jit(full_precision(fn))
+        self._outer: Any = jax.jit(self._nested, compiler_options=options)
+
+    def __call__(self, *args: Any) -> Any:
+        # Only the outermost `jit` may set options.
+        return (self._nested if is_traced(jax.device_put(0)) else self._outer)(*args)
+
+    def clear_cache(self) -> None:
+        self._outer.clear_cache()
+        self._nested.clear_cache()
 
 
 def fetch(tree: Any) -> Any:
@@ -36,7 +46,8 @@ def fetch(tree: Any) -> Any:
 def on_host(fn: Callable[..., Any], like: Any, *arrays: Any) -> Any:
     """`fn` of the arrays in NumPy, as an array of the shape and dtype of `like`.
 
-    Under a trace it runs when the computation does, and what it raises arrives as JAX's error.
+    Under a trace it runs when the computation does, and what it raises arrives as JAX's error. To
+    raise is an effect, which a pure callback may not have.
     """
 
     def run(*arrays: Any) -> np.ndarray:
@@ -45,7 +56,7 @@ def on_host(fn: Callable[..., Any], like: Any, *arrays: Any) -> Any:
     if not is_traced(arrays):
         return run(*arrays)
     result = jax.ShapeDtypeStruct(like.shape, like.dtype)
-    return jax.pure_callback(run, result, *arrays, vmap_method="sequential")
+    return io_callback(run, result, *arrays)
 
 
 def only_if(condition: Any, fn: Callable[[], Any], otherwise: Any) -> Any:

@@ -20,8 +20,8 @@ _RARE_SHARE = 0.005
 _FALSE_ALARM_RATE = 1e-6  # of the test of a lifted site's fit
 _SINGULAR_RANGE = 30.0  # of √det G
 _WEIGH_BRANCHES = (
-    "Use CoCoSMC to weigh the branches, or rule all but one out with the prior. The faces that "
-    "max, sort or abs give a surface count as branches."
+    "Use CoCoSMC to weigh the branches, or rule all but one out with the prior. The two sides of a "
+    "kink, or of an angle's cut at ±π, count as branches."
 )
 
 
@@ -53,28 +53,41 @@ def off_surface(draws: Replay, problem: Problem, tolerance: float) -> list[Findi
         f"{draws.largest_residuals[rows].max():.2g}."
     )
     advice = (
-        "Either the data have changed since the run, or a row that was dropped is redundant in "
-        "only part of the space: give it a site of its own, with `noise`."
+        "If the data have changed since the run or since its warm-up, set "
+        "`mcmc.post_warmup_state = None` and run again."
     )
     return [Finding("off_surface", message, advice)]
 
 
 def _violated_rows(draws: Replay, problem: Problem, tolerance: float) -> np.ndarray:
-    """A residual is judged against its row's slope, which may be far steeper than at the start."""
-    residuals, latents = draws.largest_residuals, np.concatenate(draws.latents)
+    """A residual is judged against its row's slope, which may be far steeper at some draws."""
+    table, latents = problem.compiled.table, np.concatenate(draws.latents)
+    places = draws.table.hard_places
+    tolerances = {row[:2]: row.tolerance for row in problem.table.dropped}
+    excess = draws.largest_residuals - [tolerances.get(place, 0) for place in places]
+    sloped = set(table.hard_places)
+    has_slope = np.array([place in sloped for place in places], bool)
     slack, spread = max(1e-4, 100 * tolerance), latents.std(axis=0)
-    is_violated = ~(residuals <= slack * np.asarray(problem.row_sizes)[: len(residuals)])
+
+    def is_excessive(draw: int) -> np.ndarray:
+        sizes = np.zeros(len(places))
+        sizes[has_slope] = problem.row_sizes_at(latents[draw], spread)[: table.num_hard]
+        return ~(excess <= slack * np.nan_to_num(sizes, posinf=0))
+
+    is_violated = is_excessive(-1)
     while is_violated.any():
         row = is_violated.argmax()
-        sizes = problem.row_sizes_at(latents[draws.worst_draws[row]], spread)[: len(residuals)]
-        is_violated &= ~(residuals <= slack * np.nan_to_num(sizes, posinf=0))
+        is_violated &= is_excessive(draws.worst_draws[row])
         if is_violated[row]:
             break
     return np.flatnonzero(is_violated)
 
 
 def unfitted(draws: Replay) -> list[Finding]:
-    advice = "Raise `noise`, infer it as a latent site, or improve the model or its priors."
+    advice = (
+        "Rule out other branches that fit better, with several chains from the default start or "
+        "with CoCoSMC. Then raise `noise`, infer it, or improve the model or its priors."
+    )
     return [
         Finding(
             "misfit",
@@ -150,6 +163,7 @@ def cut_short(draws: Replay, counts: np.ndarray) -> list[Finding]:
 
 def unmixed(draws: Replay, r_hat: np.ndarray, ess: np.ndarray) -> list[Finding]:
     names, latents = draws.table, draws.latents
+    is_high = r_hat > _r_hat_limits(draws)
     is_split = (_gaps(list(latents)) > 0) & (r_hat > MAX_R_HAT)
     found = []
     if is_split.any():
@@ -159,8 +173,9 @@ def unmixed(draws: Replay, r_hat: np.ndarray, ess: np.ndarray) -> list[Finding]:
             "accidents of where they started."
         )
         found.append(Finding("branches", message, _WEIGH_BRANCHES))
-    elif r_hat.max() > MAX_R_HAT:
-        message = f"R-hat is {r_hat.max():.2f} for {names.latent_name(int(np.argmax(r_hat)))}."
+    elif is_high.any():
+        worst = int(np.argmax(np.where(is_high, r_hat, 0)))
+        message = f"R-hat is {r_hat[worst]:.2f} for {names.latent_name(worst)}."
         advice = (
             "The chains disagree. Run them for longer; if that does not help, they may be on "
             "different branches, which CoCoSMC can weigh."
@@ -172,18 +187,29 @@ def unmixed(draws: Replay, r_hat: np.ndarray, ess: np.ndarray) -> list[Finding]:
     return found
 
 
-def unvisited(draws: Replay, scouted: np.ndarray | None, resolution: np.ndarray) -> list[Finding]:
-    if scouted is None:
-        return []
-    is_apart = _gaps([np.concatenate(draws.latents), scouted]) > resolution
-    if not is_apart.any():
+def unvisited(draws: Replay, latent: int | None) -> list[Finding]:
+    if latent is None:
         return []
     message = (
-        f"{draws.table.site_names()}: the draws miss a branch of similar density. A short "
-        f"chain from another start stayed apart from them in "
-        f"{draws.table.latent_name(int(np.argmax(is_apart)))}."
+        f"{draws.table.site_names()}: the draws miss a branch that has mass. A short chain from "
+        f"another start stayed apart from them in {draws.table.latent_name(latent)}."
     )
     return [Finding("branches", message, _WEIGH_BRANCHES)]
+
+
+def kinked(problem: Problem, rows: np.ndarray) -> list[Finding]:
+    if not len(rows):
+        return []
+    message = (
+        f"Row {problem.compiled.table.row_names(rows)} has a kink near the draws: its slope jumps, "
+        "as at a tie in sort, max or a median, or at a corner of abs, clip, where or interp. A "
+        "chain can seldom turn there, so it may freeze or keep to one face."
+    )
+    advice = (
+        "In place of sorting, sample the sorted values themselves, with an ordered support. Round "
+        "a corner off (logsumexp, softplus, a spline), or use CoCoSMC, which weighs the faces."
+    )
+    return [Finding("kink", message, advice)]
 
 
 def degenerate(draws: Replay, record: Record) -> list[Finding]:
@@ -210,6 +236,17 @@ def degenerate(draws: Replay, record: Record) -> list[Finding]:
         advice = "It may be singular or nearly touch itself: give the site `noise`."
         found.append(Finding("projection", message, advice + precision_hint()))
     return found
+
+
+def _r_hat_limits(draws: Replay) -> np.ndarray:
+    """R-hat − 1 is about χ² times a constant, so the largest of many is larger by chance.
+
+    Each site answers for its own size, or a plate would excuse the parameter that it shares.
+    """
+    sizes = np.array([site.size for site in draws.table.latents])
+    freedom = 2 * max(len(draws.latents), 2) - 1
+    growth = stats.chi2.isf(0.01 / np.maximum(sizes, 1), freedom) / stats.chi2.isf(0.01, freedom)
+    return np.repeat(1 + (MAX_R_HAT - 1) * growth, sizes)
 
 
 def _if_frequent(

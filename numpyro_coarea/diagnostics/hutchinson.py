@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from jax import Array
-from scipy.linalg import eigh_tridiagonal
 
 from numpyro_coarea._util.arguments import require_counts
+from numpyro_coarea._util.lanczos import ritz_quadratures
 from numpyro_coarea.errors import ConstraintError
 from numpyro_coarea.infer.prepare.preparation import unit_surface
 from numpyro_coarea.model.flat import FlatModel
@@ -44,25 +44,14 @@ def hutchinson_log_det(
 
 def _log_quadratic_form(times_gram: Callable, probe: np.ndarray) -> float:
     """Lanczos quadrature, run until it settles: the standard error would not show a truncation."""
-    basis, estimate = probe[None] / np.linalg.norm(probe), np.inf
-    diagonal: list[float] = []
-    beside: list[float] = []
-    eps = np.finfo(probe.dtype).eps
-    while True:
-        vector = np.array(times_gram(basis[-1]))
-        diagonal.append(vector @ basis[-1])
-        for _ in range(2):  # once leaves rounding errors that grow
-            vector -= basis.T @ (basis @ vector)
-        nodes, vectors = eigh_tridiagonal(diagonal, beside, check_finite=False)
-        if not nodes[0] > 10 * eps * nodes[-1]:
+    estimate = np.inf
+    for nodes, weights in ritz_quadratures(times_gram, probe, len(probe)):
+        if not nodes[0] > 10 * np.finfo(probe.dtype).eps * nodes[-1]:
             raise ConstraintError(
                 "G is not finite here, or too badly conditioned for products with it. "
                 "Use `log_sensitivity`, which factorises J."
             )
-        previous, estimate = estimate, len(probe) * vectors[0] ** 2 @ np.log(nodes)
-        length = float(np.linalg.norm(vector))
-        is_exhausted = len(basis) == len(probe) or length <= 10 * eps * nodes[-1]
-        if is_exhausted or abs(estimate - previous) < 1e-6:
-            return float(estimate)
-        basis = np.vstack([basis, vector / length])
-        beside.append(length)
+        previous, estimate = estimate, weights @ np.log(nodes)
+        if abs(estimate - previous) < 1e-6:
+            break
+    return float(estimate)

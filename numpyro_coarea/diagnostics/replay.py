@@ -42,7 +42,7 @@ class Replay:
 
 def replay(problem: Problem, samples: Mapping[str, Array]) -> Replay:
     """`samples` are grouped by chain."""
-    table = problem.compiled.table
+    table = problem.table.with_all_rows()
     names = [site.name for site in table.latents]
     if missing := [name for name in names if name not in samples]:
         raise ConstraintError(f"`diagnose` needs the draws of {missing}. Run again, keeping them.")

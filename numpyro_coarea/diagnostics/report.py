@@ -10,8 +10,9 @@ from numpyro.infer import MCMC
 
 from numpyro_coarea.diagnostics import findings
 from numpyro_coarea.diagnostics.findings import Finding
+from numpyro_coarea.diagnostics.kinks import kinked_rows
 from numpyro_coarea.diagnostics.replay import Replay, SiteSummary, replay
-from numpyro_coarea.diagnostics.scout import scout
+from numpyro_coarea.diagnostics.scout import unvisited_latent
 from numpyro_coarea.errors import ConstraintError
 from numpyro_coarea.infer.kernel import CoCoS
 from numpyro_coarea.infer.smc.sampler import CoCoSMC
@@ -88,16 +89,19 @@ def diagnose(mcmc: MCMC | CoCoSMC) -> Report:
             *findings.divergent(draws, counts),
             *findings.unmixed(draws, r_hat, ess),
         ]
-        found = [
+        faults = [
             *findings.off_surface(draws, problem, tolerance),
-            *findings.unfitted(draws),
             *findings.imprecise(draws, tolerance),
             *findings.cut_short(draws, counts),
-            *(findings.singular(draws, log_det) if unhealthy else ()),
-            *unhealthy,
         ]
-        if not found:
-            found = findings.unvisited(draws, scout(mcmc, problem, draws, resolution), resolution)
+        singular = findings.singular(draws, log_det) if unhealthy else []
+        if not unhealthy and not faults:
+            latent = unvisited_latent(mcmc, problem, draws, resolution, ess.min())
+            unhealthy = findings.unvisited(draws, latent)
+        rows = kinked_rows(problem, _stillest(draws)) if unhealthy else np.zeros(0)
+        # Causes before symptoms: the data may fit on another branch.
+        found = [*faults, *findings.kinked(problem, rows), *singular, *unhealthy]
+        found = sorted([*found, *findings.unfitted(draws)], key=lambda f: f.kind != "branches")
     mixing = float(r_hat.max()), float(ess.min())
     return Report(tuple(found), draws.sites, failures, *mixing, _spread(log_det))
 
@@ -113,6 +117,12 @@ def _diagnose_particles(smc: CoCoSMC) -> Report:
     ]
     failures, spread = _shares(record.failure_counts), _spread(record.half_log_det[None])
     return Report(tuple(found), draws.sites, failures, np.nan, record.effective_ancestors, spread)
+
+
+def _stillest(draws: Replay) -> np.ndarray:
+    """The last draw of the chain that moved least often."""
+    moves = np.any(np.diff(draws.latents, axis=1) != 0, axis=2).sum(axis=1)
+    return draws.latents[moves.argmin(), -1]
 
 
 def _shares(counts: np.ndarray) -> dict[str, float]:

@@ -1,7 +1,7 @@
 """A look for branches that no chain visited, which R-hat cannot see.
 
-It asks what more chains would have shown. Fresh starts are cheap, and one short chain is run only
-if a start lies well outside the draws.
+It asks what more chains would have shown. Fresh starts are cheap, and short chains are run only
+from those that lie well outside the draws, in a basin that has mass.
 """
 
 from contextlib import suppress
@@ -9,36 +9,88 @@ from contextlib import suppress
 import jax
 import numpy as np
 from numpyro.infer import MCMC
+from scipy import stats
 
+from numpyro_coarea.diagnostics.kinks import kinked_rows
 from numpyro_coarea.diagnostics.replay import Replay, replay
+from numpyro_coarea.infer.prepare.basins import Basin, shortfall
 from numpyro_coarea.infer.prepare.problem import Problem
 from numpyro_coarea.model.throws import SolverThrew, catching_throws
 
-_LENGTH = 150  # of the scout's warm-up, and of its run
-_HOPELESS = 10.0  # nats below every draw: the scout has strayed into a mode without mass
+_WARMUP, _LENGTHS = 150, (150, 1000)
+_MAX_SCOUTS = 3
+_NEGLIGIBLE = 4.6  # nats, or 1% of the mass
+_APART = 0.6  # the share of a scout's time in one 5% tail of the draws
 
 
-def scout(mcmc: MCMC, problem: Problem, draws: Replay, resolution: np.ndarray) -> np.ndarray | None:
-    """The unconstrained latents of a short chain from the most remote start, if any is remote."""
-    key, request, known = jax.random.key(0), problem.request, np.concatenate(draws.latents)
+def unvisited_latent(
+    mcmc: MCMC, problem: Problem, draws: Replay, resolution: np.ndarray, ess: float
+) -> int | None:
+    """A latent in which a chain from another start stays apart from the draws, if there is one."""
+    request, surface = problem.request, problem.surface
     # A start is often chosen because the solver hangs elsewhere.
     if request.init_params is not None or not problem.compiled.search.is_default:
         return None
-    starts = problem.rival_starts(key, known[-1])
-    beyond = np.maximum(known.min(axis=0) - starts, starts - known.max(axis=0))
-    remoteness = (beyond / (known.std(axis=0) + resolution)).max(axis=1)
-    if not np.any(remoteness > 1):
+    known = np.concatenate(draws.latents)
+    starts, basins = rival_starts(problem, draws)
+    starts = _remote(starts, known, resolution, is_strict=False)
+    if len(starts) and len(basins) < 2 and not len(kinked_rows(problem, known[-1])):
+        starts = _remote(starts, known, resolution, is_strict=True)
+    if not len(starts):
         return None
-    start = problem.table.unflatten(starts[remoteness.argmax()])
-    chain = MCMC(mcmc.sampler, num_warmup=_LENGTH, num_samples=_LENGTH, progress_bar=False)
-    with suppress(SolverThrew), catching_throws():
-        chain.run(key, *request.model.args, init_params=start, **request.model.kwargs)
-        if np.median(_plain_potential(chain)) < _plain_potential(mcmc).max() + _HOPELESS:
-            return replay(problem, chain.get_samples(group_by_chain=True)).latents[0]
+    length = int(np.clip(8 * len(known) * mcmc.thinning / max(ess, 1), *_LENGTHS))
+    low, high = np.quantile(known, [0.05, 0.95], axis=0) + np.outer([-1, 1], resolution)
+    for scout in _chains(mcmc, problem, starts, length):
+        shares = np.maximum(np.mean(scout < low, axis=0), np.mean(scout > high, axis=0))
+        is_moving = np.mean(np.any(np.diff(scout, axis=0) != 0, axis=1)) > 0.05
+        if shares.max() < _APART or not is_moving:
+            continue
+        # It may have strayed into a basin without mass.
+        ends = [
+            np.asarray(surface.lift(each), surface.scale.dtype) for each in (known[-1], scout[-1])
+        ]
+        *_, basin = (problem.compiled.basins.locate(surface, end, basins) for end in ends)
+        if basin is None or shortfall(basin, basins) < _NEGLIGIBLE:
+            return int(shares.argmax())
     return None
 
 
-def _plain_potential(mcmc: MCMC) -> np.ndarray:
-    """Without the log-determinant, which depends on each chain's own mass matrix."""
-    fields = mcmc.get_extra_fields()
-    return np.subtract(fields["potential_energy"], fields["half_log_det"])
+def rival_starts(problem: Problem, draws: Replay) -> tuple[np.ndarray, list[Basin]]:
+    """Unconstrained latents in the basins that have mass, and all the basins that were found."""
+    surface, found = problem.surface, problem.more_attempts
+    positions = found.position[np.isfinite(found.potential)]
+    if basins := problem.compiled.basins.group(surface, found):
+        for chain in draws.latents[:4]:
+            end = np.asarray(surface.lift(chain[-1]), positions.dtype)
+            problem.compiled.basins.locate(surface, end, basins)
+        heavy = [basin for basin in basins if shortfall(basin, basins) < _NEGLIGIBLE]
+        positions = np.reshape([p for each in heavy for p in each.starts], (-1, positions.shape[1]))
+    return positions[:, : surface.num_latents] * surface.scale, basins
+
+
+def _remote(
+    starts: np.ndarray, known: np.ndarray, resolution: np.ndarray, is_strict: bool
+) -> np.ndarray:
+    """The farthest starts, each in another direction. `is_strict` suits one smooth basin."""
+    low, high = np.quantile(known, [0, 1] if is_strict else [0.05, 0.95], axis=0)
+    spread = np.minimum(stats.iqr(known, axis=0, scale="normal"), known.std(axis=0)) + resolution
+    beyond = np.hstack([(low - starts) / spread, (starts - high) / spread])
+    # Among many latents, some are far out by chance.
+    limit = max(1, stats.norm.isf(0.02 / known.shape[1]) - 2)
+    chosen: dict[int, int] = {}
+    for index in np.argsort(-beyond.max(axis=1)):
+        if beyond[index].max() > limit and not np.any(beyond[index, list(chosen)] > limit):
+            chosen[int(beyond[index].argmax())] = index
+    return starts[list(chosen.values())[:_MAX_SCOUTS]]
+
+
+def _chains(mcmc: MCMC, problem: Problem, starts: np.ndarray, length: int) -> np.ndarray:
+    """Their unconstrained latents. There are none if the solver throws."""
+    model, count = problem.request.model, len(starts)
+    options = {"num_chains": count, "chain_method": "vectorized", "progress_bar": False}
+    chains = MCMC(mcmc.sampler, num_warmup=_WARMUP, num_samples=length, **options)
+    params = problem.table.unflatten(starts if count > 1 else starts[0])
+    with suppress(SolverThrew), catching_throws():
+        chains.run(jax.random.key(0), *model.args, init_params=params, **model.kwargs)
+        return replay(problem, chains.get_samples(group_by_chain=True)).latents
+    return np.zeros(0)

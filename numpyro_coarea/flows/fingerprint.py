@@ -20,19 +20,11 @@ class Fingerprint:
         # Off the surface, so that the residual is more than rounding.
         latents, data = pairs.latents[0] + 0.3 * pairs.latents.std(axis=0), pairs.data[0]
         latents = pairs.subspace.expand(latents) if pairs.subspace else latents
-        values = tuple(tuple(each.tolist()) for each in _evaluate(bridge, latents, data))
-        return cls(tuple(latents.tolist()), tuple(data.tolist()), values)
+        values = jax.jit(bridge.densities)(latents, data).flat()
+        stored = tuple(tuple(each.tolist()) for each in values)
+        return cls(tuple(latents.tolist()), tuple(data.tolist()), stored)
 
     def matches(self, bridge: Bridge) -> bool:
         """To within what float32 and float64 can differ by."""
-        values = _evaluate(bridge, np.array(self.latents), np.array(self.data))
-        return all(
-            len(ours) == len(theirs)
-            and np.linalg.norm(ours - theirs) <= 1e-3 * np.linalg.norm(theirs) + 1e-9
-            for ours, theirs in zip(values, map(np.array, self.densities), strict=True)
-        )
-
-
-def _evaluate(bridge: Bridge, latents: np.ndarray, data: np.ndarray) -> list[np.ndarray]:
-    values = jax.jit(bridge.densities)(latents, data)
-    return [np.nan_to_num(np.ravel(each), posinf=0, neginf=0).astype(float) for each in values]
+        point = np.array(self.latents), np.array(self.data)
+        return bridge.agrees(*point, [np.array(each) for each in self.densities], 1e-3)

@@ -133,6 +133,8 @@ class TrainingRecord:
 class Regularity:
     """Bounds on the field v at one data set, for all times and all normalised x and x′.
 
+    Under diffusion the times end where the last step begins.
+
     Attributes:
         lipschitz: |v(x) − v(x′)| ≤ lipschitz·|x − x′|.
         growth: |v(0)| ≤ growth.

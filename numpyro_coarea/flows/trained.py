@@ -90,7 +90,7 @@ class Trained(NamedTuple):
         require_key(key)
         require_concrete(key, data)
         fitted, schema, training = self.fitted, self.schema, self.record
-        regularity, ledger = fitted.regularity(data), training.ledger
+        regularity, ledger = fitted.regularity(data, solver.num_jumps), training.ledger
         if not regularity.ok:
             known = np.zeros(0, str), np.zeros(0, int), regularity, False, training, ledger
             failed = SamplingRecord("field-regularity-failed", *known)

@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from numpyro_coarea._util.trees import select
 from numpyro_coarea.manifold.adaptation import Adaptation, AdaptState, Schedule
 from numpyro_coarea.manifold.failures import Failure
-from numpyro_coarea.manifold.settle import is_current, settle, unsettled
+from numpyro_coarea.manifold.settle import is_current, rounding_at, settle, unsettled
 from numpyro_coarea.manifold.surface import Point, Surface
 from numpyro_coarea.manifold.transitions import Transition
 from numpyro_coarea.model.table import SiteTable
@@ -82,11 +83,13 @@ class Chain:
             rng_key=key,
         )
 
-    def step(self, surface: Surface, state: CoCoSState) -> CoCoSState:
+    def step(self, surface: Surface, start: Array, state: CoCoSState) -> CoCoSState:
+        """`start` is a position on `surface`, for a chain that new data have left too far off."""
         adapt_state, i = state.adapt_state, state.i + 1
         scale = jnp.sqrt(adapt_state.inverse_mass_matrix)
+        start = surface.rescaled(start, scale)
         surface = replace(surface, scale=scale, rounding=state.rounding)
-        before = self._current_point(surface, state)
+        before = self._current_point(surface, start, state)
         key = jax.random.fold_in(state.rng_key, i)
         point, info = self.transition(key, surface, before, adapt_state.tuning)
 
@@ -95,7 +98,7 @@ class Chain:
         counted = jnp.where(is_warmup, i, since_warmup)
         return CoCoSState(
             i=i,
-            z=self.table.unflatten(scale * surface.split(point.position)[0]),
+            z=self.table.unflatten(surface.latents_of(point)),
             energy=info.energy,
             num_steps=info.num_steps,
             accept_prob=info.acceptance_rate,
@@ -112,11 +115,11 @@ class Chain:
                 lambda: adapt_state,
             ),
             point=point,
-            rounding=state.rounding,
+            rounding=jnp.maximum(state.rounding, rounding_at(surface, point, is_warmup)),
             rng_key=state.rng_key,
         )
 
-    def _current_point(self, surface: Surface, state: CoCoSState) -> Point:
+    def _current_point(self, surface: Surface, start: Array, state: CoCoSState) -> Point:
         """The cached point, unless the scale, the data or `z` have changed since it was computed.
 
         `MCMC` tells a kernel of none of these, not even when it resumes on another data set.
@@ -127,4 +130,7 @@ class Chain:
         position = jnp.concatenate([jnp.where(has_moved, latents / surface.scale, cached), eta])
         point = state.point._replace(position=position)
         is_stale = has_moved | ~is_current(surface, point)
-        return settle(surface, point, is_stale, with_force=self.transition.with_force)
+        with_force = self.transition.with_force
+        settled = settle(surface, point, is_stale, with_force=with_force, fallback=start)
+        # A chain that cannot settle stands still, which `diagnose` reports. NaN is never a draw.
+        return select(jnp.isnan(settled.position[0]), point, settled)

@@ -13,15 +13,17 @@ from numpyro.infer.mcmc import MCMCKernel
 from numpyro.util import is_prng_key
 
 from numpyro_coarea._util.precision import full_precision
-from numpyro_coarea._util.tracing import array_module, is_traced, quick_jit
+from numpyro_coarea._util.tracing import is_traced, quick_jit
 from numpyro_coarea.errors import ConstraintError, warn
 from numpyro_coarea.infer.chain import Chain, CoCoSState
-from numpyro_coarea.infer.options import Options
+from numpyro_coarea.infer.options import DEFAULT_DEPTH, Options
 from numpyro_coarea.infer.prepare.cache import ProblemCache
-from numpyro_coarea.infer.prepare.problem import Problem, Request
+from numpyro_coarea.infer.prepare.compiled import Request
+from numpyro_coarea.infer.prepare.problem import Problem
 from numpyro_coarea.infer.prepare.refusals import precision_hint
 from numpyro_coarea.infer.prepare.starts import flat_params
 from numpyro_coarea.manifold.adaptation import Schedule
+from numpyro_coarea.manifold.settle import unsettled
 from numpyro_coarea.manifold.surface import Surface
 from numpyro_coarea.model.bound import BoundModel
 from numpyro_coarea.model.program import trace_program
@@ -46,8 +48,10 @@ class CoCoS(MCMCKernel):
         adapt_mass_matrix: whether warm-up tunes the diagonal.
         target_accept_prob: by default 0.8 for "nuts", 0.9 for "hmc" and 0.35 for "random_walk".
         trajectory_length: the mean length of an "hmc" trajectory.
-        num_steps: a fixed number of steps for "hmc", in place of a jittered length.
-        max_tree_depth: the most doublings that "nuts" may make.
+        num_steps: a fixed number of steps for "hmc", in place of a jittered length. Their size is
+            then jittered, so that no trajectory keeps returning to its start.
+        max_tree_depth: the most doublings that "nuts" may make. Unless it is given, trees also
+            stop at a quarter turn where warm-up has shown that to be enough.
         init_strategy: where the search for a start begins. Any but the default is only projected.
         forward_mode_differentiation: try forward mode first. It is found anyway when it is needed.
     """
@@ -64,11 +68,12 @@ class CoCoS(MCMCKernel):
         target_accept_prob: float | None = None,
         trajectory_length: float | None = None,
         num_steps: int | None = None,
-        max_tree_depth: int = 10,
+        max_tree_depth: int = DEFAULT_DEPTH,
         init_strategy: Callable = init_to_uniform,
         forward_mode_differentiation: bool = False,
     ) -> None:
         self._model = BoundModel.of(model).fn
+        is_given = max_tree_depth is not DEFAULT_DEPTH
         self._options = Options(
             proposal=proposal,
             step_size=step_size,
@@ -78,11 +83,12 @@ class CoCoS(MCMCKernel):
             target_accept_prob=target_accept_prob,
             trajectory_length=trajectory_length,
             num_steps=num_steps,
-            max_tree_depth=max_tree_depth,
+            max_tree_depth=max_tree_depth if is_given else int(DEFAULT_DEPTH),
+            may_stop_early=not is_given,
         )
         self._init_strategy = init_strategy
         self._prefer_forward = forward_mode_differentiation
-        self._max_tree_depth = max_tree_depth if proposal == "nuts" else None  # ArviZ reads it
+        self._max_tree_depth = int(max_tree_depth) if proposal == "nuts" else None  # ArviZ reads it
         self._reset()
 
     @property
@@ -123,7 +129,7 @@ class CoCoS(MCMCKernel):
         # The search ran at the prior's scale, and the chain may have been given another.
         surface = self._surface(problem)
         scale = self._options.scale(problem.table, surface.scale)
-        surface, position = replace(surface, scale=scale), _rescaled(position, surface, scale)
+        surface, position = replace(surface, scale=scale), surface.rescaled(position, scale)
         step_size = np.asarray(self._options.step_size, position.dtype)
         init, _ = self._compiled(problem.table, batch)
         return init(surface, position, step_size, Schedule.of(num_warmup), rng_key)
@@ -132,15 +138,17 @@ class CoCoS(MCMCKernel):
         problem, request = self._problems.problem, self._request(model_args, model_kwargs, None)
         if problem is None:
             raise ConstraintError("CoCoS.sample was called before `init`. Run it through MCMC.")
+        is_other = request.model.identity != problem.request.model.identity
+        if is_other and not is_traced((model_args, model_kwargs)):  # its structure may be another
+            problem = self._problems.problem_for(request)
         surface = self._surface(problem)
         if request.model.identity != problem.request.model.identity:
             self._problems.has_compiled_for_any_data |= is_traced((model_args, model_kwargs))
             program = trace_program(request.model, problem.table, takes_data=False)
-            potential_fn, rows_fn = program.bind(request.model)
-            surface = replace(surface, potential_fn=potential_fn, rows_fn=rows_fn)
-        _require_same_shape(state, problem)
+            surface = replace(surface, **program.bind(request.model))
+        _require_same_shape(state, problem, surface)
         _, step = self._compiled(problem.table, state.i.shape)
-        return step(surface, state)
+        return step(surface, problem.start, state)
 
     def postprocess_fn(self, model_args: tuple, model_kwargs: dict | None) -> Callable:
         return self._request(model_args, model_kwargs, None).model.constrain
@@ -164,7 +172,7 @@ class CoCoS(MCMCKernel):
         self._reset()
 
     def _reset(self) -> None:
-        self._problems = ProblemCache()
+        self._problems = ProblemCache(self)
         self._functions: dict[tuple, tuple[Callable, Callable]] = {}
 
     def _request(self, args: tuple, kwargs: dict | None, init_params: Any) -> Request:
@@ -187,22 +195,19 @@ class CoCoS(MCMCKernel):
             step: Callable = partial(Chain.step, chain)
             if batch:
                 init = jax.vmap(init, (None, 0, None, None, 0))
-                step = jax.vmap(step, (None, 0), axis_name=_AXIS)
+                step = jax.vmap(step, (None, None, 0), axis_name=_AXIS)
             step = explaining_throws(step, table.site_names())
             self._functions[table, batch] = quick_jit(init), jax.jit(full_precision(step))
         return self._functions[table, batch]
 
 
-def _rescaled(position: Any, surface: Surface, scale: Any) -> Any:
-    module = array_module((surface.scale, scale))
-    return position * module.pad(surface.scale / scale, (0, surface.num_lifted), constant_values=1)
-
-
-def _require_same_shape(state: CoCoSState, problem: Problem) -> None:
+def _require_same_shape(state: CoCoSState, problem: Problem, surface: Surface) -> None:
     table = problem.table
     expected = table.num_latents + table.num_lifted, table.num_rows
-    if (state.point.position.shape[-1], state.rounding.shape[-1]) != expected:
+    is_same = (state.point.position.shape[-1], state.rounding.shape[-1]) == expected
+    factors = state.point.factor, unsettled(surface, problem.start).factor
+    if not is_same or len(set(map(jax.tree.structure, factors))) > 1:
         raise ConstraintError(
-            f"{table.site_names()}: these data have other rows than those of the warm-up. "
-            "Set `mcmc.post_warmup_state = None`, so that `run` warms up again."
+            f"{table.site_names()}: these data have other rows than those of the warm-up, or rows "
+            "on other latents. Set `mcmc.post_warmup_state = None`, so that `run` warms up again."
         )

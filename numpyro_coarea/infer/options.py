@@ -16,6 +16,13 @@ _PROPOSALS = ("nuts", "hmc", "random_walk")
 _MAX_SPLIT_STEP = 0.95
 
 
+class _Default(int):
+    """Tells an argument that was left out from the same number given."""
+
+
+DEFAULT_DEPTH = _Default(10)
+
+
 @dataclass(frozen=True)
 class Options:
     proposal: str
@@ -27,6 +34,7 @@ class Options:
     trajectory_length: float | None
     num_steps: int | None
     max_tree_depth: int
+    may_stop_early: bool = True
 
     def __post_init__(self) -> None:
         target, length, steps = self.target_accept_prob, self.trajectory_length, self.num_steps
@@ -69,6 +77,7 @@ class Options:
             max_step_size=_MAX_SPLIT_STEP if self.is_split else np.inf,
             adapt_step_size=self.adapt_step_size,
             adapt_scale=self.adapt_mass_matrix,
+            adapt_length=self.adapt_mass_matrix and self.may_stop_early,
             axis_name=axis_name,
         )
 

@@ -24,8 +24,10 @@ from numpyro_coarea.manifold.transitions import Info, Tuning
 _MAX_WINDOWS = 32
 _GRADIENT_TRUST = 2.0
 # On a unit Gaussian NUTS runs for up to a full turn, though a quarter turn gives a fresh draw. If
-# warm-up never needed much more than a turn, later trees stop at about a quarter.
+# warm-up took no more than a turn on average, later trees stop at about a quarter. The mean alone
+# would miss a slow region, so long ones must be as rare as the turns that NUTS overlooks.
 _FULL_TURN, _QUARTER_TURN = 7.0, 1.7
+_TWO_TURNS, _RARELY = 14.5, 0.08
 
 
 class Schedule(NamedTuple):
@@ -51,7 +53,7 @@ class AdaptState(NamedTuple):
     inverse_mass_matrix: Array  # its diagonal, over the latents
     averaging: Any  # BlackJAX's state of dual averaging
     moments: Any  # and of Welford's algorithm, for the position, the gradient and the momentum
-    lengths: Array  # the sum and the number of whole trajectories' lengths, at this scale
+    lengths: Array  # of whole trajectories at this scale: their sum, their number, the long ones
     long_enough: Array
     schedule: Schedule
 
@@ -68,6 +70,7 @@ class Adaptation:
     max_step_size: float = np.inf
     adapt_step_size: bool = True
     adapt_scale: bool = True
+    adapt_length: bool = True
     axis_name: str | None = None
 
     def init(self, step_size: Array, scale: Array, schedule: Schedule) -> AdaptState:
@@ -78,7 +81,7 @@ class Adaptation:
 
     def update(self, state: AdaptState, iteration: Array, point: Point, info: Info) -> AdaptState:
         """Learn from one warm-up iteration. If the scale changes, `point` is out of date."""
-        if self.adapt_scale:
+        if self.adapt_length:
             state = self._update_length(state, iteration, info)
         if self.adapt_step_size:
             state = self._update_step_size(state, iteration, info)
@@ -94,10 +97,13 @@ class Adaptation:
         )
 
     def _update_length(self, state: AdaptState, iteration: Array, info: Info) -> AdaptState:
-        seen = jnp.array([info.num_steps * state.step_size, 1]) * (info.failure == Failure.NONE)
-        total, count = lengths = state.lengths + self._pool(seen)
+        length = info.num_steps * state.step_size
+        seen = jnp.array([length, 1, length > _TWO_TURNS]) * (info.failure == Failure.NONE)
+        # A state from an earlier release has no third entry, and is past its warm-up.
+        lengths = state.lengths + self._pool(seen)[: len(state.lengths)]
+        total, count, num_long = lengths[0], lengths[1], lengths[-1]
         is_round = (iteration == state.schedule.num_warmup) & (count >= 10)
-        is_round &= total <= _FULL_TURN * count
+        is_round &= (total <= _FULL_TURN * count) & (num_long <= _RARELY * count)
         long_enough = jnp.where(is_round, _QUARTER_TURN, state.long_enough)
         return state._replace(lengths=lengths, long_enough=long_enough)
 
@@ -122,11 +128,13 @@ class Adaptation:
         inverse_mass = state.inverse_mass_matrix * jnp.where(has_moved, factor, 1)
         limits = jnp.finfo(inverse_mass.dtype)
         inverse_mass = jnp.clip(inverse_mass, limits.tiny, limits.max)
-        return self._restart(state.step_size, inverse_mass, state.schedule)
+        return self._restart(state.step_size, inverse_mass, state.schedule)._replace(
+            lengths=0 * state.lengths
+        )
 
     def _restart(self, step_size: Array, inverse_mass: Array, schedule: Schedule) -> AdaptState:
         averaging = self._dual_averaging()[0](step_size)
-        fresh = (averaging, _welford()[0](3 * len(inverse_mass)), np.zeros(2), np.inf)
+        fresh = (averaging, _welford()[0](3 * len(inverse_mass)), np.zeros(3), np.inf)
         typed = jax.tree.map(lambda leaf: jnp.asarray(leaf, inverse_mass.dtype), fresh)
         return AdaptState(step_size, inverse_mass, *typed, schedule)  # type: ignore[call-arg]
 

@@ -49,6 +49,7 @@ def hop(
         (jnp.isfinite(new.plain_potential + jnp.sum(new.residual)), Failure.NON_FINITE),
         (new.is_finite, Failure.JACOBIAN),
         (new.is_on_surface, Failure.PROJECTION),
+        (surface.keeps_dropped_rows(surface.latents_of(new), new.tolerance), Failure.PROJECTION),
     )
     return Hop(new, -new.factor.tangent(move), failure, num_solves)
 

@@ -89,7 +89,13 @@ def rounding_error(residuals: np.ndarray, slope: np.ndarray) -> np.ndarray:
     return measured.filled(np.where(is_coarse, np.abs(np.nan_to_num(slope)) * _SPACINGS[0], 0))
 
 
-def slope_error(residuals: np.ndarray, slope: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+def slope_errors(lines: list[Line]) -> np.ndarray:
+    """Each row's on the line where it is least, since one line may lie on a kink."""
+    errors = [_slope_error(values, at.slope, at.row_sizes) for values, at in lines]
+    return np.nan_to_num(np.fmin.reduce(errors))
+
+
+def _slope_error(residuals: np.ndarray, slope: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     """Each row's relative error against the best central difference, or NaN if none tells."""
     values = _by_spacing(residuals)
     weights = np.array([-1, 9, -45, 0, 45, -9, 1]) / 60
@@ -101,27 +107,6 @@ def slope_error(residuals: np.ndarray, slope: np.ndarray, sizes: np.ndarray) -> 
         errors = np.maximum(np.abs(differences - slope) - noise, 0) / size
         is_telling = np.isfinite(errors) & (noise <= np.maximum(2e-3 * size, noise[0]))
     return np.ma.array(errors, mask=~is_telling).min(axis=0).filled(np.nan)
-
-
-def dependence(rows: np.ndarray, tolerance: float) -> dict[int, np.ndarray]:
-    """Each row that is a combination of earlier ones, with its weights on all the rows."""
-    lengths = np.linalg.norm(rows, axis=1)
-    lengths[lengths == 0] = 1
-    basis, recipes = np.zeros_like(rows), np.zeros((len(rows), len(rows)))
-    rank, found = 0, {}
-    for index, row in enumerate(rows / lengths[:, None]):
-        overlap = basis[:rank] @ row
-        overlap += basis[:rank] @ (row - overlap @ basis[:rank])
-        left, weights = row - overlap @ basis[:rank], overlap @ recipes[:rank]
-        if (length := np.linalg.norm(left)) <= tolerance:
-            found[index] = (
-                np.where(np.abs(weights) > tolerance, weights, 0) * lengths[index] / lengths
-            )
-        else:
-            basis[rank], recipes[rank] = left / length, -weights / length
-            recipes[rank, index] = 1 / length
-            rank += 1
-    return found
 
 
 def _by_spacing(residuals: np.ndarray) -> np.ndarray:

@@ -7,19 +7,23 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from numpyro_coarea._util.trees import select
-from numpyro_coarea.manifold.surface import FINEST_TOLERANCE, Surface
+from numpyro_coarea.manifold.surface import FINEST_TOLERANCE, AnyArray, Surface
 
 _MAX_RESTORATIONS = 200
 _MAX_DESCENTS = 100
 _MAX_SOUNDINGS = 12  # descents past the typical set, which only measure the basin
-_MARGIN = 3.0  # a basin this much shallower than another holds about 5% of its mass
+_MARGIN = 3.0  # of two basins of one shape, the shallower then holds about 5% of the mass
 
 
 class Start(NamedTuple):
-    position: Array
-    residual: Array
-    distance: Array  # to the surface, roughly; infinite where the model failed
-    potential: Array  # V near the bottom of its basin; infinite unless it is on the surface
+    position: AnyArray
+    residual: AnyArray
+    distance: AnyArray  # to the surface, roughly; infinite where the model failed
+    potential: AnyArray  # V near the bottom of its basin; infinite unless it is on the surface
+    bottom: AnyArray  # where that is
+    is_typical: (
+        AnyArray  # whether the start is as near that bottom, in potential, as a draw would be
+    )
 
 
 def search(surface: Surface, candidates: Array, descend: Array) -> Start:
@@ -37,10 +41,11 @@ def search(surface: Surface, candidates: Array, descend: Array) -> Start:
 
     index = lax.while_loop(is_unusable, lambda index: index + 1, jnp.int32(0))
     none, zero = jnp.array(jnp.inf, positions.dtype), jnp.zeros_like(positions[0])
-    nowhere = Start(positions[index], jnp.full_like(surface.rounding, jnp.nan), none, none)
     no, is_hopeless = jnp.bool_(False), index == len(positions)
+    unknown = jnp.full_like(surface.rounding, jnp.nan)
+    nowhere = Start(positions[index], unknown, none, none, positions[index], no)
     begin = _Descent(
-        (nowhere, none), nowhere, nowhere, none, zero, zero[0] + 1, no, is_hopeless, 0, 0
+        (nowhere, none), (nowhere, none), nowhere, none, zero, zero[0] + 1, no, is_hopeless, 0, 0
     )
     thermal = 1 + max(surface.dimension, 0) / 2
 
@@ -58,7 +63,7 @@ def search(surface: Surface, candidates: Array, descend: Array) -> Start:
         is_typical = is_slowing & (gain < thermal)
         soundings = state.soundings + (is_typical | (state.soundings > 0))
         first = select(is_first, (found, guide), state.first)
-        typical = select(accept & (soundings == 0), found, state.typical)
+        typical = select(accept & (soundings == 0), (found, guide), state.typical)
         lowest, guide, slope = select(
             accept, (found, guide, slope), (state.lowest, state.guide, state.slope)
         )
@@ -72,9 +77,10 @@ def search(surface: Surface, candidates: Array, descend: Array) -> Start:
         )  # fmt: skip
 
     end = lax.while_loop(lambda s: ~s.is_done & (s.turns < _MAX_DESCENTS), improve, begin)
-    first, first_guide = end.first
-    start = select(first_guide - end.guide < thermal + 1, first, end.typical)
-    return start._replace(potential=end.lowest.potential)
+    start, guide = select(end.first[1] - end.guide < thermal + 1, end.first, end.typical)
+    is_typical = guide - end.guide < 2 * thermal + 2
+    lowest = end.lowest
+    return start._replace(potential=lowest.potential, bottom=lowest.position, is_typical=is_typical)
 
 
 def choose(starts: Start, *, first: bool) -> Start:
@@ -84,20 +90,18 @@ def choose(starts: Start, *, first: bool) -> Start:
     With `first`, any start on the surface is good enough.
     """
     xp = starts.potential.__array_namespace__()
-    is_good = xp.isfinite(starts.potential) if first else is_deep(starts.potential)
+    is_good = xp.isfinite(starts.potential)
+    is_good &= first or starts.potential <= starts.potential.min() + _MARGIN
+    # One that is high above its bottom may lie in another basin, which the descent jumped out of.
+    is_good &= first or starts.is_typical | ~xp.any(is_good & starts.is_typical)
     miss = xp.where(xp.isfinite(starts.distance), xp.abs(starts.residual).max(axis=1), xp.inf)
     index = xp.where(is_good.any(), is_good.argmax(), miss.argmin())
     return jax.tree.map(lambda leaf: leaf[index], starts)
 
 
-def is_deep(potentials: Array) -> Array:
-    """Which basins may hold a real share of the mass."""
-    return (potentials < jnp.inf) & (potentials <= potentials.min() + _MARGIN)
-
-
 class _Descent(NamedTuple):
     first: tuple[Start, Array]  # with its guide, since it may have been typical all along
-    typical: Start
+    typical: tuple[Start, Array]
     lowest: Start
     guide: Array
     slope: Array
@@ -186,5 +190,6 @@ def _restore(surface: Surface, position: Array, budget: Array) -> tuple[Start, A
     has_arrived = distance(end) <= jnp.maximum(eps**0.3, 10 * grain(end))
     has_arrived &= jnp.isfinite(end.potential + jnp.sum(end.slope))
     miss = jnp.nan_to_num(distance(end), nan=jnp.inf, posinf=jnp.inf)
-    start = Start(end.position, end.residual, miss, jnp.where(has_arrived, end.potential, none))
+    potential = jnp.where(has_arrived, end.potential, none)
+    start = Start(end.position, end.residual, miss, potential, end.position, has_arrived)
     return start, jnp.where(has_arrived, end.guide, none), end.slope

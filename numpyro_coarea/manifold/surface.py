@@ -13,6 +13,7 @@ import numpy as np
 from jax import Array
 from jax.tree_util import register_dataclass
 
+from numpyro_coarea._util.tracing import array_module
 from numpyro_coarea.manifold.jacobian.derivatives import Modes, value_and_gradient
 from numpyro_coarea.manifold.jacobian.factors import Factor
 from numpyro_coarea.manifold.jacobian.layout import Layout
@@ -58,6 +59,8 @@ class Surface:
         scale: the latents' unit of length: the square root of the inverse mass.
         rounding: the error with which each row is evaluated.
         coarea: False drops the log-determinant, and gives the wrong law on purpose.
+        dropped_fn: x to further rows that r implies, at least on some branches, and how far from
+            zero rounding may put them.
     """
 
     potential_fn: Callable[[Array, Array], tuple[Array, Array]]
@@ -68,6 +71,7 @@ class Surface:
     num_lifted: int = field(default=0, metadata={"static": True})
     modes: Modes = field(default=Modes(), metadata={"static": True})
     coarea: bool = field(default=True, metadata={"static": True})
+    dropped_fn: Callable[[Array], tuple[Array, Array]] | None = None
 
     @property
     def num_latents(self) -> int:
@@ -87,6 +91,11 @@ class Surface:
 
     def split(self, position: Array) -> tuple[Array, Array]:
         return position[: self.num_latents], position[self.num_latents :]
+
+    def rescaled(self, position: AnyArray, scale: AnyArray) -> AnyArray:
+        """The same position, for a surface at another scale."""
+        pad = array_module((self.scale, scale)).pad
+        return position * pad(self.scale / scale, (0, self.num_lifted), constant_values=1)
 
     def lift(self, latents: Array) -> Array:
         """The position of unscaled latents, with the noise that satisfies the lifted rows."""
@@ -153,11 +162,23 @@ class Surface:
             plain_potential=plain,
         )
 
+    def latents_of(self, point: Point) -> Array:
+        return self.scale * self.split(point.position)[0]
+
+    def keeps_dropped_rows(self, latents: Array, tolerance: Array | float) -> Array:
+        """Whether they are as near zero as they may be, this near the surface, at these latents."""
+        if self.dropped_fn is None:
+            return jnp.bool_(True)
+        nudge = jnp.maximum(100 * tolerance, 1e-4) * self.scale * irregular_signs(latents)
+        (residual, rounding), (moved, _) = (
+            self.dropped_fn(latents),
+            self.dropped_fn(latents + nudge),
+        )
+        return ~jnp.any(jnp.abs(residual) > rounding + jnp.abs(moved - residual))
+
     def resolution(self, position: Array, factor: Factor) -> Array:
         """The smallest distance to the surface that rounding lets us measure here."""
-        # Irregular signs, so that the direction in which J is weakest is not missed.
-        signs = np.cos(2.4 * np.arange(self.num_rows) ** 2).astype(position.dtype)
-        blur = factor.correction(self.rounding * signs)
+        blur = factor.correction(self.rounding * irregular_signs(self.rounding))
         grain = jnp.finfo(position.dtype).eps * position
         return jnp.maximum(FINEST_TOLERANCE, 4 * jnp.sqrt(jnp.sum(grain**2 + 4 * blur**2)))
 
@@ -166,6 +187,11 @@ class Surface:
         if self.num_lifted:
             residual = residual + jnp.pad(noise * eta, (self.num_hard, 0))
         return residual, noise
+
+
+def irregular_signs(like: Array) -> np.ndarray:
+    """A fixed direction that no symmetry of a model is likely to cancel."""
+    return np.cos(2.4 * np.arange(len(like)) ** 2).astype(like.dtype)
 
 
 def _usable(force: Array) -> Array:

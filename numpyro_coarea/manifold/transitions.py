@@ -108,6 +108,9 @@ class NoUTurn:
 class Hamiltonian:
     """Static HMC. The length is jittered about `trajectory_length`, unless `num_steps` is set.
 
+    Then the step is jittered instead, down to `shortest` of its size: on a Gaussian a fixed
+    length may be a whole number of turns, and so go nowhere.
+
     Chains mapped along `axis_name` share the jitter, so that none waits for another.
     """
 
@@ -115,6 +118,7 @@ class Hamiltonian:
     num_steps: int | None = None
     split: bool = False
     axis_name: str | None = None
+    shortest: float = 0.6
     target_acceptance: ClassVar[float] = 0.9
     with_force: ClassVar[bool] = True
 
@@ -127,6 +131,8 @@ class Hamiltonian:
             jitter = lax.psum(jitter * (lax.axis_index(self.axis_name) == 0), self.axis_name)
         wanted = jnp.ceil((0.5 + jitter) * self.trajectory_length / step_size - 0.25)
         num_steps = self.num_steps or jnp.clip(wanted, 1, _MAX_HMC_STEPS)
+        if self.num_steps is not None and self.num_steps > 1:
+            step_size *= 1 - (1 - self.shortest) * jitter
         start_energy = point.potential + _kinetic_energy(momentum)
 
         def is_running(state: tuple[Step, Array, Array]) -> Array:

@@ -8,16 +8,17 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpyro
+import numpyro.distributions as dist
 from jax import Array
 from numpyro import handlers
 from numpyro.infer import init_to_sample, init_to_uniform
-from numpyro.infer.reparam import LocScaleReparam
 
 from numpyro_coarea._util.precision import full_precision
 from numpyro_coarea.errors import ConstraintError
-from numpyro_coarea.model.sites import TAG
+from numpyro_coarea.model.enclosure import substitution_error, unweighted
+from numpyro_coarea.model.sites import TAG, Exact, unwrap
 from numpyro_coarea.model.throws import SolverThrew, catching_throws, throw_error
-from numpyro_coarea.model.traces import Message, Trace, is_latent, transform_of
+from numpyro_coarea.model.traces import Message, Trace, is_hard, is_latent, transform_of
 
 _MAX_ATTEMPTS = 48
 
@@ -37,14 +38,8 @@ class BoundModel:
         return cls(fn, tuple(args), dict(kwargs or {}))
 
     def as_sampled(self) -> "BoundModel":
-        """As CoCoS runs it. Simulated readings are drawn through their standard noise, since as
-        latents of their own they would be as stiff as the noise is small."""
-
-        def config(site: Message) -> LocScaleReparam | None:
-            is_simulated = is_latent(site) and site["infer"].get(TAG) is True
-            return LocScaleReparam(0) if is_simulated and "_control_flow_done" not in site else None
-
-        return replace(self, fn=handlers.reparam(full_precision(self.fn), config=config))
+        """As CoCoS runs it, with the constraints that have no data only recorded."""
+        return replace(self, fn=handlers.reparam(full_precision(self.fn), config=_simulation))
 
     @property
     def identity(self) -> Hashable:
@@ -82,7 +77,7 @@ class BoundModel:
             )  # as `init_to_value` may
 
         with numpyro.validation_enabled(False):
-            filled = handlers.substitute(handlers.seed(self.fn, seed), substitute_fn=value_of)
+            filled = handlers.substitute(_reseed(self.fn, seed), substitute_fn=value_of)
             return handlers.trace(filled).get_trace(*self.args, **self.kwargs)
 
     def first_trace(self, strategy: Callable = init_to_uniform) -> Trace:
@@ -113,6 +108,41 @@ class BoundModel:
         return {
             s["name"]: s["value"] for s in sites if is_latent(s) or s["type"] == "deterministic"
         }
+
+
+class _reseed(handlers.seed):
+    """Overrides any `seed` inside the model, which would make all our draws from it the same."""
+
+    stateful = True
+
+    def process_message(self, msg: Message) -> None:
+        if not is_latent(msg) and msg["type"] != "control_flow":
+            return super().process_message(msg)
+        msg["kwargs"] = {**msg["kwargs"], "rng_key": None}
+        # Even a site that `substitute` has given a value gets a key, for `fill` to draw it with.
+        return super().process_message(
+            msg if "_control_flow_done" in msg else {**msg, "value": None}
+        )
+
+
+def _simulation(site: Message) -> Callable | None:
+    if not is_latent(site) or site["infer"].get(TAG) is not True:
+        return None
+    if site["value"] is None or is_hard(site):
+        return _simulate
+    if "_control_flow_done" in site:  # it has been drawn as an ordinary latent
+        return None
+    raise substitution_error(site["name"])
+
+
+def _simulate(name: str, fn: dist.Distribution, value: Any) -> tuple[None, Array]:
+    """As a latent of its own, a reading would be as stiff as its noise is small."""
+    base, shape = unwrap(fn)[0], fn.shape()
+    if isinstance(base, Exact):
+        return None, base.loc
+    with unweighted():
+        standard = numpyro.sample(f"{name}_decentered", dist.Normal().expand(shape))
+    return None, base.loc + base.scale * standard
 
 
 def _identify(leaf: Any) -> Hashable:

@@ -8,14 +8,27 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 import numpyro
-import numpyro.distributions as dist
 from jax import Array
-from numpyro.primitives import Messenger
+from numpyro.primitives import Messenger, apply_stack
 
 from numpyro_coarea.errors import ConstraintError
-from numpyro_coarea.model.sites import TAG, Exact, as_floats, distribution, unwrap
-
-_LIFTABLE = (dist.Normal, dist.LogNormal, dist.StudentT)
+from numpyro_coarea.model.enclosure import (
+    SUBSTITUTED,
+    Enclosure,
+    active_handlers,
+    carry_masks_out,
+    masks_inside,
+    read_enclosure,
+)
+from numpyro_coarea.model.sites import (
+    LIFTABLE,
+    TAG,
+    Exact,
+    as_floats,
+    distribution,
+    require_mask_fits,
+    unwrap,
+)
 
 
 def constraint(name: str, value: Any, obs: Any = 0.0, *, noise: Any = None) -> Array:
@@ -25,17 +38,27 @@ def constraint(name: str, value: Any, obs: Any = 0.0, *, noise: Any = None) -> A
         name: the site's name.
         value: a function of the latent sites, of any shape.
         obs: the data. None conditions on nothing: the site then records the value plus its noise,
-            so that `Predictive` simulates data.
+            so that `Predictive` simulates data. `Predictive` shows a hard site's value in any case.
         noise: a standard deviation, as a number, an array or a latent site's value. The site is
             then the likelihood `Normal(value, noise)`, which CoCoS lifts. None or zero is hard.
     """
-    fn, obs = distribution(name, value, obs, noise)
-    value = jnp.asarray(as_floats(name, "value", value))
-    if obs is None and isinstance(fn, Exact):
-        numpyro.deterministic(name, value)
-    elif obs is not None or numpyro.primitives._PYRO_STACK:
-        numpyro.sample(name, fn, obs=obs, infer={TAG: True})
-    return value
+    fn, data = distribution(name, value, obs, noise)
+    around = read_enclosure(name, fn, active_handlers(), has_data=obs is not None)
+    if around.data is not None:
+        fn, data = distribution(name, value, around.data, noise)
+    if data is None and isinstance(fn, Exact):
+        site = {"type": "deterministic", "name": name, "value": fn.loc, "cond_indep_stack": []}
+        apply_stack(site | ({SUBSTITUTED: True} if around.is_substituted else {}))
+    elif active_handlers():
+        numpyro.sample(name, fn, obs=_as_recorded(name, fn, data, around), infer={TAG: True})
+    return jnp.asarray(as_floats(name, "value", value))
+
+
+def _as_recorded(name: str, fn: Any, data: Any, around: Enclosure) -> Any:
+    """A hard site that is switched off imposes nothing, so it shows its value and not its data."""
+    for mask in around.masks if data is not None else ():
+        require_mask_fits(name, mask, data.shape)
+    return fn.loc if isinstance(fn, Exact) and around.is_switched_off else data
 
 
 class ManifoldConstraint(Messenger):
@@ -105,6 +128,8 @@ class ManifoldConstraint(Messenger):
             )
 
     def process_message(self, msg: dict[str, Any]) -> None:
+        if msg["type"] == "control_flow":
+            carry_masks_out.of_bodies(msg, self._data)
         if msg["type"] not in ("sample", "deterministic"):
             return
         self._seen.add(msg["name"])
@@ -121,14 +146,13 @@ class ManifoldConstraint(Messenger):
     def _condition(self, msg: dict[str, Any]) -> None:
         name, noise = msg["name"], self._noise.get(msg["name"])
         if msg["type"] == "deterministic":
-            # Masks pass deterministic sites by, so ask for the one in force.
-            value, mask = msg["value"], numpyro.get_mask()
+            value, mask, plates = msg["value"], masks_inside(self, msg), ()
             self._own_values[id(msg)] = value
             msg.update(args=(), kwargs={"rng_key": None, "sample_shape": ()}, scale=None)
             msg.update(type="sample", intermediates=[], infer={TAG: True})
         elif msg["infer"].get(TAG):
             base, mask = unwrap(msg["fn"])
-            value = jnp.broadcast_to(base.loc, msg["fn"].shape())
+            value, plates = base.loc, msg["fn"].shape()
             if noise is None and not isinstance(base, Exact):
                 noise = base.scale
         else:
@@ -137,7 +161,11 @@ class ManifoldConstraint(Messenger):
                 "constraint sites. Fix it with numpyro.handlers.condition, and name it in `lift`."
             )
         fn, obs = distribution(name, value, self._data[name], noise)
-        msg.update(fn=fn if mask is None else fn.mask(mask), value=obs, is_observed=True)
+        outer = active_handlers()[: active_handlers().index(self)]
+        around = read_enclosure(name, fn, outer, has_data=True)
+        obs = _as_recorded(name, fn, obs, around._replace(masks=[mask, *around.masks]))
+        fn = fn.expand(jnp.broadcast_shapes(fn.shape(), plates)).mask(mask)
+        msg.update(fn=fn, value=obs, is_observed=True)
 
     def _mark_lifted(self, msg: dict[str, Any]) -> None:
         name = msg["name"]
@@ -151,7 +179,7 @@ class ManifoldConstraint(Messenger):
                 f"Site '{name}' is deterministic, so there is no noise to lift. Name it in `data`."
             )
         family = type(unwrap(msg["fn"])[0])
-        if family not in _LIFTABLE:
+        if family not in LIFTABLE:
             raise ConstraintError(
                 f"Site '{name}' is {family.__name__}, and only Normal, LogNormal and StudentT "
                 "sites can be lifted. Take it out of `lift`: it still counts as a likelihood."

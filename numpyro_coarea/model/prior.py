@@ -26,7 +26,7 @@ class PriorDraw(NamedTuple):
 
 def draw_prior(flat: FlatModel, key: Array) -> PriorDraw:
     require_proper_prior(flat.trace, "compare with CoCoS alone")
-    trace, etas, squares = flat.model.trace(key), [jnp.zeros(0)], jnp.zeros(())
+    trace, etas, squares = flat.model.trace(key, from_prior), [jnp.zeros(0)], jnp.zeros(())
     for index, site in enumerate(trace.values()):
         if traces.is_constraint(site):
             rows = read_rows(site)
@@ -42,9 +42,10 @@ def draw_prior(flat: FlatModel, key: Array) -> PriorDraw:
 
 
 def from_prior(site: traces.Message) -> Any:
-    """`init_to_sample`, without the median of one draw that it would have to compile."""
-    if site["value"] is not None:
-        return None
+    """`init_to_sample`, without the median of one draw that it would have to compile.
+
+    It overrides a value from `substitute` or `replay`, as a sampler does.
+    """
     try:
         return site["fn"](**site["kwargs"])
     except NotImplementedError:

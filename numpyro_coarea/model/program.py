@@ -1,16 +1,20 @@
 """A model as flat JAX functions, from a single trace of it."""
 
 from collections.abc import Callable
+from itertools import groupby
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.interpreters.partial_eval import dce_jaxpr
 from jax.tree_util import Partial
 from numpyro import handlers
 from numpyro.infer.util import potential_energy
 
+from numpyro_coarea._util.jaxprs import dependent_outputs
 from numpyro_coarea.errors import ConstraintError
 from numpyro_coarea.model.bound import BoundModel
 from numpyro_coarea.model.rows import collect_rows, read_rows
@@ -22,11 +26,14 @@ class Program(NamedTuple):
 
     potential_fn: Callable
     rows_fn: Callable
+    dropped_fn: Callable | None
     takes_data: bool
 
-    def bind(self, model: BoundModel) -> tuple[Partial, Partial]:
+    def bind(self, model: BoundModel) -> dict[str, Any]:
+        """The functions on this model's data, by their names in a `Surface`."""
         data = model.arrays if self.takes_data else []
-        return Partial(self.potential_fn, data), Partial(self.rows_fn, data)
+        functions = {name: fn for name, fn in self._asdict().items() if callable(fn)}
+        return {name: Partial(fn, data) for name, fn in functions.items()}
 
 
 def trace_program(model: BoundModel, table: SiteTable, *, takes_data: bool) -> Program:
@@ -50,13 +57,18 @@ def trace_program(model: BoundModel, table: SiteTable, *, takes_data: bool) -> P
         noise = _joined([site.noise for site in lifted], latents)
         noise = jnp.where(noise > 0, noise, jnp.nan)
         masks = _joined([site.mask for site in rows.values()], latents)
-        return jnp.asarray(potential, latents.dtype), residual, noise, masks
+        dropped = [
+            rows[name].residual.ravel()[np.array([row.entry for row in group])]
+            for name, group in groupby(table.dropped, attrgetter("site"))
+        ]
+        potential = jnp.asarray(potential, latents.dtype)
+        return potential, residual, noise, _joined(dropped, latents), masks
 
     data = model.arrays if takes_data else []
     sizes = table.num_latents, table.num_lifted
     latents, eta = (jax.ShapeDtypeStruct((size,), jnp.result_type(float)) for size in sizes)
     traced = jax.make_jaxpr(evaluate)(data, latents, eta)
-    if not traced.effects and dce_jaxpr(traced.jaxpr, [False, False, False, True])[1][-2]:
+    if dependent_outputs(traced, [False] * len(data) + [True, False])[-1]:
         raise ConstraintError(
             f"{table.site_names()}: a mask depends on a latent site, so the surface would "
             "change its dimension from point to point. Compute masks from the data alone."
@@ -68,10 +80,16 @@ def trace_program(model: BoundModel, table: SiteTable, *, takes_data: bool) -> P
             jax.core.eval_jaxpr(jaxpr, traced.consts, *data, *position)
         )
 
-    rows_fn = pruned(False, True, True)
+    def without_noise(fn: Callable) -> Callable:
+        return jax.jit(lambda data, x: fn(data, x, jnp.zeros(eta.shape, eta.dtype)))
+
+    dropped_fn = pruned(False, False, False, True)
+    tolerances = np.array([row.tolerance for row in table.dropped], latents.dtype)
+    with_tolerances = without_noise(lambda *inputs: (*dropped_fn(*inputs), tolerances))
     return Program(
-        potential_fn=jax.jit(pruned(True, False, True)),
-        rows_fn=jax.jit(lambda data, x: rows_fn(data, x, jnp.zeros(eta.shape, eta.dtype))),
+        potential_fn=jax.jit(pruned(True, False, True, False)),
+        rows_fn=without_noise(pruned(False, True, True, False)),
+        dropped_fn=with_tolerances if table.dropped else None,
         takes_data=takes_data,
     )
 

@@ -1,5 +1,6 @@
 """A tagged site of a NumPyro trace, read as rows of the constraint."""
 
+import math
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -10,7 +11,15 @@ from numpyro.primitives import Messenger
 
 from numpyro_coarea._util.tracing import is_traced
 from numpyro_coarea.errors import ConstraintError
-from numpyro_coarea.model.sites import Exact, bad_noise_message, unwrap
+from numpyro_coarea.model.sites import (
+    LIFTABLE,
+    TAG,
+    Exact,
+    as_floats,
+    bad_noise_message,
+    require_mask_fits,
+    unwrap,
+)
 from numpyro_coarea.model.traces import Message, is_constraint, is_scaled
 
 
@@ -35,7 +44,7 @@ class SiteRows(NamedTuple):
 
 def site_shape(site: Message) -> tuple[int, ...]:
     """The shape of the rows, refusing a column that would broadcast against a vector."""
-    shapes = site["fn"].shape(), jnp.shape(site["value"])
+    shapes = site["fn"].shape(), _data(site).shape
     pairs = list(zip(*map(reversed, shapes), strict=False))
     clashes = any(1 not in pair and pair[0] != pair[1] for pair in pairs)
     if clashes or (pairs and pairs[0][0] > 1 and pairs[0][1] == 1 and np.prod(shapes[1]) > 1):
@@ -51,7 +60,7 @@ def read_rows(site: Message) -> SiteRows:
     shape = site_shape(site)
     if mask is not True:
         mask = jnp.broadcast_to(mask, shape)
-    data = _masked(mask, site["value"], 1.0)
+    data = _masked(mask, _data(site), 1.0)
     log_jacobian: Any = 0.0
     if isinstance(base, dist.LogNormal):
         data = jnp.log(data)
@@ -69,7 +78,13 @@ def read_rows(site: Message) -> SiteRows:
 def check_site(site: Message) -> None:
     """Refuse data that cannot be conditioned on, as far as they are concrete."""
     name, (base, mask) = site["name"], unwrap(site["fn"])
+    if type(base) not in (Exact, *LIFTABLE):
+        raise ConstraintError(
+            f"Site '{name}' is a constraint, but a handler has made it {type(base).__name__}. "
+            "Leave the site out of that handler."
+        )
     shape = site_shape(site)
+    _require_own_shape(site, shape)
     if is_scaled(site):
         raise ConstraintError(
             f"Site '{name}' is scaled, which has no meaning for an equation. Move it out of "
@@ -77,7 +92,7 @@ def check_site(site: Message) -> None:
         )
     if is_traced(mask) or is_traced(site["value"]):
         return
-    is_used, data = np.broadcast_to(mask, shape), np.broadcast_to(site["value"], shape)
+    is_used, data = np.broadcast_to(mask, shape), np.broadcast_to(_data(site), shape)
     is_bad = ~np.isfinite(data) | (isinstance(base, dist.LogNormal) & (data <= 0))
     if (is_used & is_bad).any():
         index = np.argwhere(is_used & is_bad)[0]
@@ -102,6 +117,7 @@ class collect_rows(Messenger):
 
     def process_message(self, msg: Message) -> None:
         if is_constraint(msg):
+            msg["value"] = _data(msg)
             self.sites[msg["name"]] = msg.copy()
             msg["fn"] = msg["_collected"] = msg["fn"].mask(False)
 
@@ -114,6 +130,24 @@ class collect_rows(Messenger):
                 f"Site '{msg['name']}' is changed by a handler around `mcmc.run`, which CoCoS "
                 "cannot follow. Wrap the model instead: CoCoS(ManifoldConstraint(model, ...))."
             )
+
+
+def _data(site: Message) -> Any:
+    """`condition` and `substitute` hand on whatever they were given."""
+    return as_floats(site["name"], "obs", site["value"])
+
+
+def _require_own_shape(site: Message, shape: tuple[int, ...]) -> None:
+    """Refuse a mask or a plate that would repeat the site's entries."""
+    base, mask = unwrap(site["fn"])
+    own = jnp.broadcast_shapes(base.shape(), _data(site).shape)
+    require_mask_fits(site["name"], mask, own)
+    # Repeated hard rows are only redundant, and a lifted site means what NumPyro makes of it.
+    if math.prod(shape) > math.prod(own) and type(base) is not Exact and site["infer"][TAG] is True:
+        raise ConstraintError(
+            f"Site '{site['name']}' has shape {own}, which does not match the shape {shape} that "
+            "its plates give it, so each reading would count several times. Move it out of them."
+        )
 
 
 def _masked(mask: Any, value: Any, default: float) -> Any:

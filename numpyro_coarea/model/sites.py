@@ -5,6 +5,7 @@ static tag in `infer` marks it for CoCoS. With noise its distribution is an ordi
 """
 
 from functools import partial
+from itertools import dropwhile
 from typing import Any, ClassVar
 
 import jax
@@ -14,10 +15,11 @@ import numpyro.distributions as dist
 from jax import Array
 from numpyro.distributions import constraints
 
-from numpyro_coarea._util.tracing import is_traced
+from numpyro_coarea._util.tracing import array_module, is_traced
 from numpyro_coarea.errors import ConstraintError
 
 TAG = "coarea"
+LIFTABLE = (dist.Normal, dist.LogNormal, dist.StudentT)
 
 
 class Exact(dist.Distribution):
@@ -102,9 +104,19 @@ def unwrap(fn: dist.Distribution) -> tuple[dist.Distribution, Any]:
     mask: Any = True
     while isinstance(fn, dist.MaskedDistribution | dist.ExpandedDistribution | dist.Independent):
         if isinstance(fn, dist.MaskedDistribution):
-            mask = mask & jnp.reshape(fn._mask, jnp.shape(fn._mask) + (1,) * fn.event_dim)
+            own = array_module(fn._mask).asarray(fn._mask)  # concrete even under a trace
+            mask = mask & own.reshape(own.shape + (1,) * fn.event_dim)
         fn = fn.base_dist
     return fn, mask
+
+
+def require_mask_fits(site: str, mask: Any, shape: tuple[int, ...]) -> None:
+    """A mask that broadcast the site would bring hidden readings back as other entries."""
+    if not _fits(tuple(dropwhile(lambda size: size == 1, np.shape(mask))), shape):
+        raise ConstraintError(
+            f"Site '{site}': its mask has shape {np.shape(mask)}, which does not match the site's "
+            f"shape {shape}. Give the mask the shape of the readings (a column needs .ravel())."
+        )
 
 
 def _checked_noise(site: str, noise: Any) -> Any:

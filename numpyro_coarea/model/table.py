@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -15,6 +15,7 @@ from numpyro.infer.util import helpful_support_errors
 from numpyro_coarea._util.indices import Indices
 from numpyro_coarea._util.tracing import is_traced
 from numpyro_coarea.errors import ConstraintError
+from numpyro_coarea.model.enclosure import SUBSTITUTED, substitution_error
 from numpyro_coarea.model.rows import check_site, site_shape
 from numpyro_coarea.model.sites import TAG, unwrap
 from numpyro_coarea.model.traces import (
@@ -39,11 +40,20 @@ class Site:
         return math.prod(self.shape) if self.used is None else len(self.used)
 
 
+class DroppedRow(NamedTuple):
+    """A hard row that the others imply. It is no part of the Jacobian, but it must still hold."""
+
+    site: str
+    entry: int
+    tolerance: float
+
+
 @dataclass(frozen=True)
 class SiteTable:
     latents: tuple[Site, ...]  # with their unconstrained shapes
     hard: tuple[Site, ...]
     lifted: tuple[Site, ...]
+    dropped: tuple[DroppedRow, ...] = ()
 
     @classmethod
     def of(cls, trace: Trace) -> "SiteTable":
@@ -86,12 +96,32 @@ class SiteTable:
     def num_rows(self) -> int:
         return self.num_hard + self.num_lifted
 
-    def without_rows(self, rows: Iterable[int]) -> "SiteTable":
-        is_kept = self.by_site(np.isin(np.arange(self.num_rows), list(rows), invert=True))
-        hard = (replace(s, used=Indices(_entries(s)[is_kept[s.name]])) for s in self.hard)
-        return replace(self, hard=tuple(hard))
+    @property
+    def hard_places(self) -> list[tuple[str, int]]:
+        """Each hard row's site and flat entry."""
+        return [(site.name, int(entry)) for site in self.hard for entry in _entries(site)]
 
-    def unflatten(self, latents: Array) -> dict[str, Array]:
+    def without_rows(self, tolerances: Mapping[int, float]) -> "SiteTable":
+        """`tolerances` are those of the rows to drop."""
+        places = self.hard_places
+        # Coarsely, so that data sets of one kind give equal tables and share compiled code.
+        levels = {
+            row: each and 256.0 ** math.ceil(math.log(each, 256))
+            for row, each in tolerances.items()
+        }
+        dropped = tuple(DroppedRow(*places[row], level) for row, level in levels.items())
+        is_kept = self.by_site(np.isin(np.arange(self.num_rows), list(tolerances), invert=True))
+        hard = (replace(s, used=Indices(_entries(s)[is_kept[s.name]])) for s in self.hard)
+        return replace(self, hard=tuple(hard), dropped=tuple(sorted(self.dropped + dropped)))
+
+    def with_all_rows(self) -> "SiteTable":
+        def whole(site: Site) -> Site:
+            entries = [row.entry for row in self.dropped if row.site == site.name]
+            return replace(site, used=Indices(np.union1d(_entries(site), entries)))
+
+        return replace(self, hard=tuple(map(whole, self.hard)), dropped=())
+
+    def unflatten(self, latents: Any) -> dict[str, Array]:
         return split_sites(latents, {site.name: site.shape for site in self.latents})
 
     def flatten(self, params: Mapping[str, Any]) -> Array:
@@ -108,8 +138,14 @@ class SiteTable:
     def row_names(self, rows: Iterable[int], most: int = 6) -> str:
         """Rows as the user knows them, such as 'flow'[2]."""
         rows = list(rows)
-        names = [_entry_name(self.hard + self.lifted, row) for row in rows[:most]]
-        return ", ".join(names) + (f" and {len(rows) - most} more" if rows[most:] else "")
+        return _listed(
+            [_entry_name(self.hard + self.lifted, row) for row in rows[:most]], len(rows)
+        )
+
+    def dropped_names(self, most: int = 20) -> str:
+        sites = {site.name: site for site in self.hard}
+        names = [_place_name(sites[row.site], row.entry) for row in self.dropped[:most]]
+        return _listed(names, len(self.dropped))
 
     def latent_name(self, index: int) -> str:
         return _entry_name(self.latents, index)
@@ -125,12 +161,21 @@ def split_sites(vectors: Any, shapes: Mapping[str, tuple[int, ...]]) -> dict[str
 
 
 def _entry_name(sites: tuple[Site, ...], index: int) -> str:
-    site, entry = [(site, entry) for site in sites for entry in _entries(site)][index]
+    return _place_name(*[(site, entry) for site in sites for entry in _entries(site)][index])
+
+
+def _listed(names: list[str], count: int) -> str:
+    return ", ".join(names) + (f" and {count - len(names)} more" if count > len(names) else "")
+
+
+def _place_name(site: Site, entry: int) -> str:
     place = list(map(int, np.unravel_index(entry, site.shape)))
     return f"'{site.name}'{place or ''}"
 
 
 def _refuse_unsupported(trace: Trace) -> None:
+    for name in (name for name, site in trace.items() if SUBSTITUTED in site):
+        raise substitution_error(name)
     latents = {name: site for name, site in trace.items() if is_latent(site)}
     require_continuous(trace, latents, "fix it with numpyro.handlers.condition")
     for name, site in latents.items():

@@ -17,6 +17,7 @@ def test_own_solver_is_second_order_accurate():
     assert_allclose(own_pde.solve(np.zeros_like(x)), exact, atol=x[1] ** 2 / 12)
 
 
+@pytest.mark.slow
 def test_own_pde_fits_its_thermometers(tmp_path):
     truth, draws = own_pde.main(tmp_path, num_samples=25_000)
     readings = jax.vmap(lambda each: own_pde.SENSORS(own_pde.solve(each)))(draws["log_heat"])

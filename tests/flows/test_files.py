@@ -3,14 +3,18 @@ import subprocess
 import sys
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+import numpyro
+import numpyro.distributions as dist
 import pytest
-from flows.cases import DATA, KEY, VERSION_1, linear
+from flows.cases import BRIEF, DATA, KEY, VERSION_1, linear
 from numpy.testing import assert_allclose, assert_array_equal
 
-from numpyro_coarea import ConstraintError
+from numpyro_coarea import ConstraintError, constraint
 from numpyro_coarea.flows import CoCoFlow
 from numpyro_coarea.flows.networks import transport
+from numpyro_coarea.flows.networks.normalisers import DataNormaliser
 
 NEW_PROCESS = """
 import sys, jax, numpy
@@ -116,3 +120,21 @@ def test_another_model_is_refused():
         CoCoFlow.load(VERSION_1, linear, (np.zeros((3, 2)),))
     with pytest.raises(ConstraintError, match="needs the flow's model"):
         CoCoFlow.load(VERSION_1).correct(KEY, DATA)
+
+
+@pytest.mark.parametrize("units", [(1e-12, 1e-12), (1e12, 1e-12)], ids=["tiny", "mixed"])
+def test_another_model_is_refused_in_any_units(units, tmp_path):
+    def model(sign):
+        x = numpyro.sample("x", dist.Normal().expand([2]).to_event(1))
+        constraint("y", np.array(units) * jnp.stack([x[0], x[0] + sign * x[1]]), obs=None)
+
+    flow = CoCoFlow.from_simulations(KEY, model, (1,), num_simulations=1000, **BRIEF)
+    flow.save(tmp_path / "flow")
+    assert CoCoFlow.load(tmp_path / "flow", model, (1,)).record == flow.record
+    with pytest.raises(ConstraintError, match="differ from those"):
+        CoCoFlow.load(tmp_path / "flow", model, (-1,))
+
+
+def test_data_in_tiny_units_are_normalised():
+    data = 1e-20 * np.random.default_rng(0).normal(size=(200, 2))
+    assert_allclose(DataNormaliser.fit(data).encode(data).std(axis=0), 1, rtol=1e-6)

@@ -12,6 +12,7 @@ from numpyro_coarea import ConstraintError, ConstraintWarning
 from numpyro_coarea.flows import CoCoFlow
 from numpyro_coarea.flows.fit.centring import Centring
 from numpyro_coarea.flows.networks import objectives, transport
+from numpyro_coarea.flows.records import Regularity
 
 MEAN, SD = 1.5, 0.3
 SAMPLES, READINGS = linear_pairs(100_000)
@@ -91,6 +92,7 @@ def test_each_objective_recovers_a_gaussian_posterior_without_centring(objective
             flow.log_prob(drawn, DATA)
 
 
+@pytest.mark.slow
 def test_a_one_step_run_that_diverges_is_no_flow():
     options = {"objective": "mean_flow", "centre": False, "learning_rate": 1e3, **BRIEF}
     with pytest.warns(ConstraintWarning, match="optimizer-failed"):
@@ -118,3 +120,21 @@ def test_held_out_pairs_choose_whether_to_centre():
     assert CoCoFlow.from_arrays(KEY, *PAIRS, **options).record.is_centred
     assert not CoCoFlow.from_arrays(KEY, *heavy, **options).record.is_centred
     assert CoCoFlow.from_arrays(KEY, *heavy, centre=True, **options).record.is_centred
+
+
+@pytest.mark.parametrize("has_drift", [True, False])
+def test_the_bounds_of_a_diffusion_hold_and_are_tight(has_drift):
+    class Doubling:
+        def __call__(self, times, x, data):
+            return 1 - 2 * x
+
+        def bounds(self, data):
+            return Regularity(2, 1)
+
+    field, times = objectives.Diffusion(Doubling(), np.ones(1), has_drift), jnp.arange(50) / 50
+    bounds, data = field.regularity(np.zeros(0), 50), jnp.zeros(0)
+    at_zero, at_one = (
+        jax.vmap(field.velocity, (0, None, None))(times, x, data) for x in (0.0, 1.0)
+    )
+    assert 0.99 < np.abs(at_one - at_zero).max() / bounds.lipschitz < 1 + 1e-9
+    assert 0.99 < np.abs(at_zero).max() / bounds.growth < 1 + 1e-9

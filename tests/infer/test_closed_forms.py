@@ -79,6 +79,7 @@ def test_torus():
     assert_mean(sample(torus)["radius"], 1.125)
 
 
+@pytest.mark.slow
 @each_proposal
 def test_torus_at_large_steps(options):
     check_torus_at_large_steps(options)

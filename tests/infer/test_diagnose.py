@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -5,7 +7,8 @@ from numpyro.infer import MCMC, NUTS
 from support import curve, normal, plane, run, slow_but
 
 from numpyro_coarea import ConstraintError, constraint, diagnose
-from numpyro_coarea.infer.prepare.problem import Problem
+from numpyro_coarea.diagnostics import findings, scout
+from numpyro_coarea.model.table import Site, SiteTable
 
 
 def findings_of(mcmc):
@@ -57,20 +60,20 @@ def test_a_branch_with_next_to_no_mass_raises_no_alarm(monkeypatch):
     assert diagnose(run(model, 2.0, draws=1000)).ok
     mcmc = run(model, 4.0, draws=1000)
     assert diagnose(mcmc).ok
-    monkeypatch.setattr(Problem, "rival_starts", lambda *_: np.array([[-4.0, 0]]))
+    monkeypatch.setattr(scout, "rival_starts", lambda *_: (np.array([[-4.0, 0]]), []))
     assert diagnose(mcmc).ok
 
 
 @pytest.mark.slow
 def test_a_remote_start_on_the_same_branch_raises_no_alarm(monkeypatch):
     mcmc = run(plane, draws=1000)
-    monkeypatch.setattr(Problem, "rival_starts", lambda *_: np.array([[31.0, -29, 1]]))
+    monkeypatch.setattr(scout, "rival_starts", lambda *_: (np.array([[31.0, -29, 1]]), []))
     assert diagnose(mcmc).ok
 
 
 @pytest.mark.slow
 def test_a_chosen_start_keeps_the_solver_away_from_prior_draws(monkeypatch):
-    monkeypatch.setattr(Problem, "rival_starts", lambda *_: pytest.fail("it searched"))
+    monkeypatch.setattr(scout, "rival_starts", lambda *_: pytest.fail("it searched"))
     assert diagnose(run(plane, draws=1000, init_params={"x": np.ones(3)})).ok
 
 
@@ -104,14 +107,37 @@ def test_too_few_draws():
 
 
 @pytest.mark.slow
-def test_a_row_that_was_dropped_but_does_not_always_hold():
+def test_a_dropped_row_is_checked_at_the_draws():
     def model():
         x = normal("x", 3)
         constraint("c", [x[0] + x[1], x[0] + x[1] + jnp.maximum(x[2] - 2.8, 0)])
 
     with pytest.warns(UserWarning, match="redundant"):
         mcmc = run(model)
+    mcmc._states["z"]["x"] = mcmc._states["z"]["x"].at[0, 0, 2].set(3.0)
     assert "'c'[1]" in findings_of(mcmc)["off_surface"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("size", "bend"), [(500, 0.1), (5000, 0)])
+def test_many_latents_raise_no_alarm(size, bend):
+    def model():
+        b = normal("b", size)
+        constraint("c", normal("a", size) + b + bend * b**3, obs=1)
+
+    report = diagnose(run(model, draws=1000))
+    assert report.ok, report
+
+
+def test_a_large_site_does_not_excuse_the_r_hat_of_a_small_one():
+    table = SiteTable((Site("many", (10_000,)), Site("one", ())), (), ())
+    draws = SimpleNamespace(
+        table=table, latents=np.random.default_rng(0).normal(size=(2, 20, 10_001))
+    )
+    ess, r_hat = np.full(10_001, 500), np.r_[np.full(10_000, 1.08), 1]
+    assert not findings.unmixed(draws, r_hat, ess)
+    r_hat[-1] = 1.06
+    assert "1.06 for 'one'" in findings.unmixed(draws, r_hat, ess)[0].message
 
 
 def test_other_kernels_are_refused():

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 import pytest
+from numpyro.diagnostics import effective_sample_size
 from numpyro.infer import init_to_value
 from support import (
     assert_mean,
@@ -21,10 +22,13 @@ from support import (
     run,
     slow_but,
     start,
+    with_bar,
 )
 
 from numpyro_coarea import CoCoS, ConstraintError, ConstraintWarning, constraint, diagnose
-from numpyro_coarea.infer.prepare import problem
+from numpyro_coarea.infer.prepare import compiled, problem
+from numpyro_coarea.manifold.adaptation import Adaptation, Schedule
+from numpyro_coarea.manifold.transitions import Info
 
 KEY = jax.random.key(0)
 
@@ -33,13 +37,6 @@ def assert_on_plane(mcmc, total):
     x = draws_of(mcmc)["x"]
     np.testing.assert_allclose(x.sum(axis=-1), total, atol=1e-8)
     assert_moments(x, total / 3, np.sqrt(2 / 3))
-
-
-def with_bar(kernel, **options):
-    """With the bar `MCMC` keeps its compiled loop, which is when old data could survive."""
-    mcmc = chains_of(kernel, **{"draws": 1000, "warmup": 150, **options})
-    mcmc.progress_bar = True  # the environment may have turned it off
-    return mcmc
 
 
 @pytest.mark.parametrize(
@@ -128,9 +125,9 @@ def test_new_data_on_a_used_object(jit_model_args):
 @pytest.mark.slow
 def test_chains_and_data_sets_share_compiled_code(monkeypatch):
     built = []
-    build = problem.CompiledModel.__init__
+    build = compiled.CompiledModel.__init__
     monkeypatch.setattr(
-        problem.CompiledModel, "__init__", lambda *a, **k: built.append(build(*a, **k))
+        compiled.CompiledModel, "__init__", lambda *a, **k: built.append(build(*a, **k))
     )
     mcmc = with_bar(CoCoS(plane), chains=2, chain_method="sequential", jit_model_args=True)
     mcmc.run(KEY, np.array(3.0))
@@ -280,3 +277,45 @@ def test_a_frozen_chain_warns_and_is_diagnosed():
     with pytest.warns(ConstraintWarning, match="has not moved"):
         mcmc.run(KEY)
     assert "stuck" in [finding.kind for finding in diagnose(mcmc).findings]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("num_steps", [5, 10])
+def test_a_fixed_number_of_steps_does_not_keep_returning_to_its_start(num_steps):
+    def model():
+        constraint("c", normal("x", 10).sum(), obs=1)
+
+    x = draws_of(run(model, chains=12, draws=1000, proposal="hmc", num_steps=num_steps))["x"]
+    assert min(effective_sample_size(chain[None] ** 2).min() for chain in x) > 100
+    assert_moments(x, 0.1, 0.9**0.5)
+
+
+@pytest.mark.slow
+def test_trees_stop_early_only_by_default():
+    def longest(**options):
+        return run(plane, draws=200, **options).get_extra_fields()["num_steps"].max()
+
+    assert longest() <= 3 < longest(max_tree_depth=10)
+
+
+@pytest.mark.parametrize(("every", "is_round"), [(30, True), (8, False)])
+def test_some_long_trajectories_keep_trees_from_stopping_early(every, is_round):
+    adaptation, schedule = Adaptation(0.8), Schedule.of(60)
+    state = adaptation.init(jnp.array(0.5), jnp.ones(2), schedule)
+    update = jax.jit(adaptation._update_length)
+    for i in range(1, 61):  # the mean is well under a turn either way
+        info = Info(*[0] * 7)._replace(num_steps=3 if i % every else 31)
+        state = update(state, i, info)
+    assert np.isfinite(state.long_enough) == is_round
+
+
+@pytest.mark.slow
+def test_a_chain_that_new_data_leave_far_behind_starts_again():
+    def model(level):  # no path downhill leads from the first root to the second
+        x = normal("x", 2)
+        constraint("c", x[0] ** 3 - 3 * x[0], obs=level)
+
+    mcmc = with_bar(CoCoS(model), draws=20)
+    mcmc.warmup(KEY, -8.125, init_params={"x": np.array([-2.5, 0])})
+    mcmc.run(KEY, 8.125)
+    np.testing.assert_allclose(mcmc.get_samples()["x"][:, 0], 2.5)

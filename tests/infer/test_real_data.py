@@ -27,6 +27,23 @@ def test_tables_as_people_save_them(tmp_path, text):
     np.testing.assert_array_equal(table, [[0.5, -0.1], [2, -0.25]])
 
 
+@pytest.mark.parametrize(
+    ("text", "options"),
+    [
+        ("head,time\n-0.1,0.5\n-0.25,2\n", {"columns": (2, 1)}),
+        ("well,time,head\nH30,0.5,-0.1\nH30,2,-0.25\n", {"columns": (2, 3)}),
+        ("time;head\n0,5;-0,1\n2;-0,25\n", {"decimal": ","}),
+    ],
+    ids=["swapped", "extra", "decimal commas"],
+)
+def test_other_tables_name_the_option_that_reads_them(tmp_path, text, options):
+    (tmp_path / "table.txt").write_text(text)
+    with pytest.raises(ValueError, match=f"line 2.*--{next(iter(options))}"):
+        pumping_test.read_table(tmp_path / "table.txt")
+    table = pumping_test.read_table(tmp_path / "table.txt", **options)
+    np.testing.assert_array_equal(table, [[0.5, -0.1], [2, -0.25]])
+
+
 @pytest.mark.parametrize("line", ["2,5;-0,25", "2", "2 n/a", "-0.25 2", "total 3"])
 def test_a_bad_line_is_named(tmp_path, line):
     (tmp_path / "table.txt").write_text(f"time head\n0.5 -0.1\n{line}\n")

@@ -28,7 +28,7 @@ def out_of_reach():
 
 def simplex_sum():
     p = numpyro.sample("p", dist.Dirichlet(jnp.ones(4)))
-    constraint("c", [p.sum(), p[0] + p[1]], obs=[1, 0.3])
+    constraint("c", p.sum(), obs=1)
 
 
 def dice():
@@ -106,11 +106,20 @@ REFUSALS = {
         rows(lambda x: jnp.append(x, x.prod() + x[0] ** 2), [1, 2, 3, 4]),
         "'c'.*nothing for a chain to explore",
     ),
-    "constant row": (
-        rows(lambda x: jnp.array([x.sum(), 1.0]), [0, 1]),
-        r"'c'\[1\] depends on no latent site.*nothing to constrain.*Remove",
+    "many more rows": (
+        rows(lambda x: jnp.sinh(jnp.vander(jnp.arange(9.0), 3) @ x / 50)),
+        "'c': 3 independent hard rows on 3 unknowns",
     ),
-    "sum of a simplex": (simplex_sum, r"'c'\[0\] depends on no latent site.*simplex.*Remove"),
+    "constant row": (
+        rows(lambda x: jnp.array([x.sum(), 1.0]), [0, 2]),
+        r"'c'\[1\] depends on no latent site, and differs from its data by -1.*mask",
+    ),
+    "sum of a simplex": (simplex_sum, "'c' depends on no latent site.*simplex.*Remove"),
+    "rounded readings": (
+        lambda: constraint("c", jnp.round(normal("x", 5, loc=normal("mu"))), [1, 0, 2, 1, 1]),
+        "does not pass.*rounding state an inequality, such as an interval",
+    ),
+    "whole numbers": (rows(lambda x: (10 * x[:2]).astype(int), [3, 14]), "does not pass.*rounding"),
     "norm": (rows(lambda x: jnp.linalg.norm(x[:2] - 1)), "'c' does not pass.*norm.*differences"),
     "abs": (rows(lambda x: jnp.array([x[0], abs(x[1] - 1)])), r"Row 'c'\[1\] does not pass"),
     "clipped": (rows(lambda x: jnp.maximum(x.sum(), 0)), "'c' does not pass.*Clipping.*truncated"),
@@ -150,9 +159,14 @@ REFUSALS = {
     "moving mask": (moving_mask, "'c': a mask depends on a latent"),
     "always NaN": (rows(lambda x: jnp.sqrt(-1 - x @ x)), "'c'.*NaN.*init_to_value"),
     "wrong Jacobian": (rows(wrongly_differentiated), "'c'.*differs from a finite difference"),
+    "NumPy": (rows(lambda x: np.sin(x).sum()), "'c': JAX cannot trace.*jax.numpy"),
+    "if": (rows(lambda x: x[0] if x[1] > 0 else x[2]), "'c': JAX cannot trace.*`if`"),
     "no derivative": (rows(bare_callback), "'c': JAX cannot differentiate.*custom_vjp"),
     "throwing solver": (rows(always_throws), "throws.*maximum number of.*throw=False"),
-    "too large": (rows(jnp.cumsum, size=6000), "'c': 6,000 rows.*too large.*limit.*banded"),
+    "too large": (
+        rows(jnp.cumsum, size=6000),
+        "'c': 6,000 rows.*too large.*limit.*banded.*`cumsum`",
+    ),
     "unobserved lift": (
         ManifoldConstraint(lambda: normal("y", loc=normal("x")), lift="y"),
         "'y' is named in `lift` but is not observed",

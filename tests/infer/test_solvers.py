@@ -8,6 +8,7 @@ import lineax
 import numpy as np
 import optimistix
 import pytest
+from jax import lax
 from jax.experimental.ode import odeint
 from support import assert_mean, draws_of, normal, run, slow_but, start
 
@@ -104,3 +105,27 @@ def test_a_solver_that_throws_while_sampling_names_the_remedy():
 
     with pytest.raises(Exception, match=r"'c'.*throws.*no solution.*throw=False"):
         draws_of(run(model, init_params={"x": np.zeros(2)}, draws=20_000))
+
+
+@pytest.mark.parametrize("repeats", slow_but([0], [1, 2]))
+@pytest.mark.filterwarnings("ignore:Dropping the redundant rows")
+def test_a_jacobian_that_jax_miscompiles_in_one_mode(repeats):
+    """JAX 0.10.2 gives all ones for this row in reverse mode."""
+
+    def model():
+        constraint("c", jnp.repeat(jnp.cumsum(normal("x", 11))[5:6], repeats), obs=2)
+
+    assert_mean(draws_of(run(model, draws=1000))["x"], np.repeat([1 / 3, 0], [6, 5]))
+
+
+@pytest.mark.slow
+def test_a_wrong_reverse_mode_gives_way_to_a_right_forward_one():
+    def exponential(x):
+        def solve(transposed):
+            return lambda _, b: b * jnp.exp(lax.stop_gradient(x)) * (1 + transposed * x)
+
+        return lax.custom_linear_solve(lambda y: y * jnp.exp(-x), 1.0, solve(0), solve(1))
+
+    mcmc = run(lambda: constraint("c", normal("y") * exponential(normal("x")), obs=1))
+    assert mcmc.sampler._problems.problem.surface.modes.jacobian == "forward"
+    assert_mean(draws_of(mcmc)["x"], 0.2014, unlike=0.5063)

@@ -1,7 +1,9 @@
 """Sparsity is read from the program, and each structured factor agrees with dense algebra."""
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
+import lineax
 import numpy as np
 import pytest
 from jax import lax
@@ -15,6 +17,30 @@ from numpyro_coarea.manifold.jacobian.structure import sparse_layout
 SIZE = 12
 GROUPS = np.array([0, 0, 1, 2, 2, 2, 3, 4, 4, 5, 5, 5])
 DIFFERENCE = np.eye(SIZE) - np.eye(SIZE, k=1)
+
+
+def matrix_of(b):
+    return jnp.outer(b, b) + jnp.diag(b)
+
+
+def by_lineax(b):
+    return lineax.linear_solve(lineax.MatrixLinearOperator(matrix_of(b)), b).value
+
+
+@jax.custom_jvp
+def root_by_comparisons(x):
+    """Its input reaches its value only through predicates."""
+    return jnp.sum(np.linspace(0, 2, 2001)[:, None] ** 2 < x[None], axis=0) / 1000
+
+
+root_by_comparisons.defjvps(lambda tangent, root, _: tangent / (2 * root))
+
+
+def through_a_reference(x):
+    cell = jax.new_ref(jnp.zeros(SIZE))
+    cell[...] = x[::-1]
+    return x + cell[...]
+
 
 EXACT = {
     "elementwise": lambda x: jnp.exp(x[:6]) * jnp.sin(x[6:]),
@@ -33,12 +59,36 @@ EXACT = {
     ).ravel(),
     "custom rule": lambda x: jax.nn.softplus(jax.jit(jnp.tanh)(x)),
     "tile": lambda x: jnp.tile(x[:3], 2) * jnp.repeat(x[3:6], 2),
+    "checkpoint": jax.checkpoint(lambda x: x[:6] + x[6:] ** 3),
+    "convolve": lambda x: jnp.convolve(x, np.array([1.0, 2, 3]), mode="same"),
+    "latent kernel": lambda x: jnp.convolve(x[:9], x[9:], mode="valid"),
+    "strided": lambda x: lax.conv(x.reshape(1, 2, 6), np.ones((3, 2, 2)), (2,), "SAME").ravel(),
+    "interp": lambda x: jnp.interp(x, np.linspace(0, 3, 9), np.linspace(0, 3, 9) ** 2),
+    "error_if": lambda x: eqx.error_if(x, jnp.any(x > 100), "too large"),
+    "device_put": lambda x: jax.device_put(x) ** 2,
+    "print": lambda x: (jax.debug.callback(id, x), x)[1],
+    "map": lambda x: lax.map(jnp.prod, x.reshape(6, 2)),
+    "map over indices": lambda x: lax.map(lambda i: x[i] * x[i + 6], jnp.arange(6)),
+    "map in batches": lambda x: lax.map(jnp.sin, x, batch_size=5),
+    "batched solve": lambda x: jax.vmap(lambda b: jnp.linalg.solve(matrix_of(b), b))(
+        x.reshape(6, 2)
+    ).ravel(),
+    "batched lineax": lambda x: jax.vmap(by_lineax)(x.reshape(6, 2)).ravel(),
+    "batched cholesky": lambda x: jax.vmap(lambda b: jnp.linalg.cholesky(matrix_of(b)).sum())(
+        x.reshape(6, 2)
+    ),
+    "iteration": lambda x: lax.fori_loop(0, 50, lambda _, y: (y + x / y) / 2, x),
+    "while": lambda x: lax.while_loop(lambda y: y.sum() > 1, lambda y: y / 2, x),
+    "cond": lambda x: lax.cond(x.sum() > 0, jnp.sin, jnp.cos, x),
+    "bisection": lambda x: root_by_comparisons(x[::-1]),
 }
 COVERED = {
     "cumulative": lambda x: jnp.cumsum(x.reshape(3, 4), axis=1).ravel(),
     "sort": jnp.sort,
     "moving index": lambda x: x[jnp.argmax(x)] * x,
     "loop": lambda x: lax.fori_loop(0, 3, lambda _, y: y * jnp.roll(y, 1), x),
+    "path": lambda x: lax.scan(lambda y, shock: (y / 2 + shock,) * 2, 0.0, x)[1],
+    "moving knots": lambda x: jnp.interp(x[:6], np.linspace(0, 3, 6), x[6:]),
     "solve": lambda x: jnp.linalg.solve(jnp.diag(x) + 5 * DIFFERENCE, x),
 }
 
@@ -46,7 +96,7 @@ COVERED = {
 @pytest.mark.parametrize("name", EXACT | COVERED)
 def test_pattern(name):
     fn, x = (EXACT | COVERED)[name], jnp.linspace(0.3, 2, SIZE)
-    found, actual = sparsity_pattern(fn, x).toarray(), np.asarray(jax.jacfwd(fn)(x)) != 0
+    found, actual = sparsity_pattern(fn, x).links.toarray(), np.asarray(jax.jacfwd(fn)(x)) != 0
     assert np.all(found == actual if name in EXACT else found >= actual)
 
 
@@ -54,7 +104,23 @@ def test_a_coupling_that_is_off_here_is_still_found():
     def fn(x):
         return x[1:] + jnp.where(x[0] > 100, x[0], 0)
 
-    assert sparsity_pattern(fn, jnp.zeros(SIZE)).toarray()[:, 0].all()
+    assert sparsity_pattern(fn, jnp.zeros(SIZE)).links.toarray()[:, 0].all()
+
+
+def test_a_mutable_reference_means_dense():
+    assert sparsity_pattern(through_a_reference, jnp.ones(SIZE)).links is None
+
+
+@pytest.mark.parametrize(
+    ("fn", "cause"),
+    [
+        (lambda x: jnp.exp(jnp.cumsum(x)), "`cumsum`"),
+        (lambda x: x - x.mean(), "`reduce_sum`"),
+        (COVERED["path"], "`scan`"),
+    ],
+)
+def test_what_filled_a_pattern_is_named(fn, cause):
+    assert sparsity_pattern(fn, jnp.ones(40)).cause == cause
 
 
 def plate(x):
@@ -103,7 +169,7 @@ def test_factor_agrees_with_dense_algebra(fn, size, num_lifted, kind):
     x, num_rows = rng.uniform(0.5, 1.5, size), jax.eval_shape(fn, np.ones(size)).size
     layout = DenseLayout(num_rows, size)
     if fn is not regression:
-        layout = sparse_layout(sparsity_pattern(fn, x), num_lifted)
+        layout = sparse_layout(sparsity_pattern(fn, x).links, num_lifted)
         assert layout.owners.values.shape[1] <= 5  # passes
 
     def noise(x):
@@ -138,7 +204,7 @@ def test_factor_agrees_with_dense_algebra(fn, size, num_lifted, kind):
 def test_the_banded_factor_keeps_its_digits_on_a_fine_grid():
     size = 2000
     x = np.linspace(0, 1, size)
-    layout = sparse_layout(sparsity_pattern(lambda x: jnp.diff(x, 2), x), 0)
+    layout = sparse_layout(sparsity_pattern(lambda x: jnp.diff(x, 2), x).links, 0)
 
     @jax.jit
     def tangent(vector):

@@ -25,8 +25,9 @@ from numpyro_coarea.flows.data.simulation import independent_ledger
 from numpyro_coarea.flows.fit.training_set import MIN_DRAWS, TrainingSet
 from numpyro_coarea.flows.records import Source
 from numpyro_coarea.flows.variables.bridge import Bridge
+from numpyro_coarea.infer.prepare.compiled import Request
 from numpyro_coarea.infer.prepare.preparation import prepare
-from numpyro_coarea.infer.prepare.problem import Request
+from numpyro_coarea.manifold.jacobian.derivatives import jacobian
 
 _BATCH = 512
 _NEWTON_STEPS = 30
@@ -55,7 +56,7 @@ class Projector:
         low, self.centre, high = np.nanquantile(prior_draws, [0.16, 0.5, 0.84], axis=0)
         self.scale = (high - low) / 2
         self._bridge, self._data = bridge, bridge.own_data()
-        self._rows_fn, self._num_rows = surface.rows_fn, surface.num_hard
+        self._surface, self._num_rows = surface, surface.num_hard
         self._tolerance = float(np.finfo(jnp.result_type(float)).eps) ** 0.5
 
     def latents(self, point: Array) -> Array:
@@ -66,10 +67,10 @@ class Projector:
 
         def step(state: tuple) -> tuple:
             count, point, multipliers, _ = state
-            jacobian, stiffness = self._derivatives(point, multipliers)
+            slopes, stiffness = self._derivatives(point, multipliers)
             zeros = jnp.zeros((self._num_rows, self._num_rows))
-            matrix = jnp.block([[stiffness, jacobian.T], [jacobian, zeros]])
-            slack = jnp.concatenate([point - x + multipliers @ jacobian, self._rows(point)])
+            matrix = jnp.block([[stiffness, slopes.T], [slopes, zeros]])
+            slack = jnp.concatenate([point - x + multipliers @ slopes, self._rows(point)])
             move, pull = jnp.split(jnp.linalg.solve(matrix, -slack), [len(x)])
             length = jnp.linalg.norm(move)
             damping = jnp.minimum(1, _MAX_STEP / length)
@@ -80,16 +81,17 @@ class Projector:
 
         start = 0, x, jnp.zeros(self._num_rows), jnp.asarray(np.inf, x.dtype)
         _, point, multipliers, length = lax.while_loop(goes_on, step, start)
-        jacobian, stiffness = self._derivatives(point, multipliers)
-        frame, triangle = jnp.linalg.qr(jacobian.T, mode="complete")
+        slopes, stiffness = self._derivatives(point, multipliers)
+        frame, triangle = jnp.linalg.qr(slopes.T, mode="complete")
         normals, tangents = jnp.split(frame, [self._num_rows], axis=1)
         spreads = jnp.linalg.eigvalsh(tangents.T @ stiffness @ tangents)
+        holds = self._surface.keeps_dropped_rows(self.latents(point), self._tolerance)
         return Foot(
             point=point,
             normals=normals,
             half_log_det=jnp.sum(jnp.log(jnp.abs(jnp.diag(triangle)))),
             log_spread=jnp.sum(jnp.log(spreads)),
-            is_found=(length <= self._tolerance) & (spreads[0] > _MIN_STIFFNESS),
+            is_found=(length <= self._tolerance) & (spreads[0] > _MIN_STIFFNESS) & holds,
         )
 
     def weigh(self, x: Array) -> tuple[Foot, Array]:
@@ -114,12 +116,13 @@ class Projector:
         return other.is_found & (jnp.linalg.norm(other.point - foot.point) < 10 * self._tolerance)
 
     def _rows(self, point: Array) -> Array:
-        return self._rows_fn(self.latents(point))[0][: self._num_rows]
+        return self._surface.rows_fn(self.latents(point))[0][: self._num_rows]
 
     def _derivatives(self, point: Array, multipliers: Array) -> tuple[Array, Array]:
         """J, and the Hessian of the Lagrangian, which is I − S_ν along the surface."""
         curvature = jax.hessian(lambda p: multipliers @ self._rows(p))(point)
-        return jax.jacrev(self._rows)(point), jnp.eye(len(point)) + curvature
+        _, rows, _ = jacobian(lambda p: (self._rows(p), None), point, self._surface.modes.jacobian)
+        return rows, jnp.eye(len(point)) + curvature
 
 
 def projected_set(key: Array, bridge: Bridge, count: int, progress_bar: bool) -> TrainingSet:

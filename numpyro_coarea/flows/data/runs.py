@@ -64,10 +64,11 @@ def _bridge(run: Any) -> Bridge:
 
 def _require_one_model(bridges: list[Bridge], draws: list[np.ndarray], data: np.ndarray) -> None:
     """Runs may differ only in what the flow reads, or it would blend their posteriors."""
+    tolerance = max(1e-6, 1e4 * np.finfo(jax.numpy.result_type(float)).eps)
     for index, other in enumerate(bridges[1:], start=1):
         for point in draws[index][:: -(-len(draws[index]) // _COMPARED)]:
-            ours, theirs = (np.hstack(b.densities(point, data[index])) for b in (bridges[0], other))
-            if not np.allclose(ours, theirs, rtol=1e-6, atol=1e-9, equal_nan=True):
+            theirs = other.densities(point, data[index]).flat()
+            if not bridges[0].agrees(point, data[index], theirs, tolerance):
                 raise ConstraintError(
                     f"Run {index} differs from the first in more than the data of "
                     f"{other.schema.input_names}, and a flow reads nothing else. Pass what varies "

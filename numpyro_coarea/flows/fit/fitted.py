@@ -45,8 +45,8 @@ class Fitted(eqx.Module):
     def context(self, data: Any) -> np.ndarray:
         return np.asarray(self.data.encode(data), np.float32)
 
-    def regularity(self, data: np.ndarray) -> Regularity:
-        return self.field.regularity(self.context(data))
+    def regularity(self, data: np.ndarray, num_steps: int | None = None) -> Regularity:
+        return self.field.regularity(self.context(data), num_steps)
 
     def has_seen(self, data: np.ndarray) -> bool:
         return self.domain.contains(data, self.context(data))

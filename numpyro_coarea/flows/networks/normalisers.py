@@ -32,7 +32,11 @@ class LatentNormaliser(eqx.Module):
         is_heavy = (sd > 2 * width) & (width > 0)
         scale = np.where(is_heavy, width, sd)
         centre = np.where(is_heavy, median, latents.mean(axis=0))
-        return cls(centre, np.where(scale > 0, scale, 1e-12), is_heavy)
+        return cls(
+            centre,
+            np.where(scale > 0, scale, 1e-12 * np.where(centre, np.abs(centre), 1)),
+            is_heavy,
+        )
 
     def encode(self, latents: np.ndarray) -> np.ndarray:
         standard = (latents - self.centre) / self.scale
@@ -117,7 +121,8 @@ def _knots(readings: np.ndarray, scores: np.ndarray) -> np.ndarray:
 
 
 def _evenly(readings: np.ndarray, scores: np.ndarray) -> np.ndarray:
-    return readings.mean() + max(readings.std(), 1e-5 * abs(readings.mean()), 1e-12) * scores
+    spread = max(readings.std(), 1e-5 * abs(readings.mean()))
+    return readings.mean() + (spread or 1e-12) * scores  # all zeros have no unit to go by
 
 
 def _normal_score(readings: Array, knots: Any) -> Array:

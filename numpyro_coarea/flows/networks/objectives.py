@@ -61,7 +61,7 @@ class Objective(eqx.Module):
 
         return x + weights @ lax.scan(stage, jnp.zeros_like(x), nodes)[1]
 
-    def regularity(self, data: np.ndarray) -> Regularity:
+    def regularity(self, data: np.ndarray, num_steps: int | None = None) -> Regularity:
         """The field is smooth in (t, x, data), so finite bounds make its flow a diffeomorphism."""
         bounds = self.network.bounds(data)
         return Regularity(self.has_drift + bounds.lipschitz, bounds.growth)
@@ -205,6 +205,14 @@ class Diffusion(Objective):
     def velocity(self, t: Array, x: Array, data: Array) -> Array:
         signal, spread = _angles(t)
         return jnp.pi / 2 * (self.denoise(t, x, data) - signal * x) / spread
+
+    def regularity(self, data: np.ndarray, num_steps: int | None = None) -> Regularity:
+        """Without the drift the velocity has no bound at t = 1, so this ends at the last step."""
+        bounds, rate = self.network.bounds(data), np.pi / 2
+        if self.has_drift:
+            return Regularity(rate * bounds.lipschitz, rate * bounds.growth)
+        rate /= float(np.sin(np.pi / 2 / (num_steps or self.default_steps or 1)))
+        return Regularity(rate * (1 + bounds.lipschitz), rate * bounds.growth)
 
     def jump(self, t: Array, s: Array, x: Array, data: Array) -> Array:
         """A deterministic step, which holds the estimates of the draw and the noise fixed."""

@@ -67,7 +67,7 @@ def correct(flow: Trained, key: Array, data: Data | None, bar: bool, **sizes: in
     flow_key, chain_key = jax.random.split(key)
     count = min(sizes["num_chains"] * sizes["num_samples"], _MAX_COMPARED)
     drawn, latents = checked(*flow.draw(flow_key, count, vector, flow.solver()))
-    variances = np.maximum(latents.var(axis=0), 1e-30).astype(float)
+    variances = np.where(latents.var(axis=0) > 0, latents.var(axis=0), 1).astype(float)
     sampler = CoCoS if bridge.has_constraints else NUTS
     kernel = sampler(bridge.conditioned(vector).fn, inverse_mass_matrix=variances)
     mcmc = MCMC(kernel, chain_method="vectorized", progress_bar=bar, **sizes)

@@ -3,14 +3,16 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.interpreters.partial_eval import dce_jaxpr
 from numpyro import handlers
 from numpyro.infer import init_to_uniform
 
+from numpyro_coarea._util.jaxprs import dependent_outputs
+from numpyro_coarea._util.precision import full_precision
 from numpyro_coarea.errors import ConstraintError
 from numpyro_coarea.flows.variables.schema import Input, Latent, Schema
 from numpyro_coarea.flows.variables.supports import Support
@@ -29,6 +31,9 @@ class Densities(NamedTuple):
     log_prior: Array
     log_likelihood: Array  # of every observed site but the hard ones
     residual: Array  # of the hard sites
+
+    def flat(self) -> list[np.ndarray]:
+        return [np.nan_to_num(np.ravel(each), posinf=0, neginf=0).astype(float) for each in self]
 
 
 class Bridge:
@@ -116,6 +121,21 @@ class Bridge:
             jnp.concatenate([jnp.zeros(0), *residuals]),
         )
 
+    def agrees(self, latents: Any, data: Any, theirs: list[np.ndarray], tolerance: float) -> bool:
+        """Whether another model gave these `Densities.flat()` too.
+
+        Each entry is judged by its own size, and by how it moves with the latents and the data,
+        so no unit is assumed and no large row hides a small one.
+        """
+        nudge = 1 + 0.03 * np.cos(np.arange(len(latents)))
+        points = (latents, data), (latents * nudge, data), (latents, 1.001 * data)
+        ours, *nearby = (_densities(self, *point).flat() for point in points)
+        if list(map(len, ours)) != list(map(len, theirs)):
+            return False
+        here, expected = np.concatenate(ours), np.concatenate(theirs)
+        sizes = np.abs(expected) + sum(np.abs(np.concatenate(each) - here) for each in nearby)
+        return bool(np.all(np.abs(here - expected) <= tolerance * sizes))
+
     def require_proper_prior(self) -> None:
         remedy = "train on a run with CoCoFlow.from_mcmc"
         require_proper_prior(self.trace, remedy, data=self.schema.input_names)
@@ -129,13 +149,13 @@ class Bridge:
             return [sum(map(jnp.sum, jax.tree.leaves(each)), jnp.zeros(())) for each in supports]
 
         sizes = self.schema.num_latents, self.schema.num_inputs
-        jaxpr = jax.make_jaxpr(bounds)(*map(np.zeros, sizes)).jaxpr
+        program = jax.make_jaxpr(bounds)(*map(np.zeros, sizes))
         latents = []
-        for site in self.schema.latents:
-            _, is_needed = dce_jaxpr(jaxpr, [other is site for other in self.schema.latents])
+        for site, varies in zip(
+            self.schema.latents, dependent_outputs(program, [True] * 2), strict=True
+        ):
             traced = self.trace[site.name]
-            support = None if any(is_needed) else Support.of(traced["fn"].support)
-            latents.append(_latent(traced, support))
+            latents.append(_latent(traced, None if varies else Support.of(traced["fn"].support)))
         return tuple(latents)
 
 
@@ -176,3 +196,6 @@ def _input(site: Message) -> Input:
     shape = site_shape(site)
     is_used = np.broadcast_to(unwrap(site["fn"])[1], shape)
     return Input(site["name"], shape, tuple(np.flatnonzero(~is_used).tolist()))
+
+
+_densities = eqx.filter_jit(full_precision(Bridge.densities))

@@ -7,6 +7,7 @@ the model where earlier runs did, and compares.
 
 import hashlib
 import warnings
+import weakref
 from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -16,9 +17,14 @@ import numpy as np
 
 from numpyro_coarea._util.tracing import is_traced
 from numpyro_coarea.errors import ConstraintWarning
+from numpyro_coarea.infer.prepare.compiled import Request
+from numpyro_coarea.infer.prepare.loops import forget_loops, free_spent_loops
 from numpyro_coarea.infer.prepare.preparation import prepare
-from numpyro_coarea.infer.prepare.problem import Problem, Request
+from numpyro_coarea.infer.prepare.problem import Problem
 from numpyro_coarea.model.bound import BoundModel
+
+_MAX_WARM_KERNELS = 2
+_recent: list[weakref.ref] = []  # the caches that keep their code for set-up, the latest last
 
 
 class _Snapshot(NamedTuple):
@@ -35,13 +41,15 @@ class _Snapshot(NamedTuple):
 class ProblemCache:
     """What a kernel remembers of its runs."""
 
-    def __init__(self) -> None:
+    def __init__(self, kernel: Any) -> None:
+        self._kernel = kernel
         self.problem: Problem | None = None
         self.has_compiled_for_any_data = False  # as with jit_model_args
         self._snapshots: list[_Snapshot] = []
         self._plans: dict[Hashable, tuple] = {}
 
     def problem_for(self, request: Request) -> Problem:
+        self._free_idle_kernels()
         last, self.problem = self.problem, None
         if not is_traced(request.model.arrays):
             try:
@@ -94,9 +102,16 @@ class ProblemCache:
         self._snapshots = [*(each for each in kept if each.identity != current), latest]
         return problem
 
+    def _free_idle_kernels(self) -> None:
+        """NumPyro's caches keep a kernel alive after its `MCMC` has gone, and we cannot tell."""
+        free_spent_loops()
+        _recent[:] = [each for each in _recent if each() not in (None, self)] + [weakref.ref(self)]
+        while len(_recent) > _MAX_WARM_KERNELS:
+            if (idle := _recent.pop(0)()) and idle.problem:
+                idle.problem.compiled.free()
+
     def _forget(self) -> None:
-        # The stale loop is in NumPyro's cache, which a kernel cannot reach in any other way.
-        jax.clear_caches()
+        forget_loops(self._kernel)
         self._snapshots.clear()
         self._plans.clear()
 

@@ -14,31 +14,70 @@ from numpyro_coarea.model.table import SiteTable
 
 
 def is_doubtful(table: SiteTable, start: Start, lines: list[Line]) -> bool:
-    """Whether `require_crossing` is worth the measurements that it needs."""
+    """Whether `constant_rows` is worth the measurements that it needs."""
     return bool(np.any(_suspects(table, start, lines)))
 
 
-def require_crossing(
+def constant_rows(
     table: SiteTable, start: Start, lines: list[Line], elsewhere: np.ndarray
-) -> None:
-    """`lines` run through the start and past it. `elsewhere` holds the rows at many more points."""
+) -> dict[int, float]:
+    """The rows that read 0 = 0, with their tolerances. Others that do not cross are refused.
+
+    `lines` run through the start and past it. `elsewhere` holds the rows at many more points.
+    """
     is_flat, is_folded = _suspects(table, start, lines)
     everywhere = np.vstack([*(line.residuals for line in lines), elsewhere])
     sizes = np.max([line.reading.row_sizes for line in lines], axis=0)
     is_flat &= sizes <= 10 * _extent(everywhere)  # or else an offset has swallowed a real slope
     jitter = np.maximum(spans(lines[-1].residuals)[2:].max(axis=0), sizes)
     is_constant = is_flat & (_extent(everywhere) <= 100 * jitter)
-    refusals.require_dependence(table, is_constant, everywhere.dtype)
-    if is_flat.any():
+    if is_constant.any():
+        tolerances = 100 * np.maximum(_extent(everywhere), jitter)
+        _require_satisfied(table, rows := np.flatnonzero(is_constant), start.residual, tolerances)
+        # Optimised code may round a − a to something, and only the rows around it tell how much.
+        slopes = np.where(is_constant, 0, np.nan_to_num(sizes, posinf=0))
+        around = [
+            np.full_like(s, s.max(initial=0) or slopes.max())
+            for s in table.by_site(slopes).values()
+        ]
+        tolerances += np.finfo(everywhere.dtype).eps ** 0.5 * np.concatenate(around)
+        return {int(row): float(tolerances[row]) for row in rows}
+    if np.any(is_flat & ~_is_stepwise(everywhere)):
         refusals.require_feasible(table, start)
     if len(rows := np.flatnonzero(is_flat | (is_folded & _has_one_sign(everywhere)))):
         raise ConstraintError(
             f"Row {table.row_names(rows)} does not pass through its data: it stays there, or "
             "turns back. In place of a norm or abs of differences, constrain the differences "
-            "themselves. Clipping and rounding state an inequality: write that as a truncated "
-            "prior or a numpyro.factor. Data at the end of a row's range, such as a share of 1, "
-            "pin some latents to their bounds: take those out of the model."
+            "themselves. Clipping and rounding state an inequality, such as an interval about a "
+            "reading: write that as a truncated prior or a numpyro.factor. Data at the end of a "
+            "row's range, such as a share of 1, pin some latents to their bounds: take those out "
+            "of the model."
         )
+    return {}
+
+
+def _require_satisfied(
+    table: SiteTable, rows: np.ndarray, residual: np.ndarray, tolerances: np.ndarray
+) -> None:
+    if len(wrong := rows[np.abs(residual[rows]) > tolerances[rows]]):
+        raise ConstraintError(
+            f"Row {table.row_names(wrong)} depends on no latent site, and differs from its data by "
+            f"{residual[wrong[0]]:.3g} wherever it was tried. Correct the data, or mask the row."
+        )
+    if len(rows) == table.num_rows:
+        raise ConstraintError(
+            f"Row {table.row_names(rows)} depends on no latent site: up to rounding in "
+            f"{residual.dtype} it is the same wherever it was tried, as a simplex's sum is. So "
+            "there is nothing to constrain. Remove the site, and sample the model with NUTS."
+        )
+
+
+def _is_stepwise(residuals: np.ndarray) -> np.ndarray:
+    """Far fewer values than points, as rounding gives. A clip or an underflow has only one flat."""
+    ordered = np.sort(residuals, axis=0)
+    repeats = np.diff(ordered, axis=0) == 0
+    num_flats = np.sum(np.diff(repeats.astype(int), axis=0, prepend=0) == 1, axis=0)
+    return (num_flats >= 2) & (repeats.sum(axis=0) >= 0.9 * np.isfinite(residuals).sum(axis=0))
 
 
 def _suspects(table: SiteTable, start: Start, lines: list[Line]) -> tuple[np.ndarray, ...]:

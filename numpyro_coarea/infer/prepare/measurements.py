@@ -9,7 +9,7 @@ import numpy as np
 
 from numpyro_coarea._util.batching import each
 from numpyro_coarea._util.tracing import array_module, fetch, only_if
-from numpyro_coarea.infer.prepare.problem import CompiledModel
+from numpyro_coarea.infer.prepare.compiled import CompiledModel
 from numpyro_coarea.manifold.probes import Line, Reading, generic_direction, stencil
 from numpyro_coarea.manifold.surface import AnyArray, Surface
 from numpyro_coarea.model.throws import SolverThrew, catching_throws

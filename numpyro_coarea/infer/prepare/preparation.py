@@ -13,9 +13,10 @@ import numpy as np
 
 from numpyro_coarea._util.tracing import on_host, only_if
 from numpyro_coarea.errors import ConstraintError, warn
-from numpyro_coarea.infer.prepare import crossing, refusals
+from numpyro_coarea.infer.prepare import crossing, redundancy, refusals
+from numpyro_coarea.infer.prepare.compiled import CompiledModel, Request
 from numpyro_coarea.infer.prepare.measurements import Measurements
-from numpyro_coarea.infer.prepare.problem import CompiledModel, Problem, Request
+from numpyro_coarea.infer.prepare.problem import Problem
 from numpyro_coarea.infer.prepare.scales import initial_scale, revised_scale
 from numpyro_coarea.infer.prepare.starts import flat_params
 from numpyro_coarea.manifold import probes
@@ -24,9 +25,15 @@ from numpyro_coarea.manifold.start import Start
 from numpyro_coarea.manifold.surface import AnyArray, Surface
 from numpyro_coarea.model.bound import BoundModel
 from numpyro_coarea.model.table import SiteTable
-from numpyro_coarea.model.throws import SolverThrew, catching_throws, throw_error
+from numpyro_coarea.model.throws import SolverThrew, catching_throws, gist, throw_error
 
 _MAX_ATTEMPTS = 48
+_NEEDS_VALUES = (
+    jax.errors.ConcretizationTypeError,
+    jax.errors.NonConcreteBooleanIndexError,
+    jax.errors.TracerArrayConversionError,
+    jax.errors.TracerIntegerConversionError,
+)
 
 
 def prepare(request: Request, reusable: CompiledModel | None = None) -> Problem:
@@ -35,13 +42,25 @@ def prepare(request: Request, reusable: CompiledModel | None = None) -> Problem:
     The checks use a key of their own, so that what is refused does not depend on the seed.
     """
     table = SiteTable.of(request.model.first_trace(request.init_strategy))
-    if reusable is None or reusable.table != table:
-        reusable = CompiledModel(request, table, sparse=True)
     try:
+        if reusable is None or reusable.table != table:
+            reusable = CompiledModel(request, table, sparse=True)
         with catching_throws():
-            return _examine(request, reusable)
+            problem = _examine(request, reusable)
+    except _NEEDS_VALUES as error:
+        raise ConstraintError(
+            f"{table.site_names()}: JAX cannot trace the model ({gist(error)}). Use jax.numpy on "
+            "the latents, with jnp.where or lax.cond in place of `if` and of boolean indices."
+        ) from error
     except SolverThrew as error:
         raise throw_error(table.site_names(), error) from error
+    if problem.table.dropped:
+        warn(
+            f"Dropping the redundant rows {problem.table.dropped_names()}: each is constant or "
+            f"follows from the {problem.table.num_hard} independent hard rows, so the posterior is "
+            "unchanged. They are still checked at every step."
+        )
+    return problem
 
 
 def unit_surface(model: BoundModel) -> Surface:
@@ -59,8 +78,12 @@ def _examine(request: Request, compiled: CompiledModel) -> Problem:
     measured = Measurements(compiled, surface, start.position)
     here = measured.reading(start.position)
     lines = measured.lines(here)
-    start = _crossing_start(measured, start, lines, prior_draws)
-    surface = replace(surface, rounding=_rounding(table, surface, start, lines))
+    start, constant = _crossing_start(request, measured, start, lines, prior_draws)
+    if constant:  # their rounding is all that the search saw of them, so it must begin again
+        return _examine(request, CompiledModel(request, table.without_rows(constant), sparse=True))
+    if other := _better_derivative(request, measured, lines):
+        return _examine(request, other.compiled)
+    surface = replace(surface, rounding=_rounding(request, table, surface, start, lines))
     measured = replace(measured, surface=surface)
 
     if table.num_hard and request.is_traced:
@@ -70,9 +93,9 @@ def _examine(request: Request, compiled: CompiledModel) -> Problem:
             return _examine(request, _dense_model(request, compiled, start))
         measured = _without_redundant_rows(request, measured, start, here, prior_draws)
     kept = measured.compiled.table
-    refusals.require_freedom(kept, request.allows_points)
+    refusals.require_freedom(kept, request.allows_points, request.is_traced)
     position = _regular_position(measured, start)
-    return Problem(request, kept, measured.surface, position, here.row_sizes, compiled, surface)
+    return Problem(request, kept, measured.surface, position, compiled, surface)
 
 
 def _scale(table: SiteTable, surface: Surface, prior_draws: AnyArray) -> AnyArray:
@@ -109,7 +132,7 @@ def _finite_start(
     return replace(surface, scale=scale), start
 
 
-def _checked(start: Start, require: Callable[..., None], *measurements: Any) -> Start:
+def _checked(start: Start, require: Callable[..., Any], *measurements: Any) -> Start:
     """The start, once `require(start, *measurements)` has passed on the host."""
 
     def position(start: Start, *measurements: Any) -> AnyArray:
@@ -119,39 +142,66 @@ def _checked(start: Start, require: Callable[..., None], *measurements: Any) -> 
     return start._replace(position=on_host(position, start.position, start, *measurements))
 
 
+def _if_doubtful(is_doubtful: AnyArray, measure: Callable[[], AnyArray]) -> AnyArray:
+    """Under a trace, NaN in place of a measurement that is not needed."""
+    like = jax.eval_shape(measure)
+    return only_if(is_doubtful, measure, np.full(like.shape, np.nan, like.dtype))
+
+
+def _better_derivative(
+    request: Request, measured: Measurements, lines: list[Line]
+) -> Measurements | None:
+    """Another way to take the Jacobian, if this one fails its check: JAX itself may be at fault."""
+    if request.is_traced or (error := probes.slope_errors(lines).max()) <= refusals.DOUBTFUL_SLOPE:
+        return None
+    for compiled in measured.compiled.with_other_derivatives(request):
+        like = measured.surface
+        surface = replace(compiled.surface(request), scale=like.scale, rounding=like.rounding)
+        other = replace(measured, compiled=compiled, surface=surface)
+        again = other.lines(other.reading(other.position))
+        if (
+            np.isfinite(again[0].reading.slope).all()
+            and probes.slope_errors(again).max() < error / 2
+        ):
+            return other
+    return None
+
+
 def _crossing_start(
-    measured: Measurements, start: Start, lines: list[Line], prior_draws: AnyArray
-) -> Start:
+    request: Request, measured: Measurements, start: Start, lines: list[Line], draws: AnyArray
+) -> tuple[Start, dict[int, float]]:
+    """The start, once each hard row is known to cross zero there or else to read 0 = 0."""
     table = measured.compiled.table
     if not table.num_hard:
-        return start
-
-    def confirm() -> Start:
-        elsewhere = measured.residuals_elsewhere(lines[0].reading, prior_draws)
-        return _checked(start, partial(crossing.require_crossing, table), lines, elsewhere)
-
+        return start, {}
     is_doubtful = on_host(partial(crossing.is_doubtful, table), np.False_, start, lines)
-    return only_if(is_doubtful, confirm, start)
+    elsewhere = partial(measured.residuals_elsewhere, lines[0].reading, draws)
+    if not request.is_traced:
+        return start, crossing.constant_rows(
+            table, start, lines, elsewhere()
+        ) if is_doubtful else {}
+
+    def require(start: Start, *measurements: Any) -> None:
+        refusals.require_no_redundancy(table, crossing.constant_rows(table, start, *measurements))
+
+    return _checked(start, require, lines, _if_doubtful(is_doubtful, elsewhere)), {}
 
 
-def _rounding(table: SiteTable, surface: Surface, start: Start, lines: list[Line]) -> AnyArray:
+def _rounding(
+    request: Request, table: SiteTable, surface: Surface, start: Start, lines: list[Line]
+) -> AnyArray:
     """Each row's rounding error, once the Jacobian has passed a finite-difference check."""
+    is_traced = request.is_traced
 
     def judge(_: Start, lines: list[Line]) -> np.ndarray:
-        errors = [probes.slope_error(values, at.slope, at.row_sizes) for values, at in lines]
-        refusals.require_right_jacobian(table, np.nan_to_num(np.fmin(*errors)))
+        refusals.require_right_jacobian(table, probes.slope_errors(lines), is_traced)
         return probes.rounding_error(lines[0].residuals, lines[0].reading.slope)
 
     return on_host(judge, surface.rounding, start, lines)
 
 
 def _may_lack_rank(compiled: CompiledModel, start: Start, here: Reading) -> bool:
-    if not np.isfinite(start.potential):
-        return True
-    eps = np.finfo(here.normal.dtype).eps
-    limit = eps ** (-0.35 if compiled.is_dense else -0.7)
-    is_sound = np.abs(here.normal).max() < limit and here.factor_error < eps**0.25
-    return not is_sound or compiled.table.num_hard > compiled.table.num_latents
+    return not np.isfinite(start.potential) or redundancy.may_lack_rank(compiled.is_dense, here)
 
 
 def _dense_model(request: Request, compiled: CompiledModel, start: Start) -> CompiledModel:
@@ -172,41 +222,37 @@ def _without_redundant_rows(
 ) -> Measurements:
     table, surface = measured.compiled.table, measured.surface
     elsewhere = measured.hard_jacobians_elsewhere(prior_draws)
-    dropped = refusals.redundant_rows(table, here, elsewhere, surface.rounding)
+    dropped = redundancy.redundant_rows(table, here, elsewhere, surface.rounding)
     kept = table.without_rows(dropped)
-    refusals.require_freedom(kept, request.allows_points)
+    refusals.require_freedom(kept, request.allows_points, request.is_traced)
     refusals.require_feasible(table, start)
     if not dropped:
         return measured
-    warn(
-        f"Dropping the redundant rows {table.row_names(dropped, most=20)}: each is a "
-        "fixed combination of earlier hard rows, so the posterior is unchanged. Remove or "
-        "mask them to silence this warning."
-    )
-    compiled, rounding = (
-        CompiledModel(request, kept, sparse=True),
-        np.delete(surface.rounding, dropped),
-    )
+    compiled = CompiledModel(request, kept, sparse=True)
+    rounding = np.delete(surface.rounding, list(dropped))
     surface = replace(compiled.surface(request), scale=surface.scale, rounding=rounding)
-    return Measurements(compiled, surface, start.position)
+    # This is another program, whose derivative has not been checked yet.
+    measured = Measurements(compiled, surface, start.position)
+    lines = measured.lines(measured.reading(start.position))
+    if other := _better_derivative(request, measured, lines):
+        return other
+    if (errors := probes.slope_errors(lines)).max() > refusals.WRONG_SLOPE:
+        refusals.require_right_jacobian(kept, errors, is_traced=False)
+    return measured
 
 
 def _start_without_redundancy(
     measured: Measurements, start: Start, here: Reading, prior_draws: AnyArray
 ) -> Start:
     """With traced data the number of rows is fixed before they can be measured."""
-    table = measured.compiled.table
+    table, may_lack_rank = measured.compiled.table, partial(_may_lack_rank, measured.compiled)
 
     def require(_: Start, *measurements: Any) -> None:
-        refusals.require_no_redundancy(table, refusals.redundant_rows(table, *measurements))
+        refusals.require_no_redundancy(table, redundancy.redundant_rows(table, *measurements))
 
-    def confirm() -> Start:
-        elsewhere = measured.hard_jacobians_elsewhere(prior_draws)
-        return _checked(start, require, here, elsewhere, measured.surface.rounding)
-
-    may_lack_rank = partial(_may_lack_rank, measured.compiled)
     is_doubtful = on_host(may_lack_rank, np.False_, start, here._replace(entries=None))
-    return only_if(is_doubtful, confirm, start)
+    elsewhere = _if_doubtful(is_doubtful, partial(measured.hard_jacobians_elsewhere, prior_draws))
+    return _checked(start, require, here, elsewhere, measured.surface.rounding)
 
 
 def _regular_position(measured: Measurements, start: Start) -> Any:

@@ -1,18 +1,19 @@
 """What the measurements at a start rule out, each with its cause and a next step. NumPy only."""
 
+from collections.abc import Collection
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
 from numpyro_coarea.errors import ConstraintError, warn
-from numpyro_coarea.manifold.probes import Reading, dependence
+from numpyro_coarea.manifold.probes import Reading
 from numpyro_coarea.manifold.start import Start
-from numpyro_coarea.manifold.surface import COARSEST_TOLERANCE, AnyArray
+from numpyro_coarea.manifold.surface import COARSEST_TOLERANCE
 from numpyro_coarea.model.table import SiteTable
 
 # Relative errors of the Jacobian: adaptive solvers at loose tolerances reach the first.
-_DOUBTFUL_SLOPE, _WRONG_SLOPE = 2e-3, 3e-2
+DOUBTFUL_SLOPE, WRONG_SLOPE = 2e-3, 3e-2
 
 
 def require_representable(table: SiteTable, scale: np.ndarray, dtype: np.dtype) -> None:
@@ -39,67 +40,37 @@ def require_finite(table: SiteTable, start: Start) -> None:
     )
 
 
-def require_right_jacobian(table: SiteTable, errors: np.ndarray) -> None:
+def require_right_jacobian(table: SiteTable, errors: np.ndarray, is_traced: bool) -> None:
     worst = int(np.argmax(errors))
     message = (
         f"Row {table.row_names([worst])}: the Jacobian differs from a finite difference by "
         f"{errors[worst]:.1%}. It is part of the density, so its error biases the posterior. Check "
         "any custom derivative or stop_gradient, or tighten the solver's tolerances."
     )
-    if errors[worst] > _WRONG_SLOPE:
+    if is_traced:
+        message += " With traced data only one mode is tried: try forward_mode_differentiation."
+    if errors[worst] > WRONG_SLOPE:
         raise ConstraintError(message)
-    if errors[worst] > _DOUBTFUL_SLOPE:
+    if errors[worst] > DOUBTFUL_SLOPE:
         warn(message)
 
 
-def require_dependence(table: SiteTable, is_constant: AnyArray, dtype: np.dtype) -> None:
-    if is_constant.any():
-        raise ConstraintError(
-            f"Row {table.row_names(np.flatnonzero(is_constant))} depends on no latent site: up "
-            f"to rounding in {dtype} it is the same wherever it was tried, as a simplex's sum is. "
-            "So there is nothing to constrain. Remove the row, or mask it."
-        )
-
-
-def redundant_rows(
-    table: SiteTable, here: Reading, elsewhere: AnyArray, rounding: AnyArray
-) -> list[int]:
-    """Hard rows that are one fixed combination of earlier ones, here and in each other Jacobian."""
-    residual, size = here.residual, table.num_hard
-    eps = np.finfo(residual.dtype).eps
-    jacobians = [here.entries[:size], *elsewhere]
-    usable = [np.asarray(each, float) for each in jacobians if np.isfinite(each).all()]
-    if len(usable) < 2:
-        return []  # dependence on the surface alone does not make a row redundant
-    rows = np.hstack([each / max(np.abs(each).max(), np.finfo(float).tiny) for each in usable])
-    require_dependence(table, ~rows.any(axis=1), residual.dtype)
-    combinations = dependence(rows, eps**0.7)
-    for row, weights in combinations.items():
-        terms = np.append(-weights * residual[:size], residual[row])
-        noise = rounding[row] + np.abs(weights) @ rounding[:size]
-        slack = 30 * noise + eps**0.5 * np.abs(terms).sum() + 1e-9 * np.abs(usable[0][row]).max()
-        if abs(terms.sum()) > slack:
-            raise ConstraintError(
-                f"Rows {table.row_names([*np.flatnonzero(weights), row])} are contradictory: "
-                f"the last is a combination of the others, but its data differ by "
-                f"{abs(terms.sum()):.3g}. Correct the data, remove a row, or give the site `noise`."
-            )
-    return list(combinations)
-
-
-def require_no_redundancy(table: SiteTable, redundant: list[int]) -> None:
+def require_no_redundancy(table: SiteTable, redundant: Collection[int]) -> None:
     if redundant:
         raise ConstraintError(
             f"The rows {table.row_names(redundant, most=20)} are redundant, and cannot be "
             "dropped while an outer `jit` or `vmap` traces the data. Remove or mask them: each is "
-            "a fixed combination of earlier hard rows, so the posterior is unchanged."
+            "constant or follows from the other hard rows."
         )
 
 
-def require_freedom(table: SiteTable, allows_points: bool) -> None:
+def require_freedom(table: SiteTable, allows_points: bool, is_traced: bool) -> None:
     if table.num_hard >= table.num_latents + allows_points:
+        kind = "independent hard rows"
+        if is_traced:
+            kind = "hard rows (redundant ones cannot be dropped under `jit` or `vmap`)"
         raise ConstraintError(
-            f"{table.site_names()}: {table.num_hard} independent hard rows on "
+            f"{table.site_names()}: {table.num_hard} {kind} on "
             f"{table.num_latents} unknowns leave nothing for a chain to explore. Give the site "
             "`noise`, or use CoCoSMC, which weighs isolated solutions if there are no more rows "
             "than unknowns."

@@ -1,6 +1,6 @@
 """Where searches for a start begin, and which of their results a chain takes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -14,7 +14,7 @@ from numpyro_coarea._util.batching import each
 from numpyro_coarea._util.tracing import array_module, fetch, is_traced, quick_jit
 from numpyro_coarea._util.trees import stack
 from numpyro_coarea.errors import ConstraintError
-from numpyro_coarea.manifold.start import Start, choose, is_deep, search
+from numpyro_coarea.manifold.start import Start, choose, search
 from numpyro_coarea.manifold.surface import Surface
 from numpyro_coarea.model.bound import BoundModel
 from numpyro_coarea.model.prior import from_prior
@@ -71,13 +71,11 @@ class StartSearch:
                 break
         return choose(found, first=not is_free)
 
-    def rivals(self, key: Array, surface: Surface, data: list[Any], known: Any) -> np.ndarray:
-        """Default starts in basins about as deep as any, that of the `known` latents included."""
-        draws = (fetch(self._draw_prior(key, data, turn)) for turn in (1, 2))
-        fresh = np.vstack([_in_turn(box, drawn) for drawn, box in draws])
-        candidates = np.vstack([np.full_like(fresh[:1], known), fresh]) / surface.scale
-        found = each(partial(self._attempt, surface, True), candidates)
-        return found.position[1:][is_deep(found.potential)[1:]]
+    def attempts(self, key: Array, surface: Surface, data: list[Any], turns: Iterable) -> Start:
+        """Every default attempt of these rounds."""
+        draws = (fetch(self._draw_prior(key, data, turn)) for turn in turns)
+        candidates = np.vstack([_in_turn(box, drawn) for drawn, box in draws]) / surface.scale
+        return each(partial(self._attempt, surface, True), candidates)
 
     def _attempt(self, surface: Surface, descend: bool, candidates: Any) -> Start:
         if is_traced(candidates):  # a throw can then be explained, but not stepped around
@@ -89,7 +87,8 @@ class StartSearch:
             self.throws.append(error)
         none = np.array(np.inf, candidates.dtype)
         position = np.pad(candidates[0], (0, surface.num_lifted))
-        return Start._make([position, np.full_like(surface.rounding, np.nan), none, none])
+        residual = np.full_like(surface.rounding, np.nan)
+        return Start._make([position, residual, none, none, position, np.False_])
 
 
 def _in_turn(box: Any, drawn: Any) -> Any:

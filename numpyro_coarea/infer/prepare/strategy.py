@@ -1,7 +1,8 @@
 """Choose how to store and differentiate a Jacobian, by finding out what the model allows."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import jax
@@ -29,11 +30,13 @@ def candidate_layouts(surface: Surface, table: SiteTable, *, sparse: bool) -> li
     dense = DenseLayout(surface.num_rows, surface.num_latents)
     size = dense.size(surface.num_lifted)
     layouts: list[Layout] = [dense]
+    cause = ""
     if sparse and min(surface.num_rows, surface.num_latents) >= _MIN_SPARSE:
         # The noise is included because it enters a row too, multiplied by η.
-        pattern = sparsity_pattern(
+        pattern, filler = sparsity_pattern(
             lambda x: surface.residual(jax.numpy.pad(x, (0, surface.num_lifted))), surface.scale
         )
+        cause = f" The operation that does most to link the rows is {filler}."
         found = None if pattern is None else sparse_layout(pattern, surface.num_lifted)
         if found is not None and 3 * found.size(surface.num_lifted) < size:
             layouts.insert(0, found)
@@ -43,15 +46,15 @@ def candidate_layouts(surface: Surface, table: SiteTable, *, sparse: bool) -> li
             f"{table.site_names()}: {surface.num_rows:,} rows on {surface.num_latents:,} "
             f"latents need a dense factor of {size:,} numbers, which is too large: the limit is "
             f"{MAX_FACTOR_SIZE:,}. Use fewer rows, or write each with a few latents of its own "
-            "(in a plate or along a grid) so that a block or banded factor applies."
+            f"(in a plate or along a grid) so that a block or banded factor applies.{cause}"
         )
     return layouts
 
 
-def with_strategy(
-    surface: Surface, table: SiteTable, layouts: list[Layout], *, prefer_forward: bool
-) -> Surface:
-    """The surface with the first layout and modes of differentiation that JAX can compile."""
+def strategies(
+    surface: Surface, table: SiteTable, layouts: list[Layout], prefer_forward: bool
+) -> Iterator[Surface]:
+    """The surface with each layout and mode of the Jacobian that JAX can compile, best first."""
     errors: list[Exception] = []
     position = np.zeros(surface.num_latents + surface.num_lifted, surface.scale.dtype)
 
@@ -66,16 +69,16 @@ def with_strategy(
             return False
         return True
 
-    def first(fn: Callable, options: list[Surface], what: str) -> Surface:
+    def working(fn: Callable, options: list[Surface], what: str) -> Iterator[Surface]:
         errors.clear()
-        for option in options:
-            if works(fn, option):
-                return option
-        raise ConstraintError(
-            f"{table.site_names()}: JAX cannot differentiate {what} in either mode "
-            f"({gist(errors[0])}). The co-area factor needs the exact Jacobian: give the solver a "
-            "derivative with jax.custom_vjp or jax.custom_jvp."
-        ) from errors[0]
+        usable = (option for option in options if works(fn, option))
+        if (first := next(usable, None)) is None:
+            raise ConstraintError(
+                f"{table.site_names()}: JAX cannot differentiate {what} in either mode "
+                f"({gist(errors[0])}). The co-area factor needs the exact Jacobian: give the "
+                "solver a derivative with jax.custom_vjp or jax.custom_jvp."
+            ) from errors[0]
+        return chain([first], usable)
 
     def ordered(modes: tuple[Mode, ...]) -> list[Mode]:
         return sorted(modes, key=lambda mode: not (prefer_forward and mode == "forward"))
@@ -86,16 +89,15 @@ def with_strategy(
         for mode in ordered(layout.preferred_modes)
         if mode != "reverse" or surface.num_rows**2 <= MAX_FACTOR_SIZE
     ]
-    surface = first(Surface.linearize, options, "the constraint")
-    options = [_with_modes(surface, gradient=mode) for mode in ordered(("reverse", "forward"))]
-    surface = first(Surface.first_order_guide, options, "the log density")
-
-    curvatures: list[Mode] = ["reverse"]
-    if surface.modes.jacobian == "forward" and len(position) <= _MAX_FORWARD_CURVATURE:
-        curvatures.append("forward")
-    options = [_with_modes(surface, curvature=mode) for mode in curvatures]
-    without = _with_modes(surface, curvature=None)
-    return next((option for option in options if works(_second_derivative, option)), without)
+    for surface in working(Surface.linearize, options, "the constraint"):
+        options = [_with_modes(surface, gradient=mode) for mode in ordered(("reverse", "forward"))]
+        surface = next(working(Surface.first_order_guide, options, "the log density"))
+        curvatures: list[Mode] = ["reverse"]
+        if surface.modes.jacobian == "forward" and len(position) <= _MAX_FORWARD_CURVATURE:
+            curvatures.append("forward")
+        options = [_with_modes(surface, curvature=mode) for mode in curvatures]
+        without = _with_modes(surface, curvature=None)
+        yield next((option for option in options if works(_second_derivative, option)), without)
 
 
 def _with_modes(surface: Surface, **modes: Any) -> Surface:

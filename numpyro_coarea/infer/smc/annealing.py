@@ -23,6 +23,9 @@ _MAX_STAGES = 400
 # Stopping at a finite width biases by its square, and each further stage adds noise. So stop when
 # nine particles in ten are this near the surface, in the prior's scale and in potential.
 _NEAR, _FLAT = 0.035, 0.15
+# The last tenth may be a branch whose weight is still growing. So all but one particle in a
+# thousand must be nearly as near, as they are on a plane, which bounds the share misweighed.
+_SHARES, _SLACKS = [0.9, 0.999], np.array([[1], [2.5]])
 _MAX_PRECISION = 1e24
 
 
@@ -91,23 +94,23 @@ class Annealer:
             raise self._error(f"the data were not reached in {stage + 1} stages")
 
         final_key, move_key = jax.random.split(jax.random.fold_in(key, _MAX_STAGES))
-        latents, *_ = self.kernel.project(exact, latents)
+        latents, *_, holds = self.kernel.project(exact, latents)
         is_found = np.isfinite(latents).all(axis=1)
-        if not is_found.any():
+        if not (is_kept := is_found & holds).any():
             raise self._error("no particle could be projected onto the surface")
-        chosen = resample(final_key, np.where(is_found, 0, -np.inf))
+        chosen = resample(final_key, np.where(is_kept, 0, -np.inf))
         latents, ancestors = latents[chosen], ancestors[chosen]
         if exact.num_hard and exact.dimension:
             moved = self.kernel.move(
                 move_key, replace(exact, scale=scale), latents, moved.step_size
             )
             latents = moved.latents
-        _, half_log_det, tolerance = self.kernel.project(exact, latents)
+        _, half_log_det, tolerance, _ = self.kernel.project(exact, latents)
         # Each prior draw's share of the final particles is its share of the evidence, so the
         # spread of those shares gives the error (Chan and Lai, 2013), poor mixing included.
         families = np.bincount(ancestors, minlength=count) / count
         return latents, Record(
-            log_evidence=float(log_evidence + np.log(is_found.mean())),
+            log_evidence=float(log_evidence + np.log(is_kept.mean())),
             log_evidence_se=float(np.linalg.norm(families - 1 / count)),
             num_stages=stage + 1,
             smallest_ess_share=min(shares),
@@ -143,7 +146,9 @@ class Annealer:
         if not exact.num_hard:
             return True
         gaps = np.nan_to_num(self.kernel.nonlinearity(exact, latents), nan=np.inf)
-        return bool(np.all(np.quantile(gaps, 0.9, axis=1, method="lower") <= [_NEAR, _FLAT]))
+        return bool(
+            np.all(np.quantile(gaps, _SHARES, axis=1, method="lower") <= _SLACKS * [_NEAR, _FLAT])
+        )
 
     def _error(self, cause: str) -> ConstraintError:
         return ConstraintError(

@@ -1,5 +1,6 @@
 """Moving a population of particles on a surface."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import jax
@@ -52,20 +53,21 @@ def _sweep(shared: tuple[Surface, Array], particle: tuple[Array, Array]) -> tupl
     (surface, step_size), (key, latents) = shared, particle
     jitter_key, key = jax.random.split(key)
     step_size *= jax.random.uniform(jitter_key, (), latents.dtype, 0.3, 1)
-    transition = Hamiltonian(num_steps=_NUM_STEPS, split=True)
+    transition = Hamiltonian(num_steps=_NUM_STEPS, split=True, shortest=1)  # jittered already
     point, info = transition(key, surface, surface.point(surface.lift(latents)), Tuning(step_size))
-    latents = surface.scale * surface.split(point.position)[0]
+    latents = surface.latents_of(point)
     gradient = surface.split(point.gradient)[0] / surface.scale
     return latents, gradient, info.acceptance_rate, _NUM_STEPS * step_size, info.failure
 
 
-def _project(surface: Surface, latents: Array) -> tuple[Array, Array, Array]:
-    """The latents on the surface, or NaN; log √det G and the tolerance there."""
+def _project(surface: Surface, latents: Array) -> tuple[Array, ...]:
+    """The latents on the surface, or NaN; log √det G, the tolerance, and if dropped rows hold."""
     stale = jax.tree.map(jnp.asarray, unsettled(surface, surface.lift(latents)))
-    point = settle(surface, stale, jnp.bool_(True), with_force=False)
+    point = settle(replace(surface, dropped_fn=None), stale, jnp.bool_(True), with_force=False)
     polished = point.position - point.factor.correction(point.residual)
     latents = surface.scale * surface.split(polished)[0]
-    return latents, point.factor.half_log_det, point.tolerance
+    holds = surface.keeps_dropped_rows(latents, point.tolerance)
+    return latents, point.factor.half_log_det, point.tolerance, holds
 
 
 def _nonlinearity(surface: Surface, latents: Array) -> tuple[Array, Array]:

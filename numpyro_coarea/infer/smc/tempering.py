@@ -52,6 +52,7 @@ class Path:
             rows_fn=Partial(Path.rows, self, temperature),
             scale=scale,
             num_lifted=self.exact.num_rows,
+            dropped_fn=None,  # they choose among the branches at the end
         )
 
     def log_density(self, temperature: Temperature, x: Array, rows: tuple[Array, Array]) -> Array:

@@ -44,6 +44,8 @@ class Dense:
 
     @classmethod
     def of(cls, rows: Array) -> "Dense":
+        if len(rows) > rows.shape[1]:  # they cannot be independent
+            return cls(jnp.nan * rows, jnp.nan * rows, jnp.nan * rows.sum())
         orthogonalise = _gram_schmidt if len(rows) <= _MAX_UNROLLED_ROWS else _householder
         normals, duals, lengths = orthogonalise(rows)
         # d(½ log det G) = ⟨G⁻¹J, dJ⟩, which spares the force a pass through the factorisation.

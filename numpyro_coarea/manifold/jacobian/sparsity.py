@@ -1,206 +1,151 @@
 """Which latents each row can depend on, read from the program rather than from its values.
 
-Zeros of a Jacobian at a few points prove nothing about the next point. Here dependence is carried
-through the jaxpr, and an operation without a rule links all its outputs to all its inputs. So the
-pattern may be too full, but never too empty.
+Zeros of a Jacobian at a few points prove nothing about the next point. Here each tangent is
+followed through the program of the forward derivative, where custom rules have been expanded and
+indices and predicates carry none. An operation without a rule links all its outputs to all its
+inputs, and an effect ends the search. So the pattern may be too full, but never too empty.
 """
 
-import math
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.extend.core import JaxprEqn, Literal
 from scipy import sparse
 
-_MAX_LINKS = 20_000_000
+from numpyro_coarea._util.jaxprs import called, carried, is_reference, opened, shape_of
+from numpyro_coarea.manifold.jacobian import links
+from numpyro_coarea.manifold.jacobian.links import Links, TooFull, is_known, is_linked
 
-# A value is a concrete array, or a matrix with a row for each entry and a column for each latent.
-Links: TypeAlias = sparse.csr_array
-
-_ELEMENTWISE = frozenset(
-    """abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil
-    clamp convert_element_type copy cos cosh digamma div eq erf erf_inv erfc exp exp2 expm1 floor ge
-    gt igamma igammac integer_pow is_finite le lgamma log log1p logistic lt max min mul ne neg
-    nextafter not or pow rem round rsqrt select_n sign sin sinh sqrt square stop_gradient sub tan
-    tanh xor""".split()  # noqa: SIM905
-)
-_REDUCTIONS = frozenset(f"reduce_{kind}" for kind in ("sum", "prod", "max", "min", "and", "or"))
-_CUMULATIVE = frozenset(f"cum{kind}" for kind in ("sum", "prod", "max", "min", "logsumexp"))
-# Operations that only move entries, and which of their operands hold the entries.
-_MOVES = {
-    **dict.fromkeys(
-        ("broadcast_in_dim", "concatenate", "pad", "reshape", "rev", "slice", "split", "squeeze"),
-        slice(None),
-    ),
-    **dict.fromkeys(("stack", "tile", "transpose", "unstack"), slice(None)),
-    "dynamic_slice": slice(1),
-    "gather": slice(1),
-    "dynamic_update_slice": slice(2),
-}
-_CALLS = {
-    "jit": "jaxpr",
-    "checkpoint": "jaxpr",
-    "custom_jvp_call": "call_jaxpr",
-    "custom_vjp_call": "call_jaxpr",
-}
+_MAX_SWEEPS = 16  # of a loop's body, while the links of its carry still spread
 
 
-class _TooFull(Exception):
-    """The pattern is not worth following any further."""
+class Pattern(NamedTuple):
+    links: Links | None  # covers the Jacobian everywhere; None if it is too full to follow
+    cause: str  # the primitive that did most to fill it
 
 
-def sparsity_pattern(fn: Callable[[Array], Array], x: Array) -> Links | None:
-    """A boolean matrix that covers the Jacobian of `fn` everywhere, or None if it is too full."""
-    program = jax.make_jaxpr(fn)(x)
+def sparsity_pattern(fn: Callable[[Array], Array], x: Array) -> Pattern:
     try:
-        (result,) = _run(program, [sparse.eye_array(len(x), dtype=bool, format="csr")], len(x))
-    except _TooFull:
-        return None
-    return _as_links(result, len(x))
+        program = jax.make_jaxpr(lambda x, tangent: jax.jvp(fn, (x,), (tangent,))[1])(x, x)
+    except Exception:  # a solver may refuse in any way; reverse mode is tried later
+        return Pattern(None, "one with no forward-mode derivative")
+    reader = _Reader(len(x))
+    try:
+        (result,) = reader.run(program, [None, sparse.eye_array(len(x), dtype=bool, format="csr")])
+    except TooFull:
+        return Pattern(None, reader.cause)
+    return Pattern(reader.as_links(result, program.jaxpr.outvars[0]), reader.cause)
 
 
-def _run(program: Any, inputs: Sequence[Any], width: int) -> list[Any]:
-    jaxpr, consts = getattr(program, "jaxpr", program), getattr(program, "consts", [])
-    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *inputs], strict=True))
+class _Reader:
+    """Runs a program on links, on concrete arrays, and on None for other values."""
 
-    def read(atom: Any) -> Any:
-        return atom.val if isinstance(atom, Literal) else values[atom]
+    def __init__(self, width: int) -> None:
+        self.width, self.cause, self._growth = width, "none in particular", 1.0
 
-    for equation in jaxpr.eqns:
-        results = _apply(equation, [read(atom) for atom in equation.invars], width)
-        values.update(zip(equation.outvars, results, strict=True))
-    return [read(atom) for atom in jaxpr.outvars]
+    def run(self, program: Any, inputs: Sequence[Any]) -> list[Any]:
+        jaxpr, consts = opened(program)
+        values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *inputs], strict=True))
 
+        def read(atom: Any) -> Any:
+            return atom.val if isinstance(atom, Literal) else values[atom]
 
-def _apply(equation: JaxprEqn, operands: list[Any], width: int) -> list[Any]:
-    name, params = equation.primitive.name, equation.params
-    if name in _CALLS:
-        return _run(params[_CALLS[name]], operands, width)
-    is_known = [not isinstance(operand, sparse.csr_array) for operand in operands]
-    if all(is_known):
-        return _evaluate(equation, operands)
-    shapes = [_shape(atom) for atom in equation.invars]
-    out_shape = _shape(equation.outvars[0]) if equation.outvars else ()
-    if name in _ELEMENTWISE:
-        parts = (
-            operand[np.broadcast_to(_numbered(shape), out_shape).ravel()]
-            for operand, shape in zip(operands, shapes, strict=True)
-            if isinstance(operand, sparse.csr_array)
+        for equation in jaxpr.eqns:
+            results = self._apply(equation, [read(atom) for atom in equation.invars])
+            values.update(zip(equation.outvars, results, strict=True))
+        return [read(atom) for atom in jaxpr.outvars]
+
+    def as_links(self, value: Any, atom: Any) -> Links:
+        return links.as_links(value, shape_of(atom), self.width)
+
+    def _apply(self, equation: JaxprEqn, operands: list[Any]) -> list[Any]:
+        if (program := called(equation)) is not None:
+            return self.run(program, operands)
+        is_pure = not equation.effects and not any(map(is_reference, equation.outvars))
+        if is_pure and all(map(is_known, operands)):
+            return links.evaluate(equation, operands)
+        if not any(map(is_linked, operands)):
+            return [None] * len(equation.outvars)
+        name = equation.primitive.name
+        try:
+            results = self._linked(equation, operands, is_pure)
+        except TooFull:
+            self._blame(name, np.sqrt(self.width))  # unless an earlier one filled far more
+            raise
+        self._blame(name, _widest(results) / _widest(operands))
+        return results
+
+    def _linked(self, equation: JaxprEqn, operands: list[Any], is_pure: bool) -> list[Any]:
+        name, params = equation.primitive.name, equation.params
+        if any(map(is_reference, [*equation.invars, *equation.outvars])):
+            raise TooFull
+        if name == "cond":
+            branches = (self.run(each, operands[1:]) for each in params["branches"])
+            return [links.union(each) for each in zip(*branches, strict=True)]
+        if name == "scan":
+            return self._scan(equation, operands)
+        if name == "while":
+            inputs = operands[params["cond_nconsts"] :]
+            carry = slice(params["body_nconsts"], len(inputs))
+            return self._sweep(params["body_jaxpr"], inputs, carry, np.inf)
+        if name == "custom_linear_solve":
+            sizes = params["const_lengths"]
+            start, end = sizes.matvec + sizes.vecmat, sum(sizes)
+            if not any(map(is_linked, operands[:end])):
+                inputs = operands[start : start + sizes.solve] + operands[end:]
+                return self.run(params["jaxprs"].solve, inputs)
+        if not is_pure and equation.outvars:
+            raise TooFull
+        return links.through(equation, operands, self.width)
+
+    def _scan(self, equation: JaxprEqn, operands: list[Any]) -> list[Any]:
+        body, length, carry = equation.params["jaxpr"], equation.params["length"], carried(equation)
+        series = zip(operands[carry.stop :], equation.invars[carry.stop :], strict=True)
+        any_step = [links.merged(each, shape_of(atom), _later_axes(atom)) for each, atom in series]
+        results = self._sweep(body, operands[: carry.stop] + any_step, carry, length)
+        count = carry.stop - carry.start
+        is_carried, is_stacked = (
+            any(map(is_linked, r)) for r in (results[:count], results[count:])
         )
-        return [_union(parts)]
-    if name in _MOVES and all(is_known[len(operands[_MOVES[name]]) :]):
-        return _move(equation, operands, len(operands[_MOVES[name]]), width)
-    if name in _REDUCTIONS or name in _CUMULATIVE:
-        axes = params["axes"] if name in _REDUCTIONS else (params["axis"],)
-        kept = [1 if axis in axes else size for axis, size in enumerate(shapes[0])]
-        groups = np.broadcast_to(_numbered(kept), shapes[0]).ravel()
-        merged = _route(groups, np.arange(groups.size), math.prod(kept), operands[0])
-        return [merged if name in _REDUCTIONS else _select(merged, groups)]
-    if name == "dot_general":
-        return [_union(_product(equation, operands, side) for side in (0, 1) if not is_known[side])]
-    if name.startswith("scatter") and is_known[1]:
-        return [_scatter(equation, operands, width)]
-    everything = sparse.vstack([_as_links(operand, width) for operand in operands], format="csr")
-    merged = Links(everything.sum(axis=0)[None] > 0)
-    return [_select(merged, np.zeros(math.prod(_shape(out)), int)) for out in equation.outvars]
+        if is_carried or not is_stacked or equation.effects:
+            return results[:count] + [links.tiled(each, length) for each in results[count:]]
+        # The steps hand no tangent on, so they are a `vmap`, as those of `lax.map` are.
+        jaxpr, consts = opened(body)
+        axes = [None] * carry.stop + [0] * len(any_step)
+        steps = jax.vmap(lambda *args: jax.core.eval_jaxpr(jaxpr, consts, *args)[count:], axes)
+        shapes = [jax.ShapeDtypeStruct(shape_of(atom), atom.aval.dtype) for atom in equation.invars]  # type: ignore[attr-defined]
+        try:
+            program = jax.make_jaxpr(steps)(*shapes)
+        except Exception as error:  # a primitive that cannot be batched
+            raise TooFull from error
+        inputs = operands[: carry.start] + [None] * count + operands[carry.stop :]
+        return [None] * count + self.run(program, inputs)
+
+    def _sweep(self, body: Any, inputs: list[Any], carry: slice, length: float) -> list[Any]:
+        """A loop's results, with the links of all its steps together."""
+        state = [links.union([each]) for each in inputs[carry]]
+        for sweep in range(1, _MAX_SWEEPS + 1):
+            results = self.run(body, inputs[: carry.start] + state + inputs[carry.stop :])
+            before, state = state, [links.union(pair) for pair in zip(state, results, strict=False)]
+            if sweep >= length or _count(state) == _count(before):
+                return state + results[len(state) :]
+        raise TooFull
+
+    def _blame(self, name: str, growth: float) -> None:
+        if growth >= self._growth and growth > 1:
+            self.cause, self._growth = f"`{name}`", growth
 
 
-def _move(equation: JaxprEqn, operands: list[Any], num_moved: int, width: int) -> list[Links]:
-    """Run the operation on the entries' numbers, to see where each one goes."""
-    sources, numbers = [Links((1, width), dtype=bool)], []
-    for operand, atom in zip(operands[:num_moved], equation.invars, strict=False):
-        offset = sum(source.shape[0] for source in sources)
-        numbers.append(_numbered(_shape(atom)) + np.int32(offset))
-        sources.append(_as_links(operand, width))
-    if "fill_value" in equation.params:
-        equation = equation.replace(params={**equation.params, "fill_value": 0})
-    stacked = sparse.vstack(sources, format="csr")
-    moved = _evaluate(equation, [*numbers, *operands[num_moved:]])
-    return [_select(stacked, np.ravel(result)) for result in moved]
+def _later_axes(atom: Any) -> range:
+    return range(1, len(shape_of(atom)))
 
 
-def _product(equation: JaxprEqn, operands: list[Any], side: int) -> Links:
-    """The links through one side of a product, except where the other side is a constant zero."""
-    contracted, batch = equation.params["dimension_numbers"]
-
-    def as_batch_free_contracted(array: np.ndarray, side: int) -> np.ndarray:
-        groups = [batch[side], contracted[side]]
-        groups.insert(1, [a for a in range(array.ndim) if a not in (*groups[0], *groups[1])])
-        sizes = [math.prod(array.shape[axis] for axis in group) for group in groups]
-        return array.transpose([axis for group in groups for axis in group]).reshape(sizes)
-
-    own_shape, other_shape = _shape(equation.invars[side]), _shape(equation.invars[1 - side])
-    other = operands[1 - side]
-    is_live = (
-        np.ones(other_shape, bool)
-        if isinstance(other, sparse.csr_array)
-        else np.asarray(other) != 0
-    )
-    own = as_batch_free_contracted(_numbered(own_shape), side)
-    _require_room(np.count_nonzero(is_live) * own.shape[1])
-    is_live = as_batch_free_contracted(is_live, 1 - side)
-    in_batch, free, summed = np.nonzero(is_live)
-    sizes = [own.shape[1], is_live.shape[1]]
-    targets = _numbered([len(own), *(sizes[::-1] if side else sizes)])
-    reached = targets[in_batch, free, :] if side else targets[in_batch, :, free]
-    return _route(reached.ravel(), own[in_batch, :, summed].ravel(), targets.size, operands[side])
+def _count(values: list[Any]) -> int:
+    return sum(each.nnz for each in filter(is_linked, values))
 
 
-def _scatter(equation: JaxprEqn, operands: list[Any], width: int) -> Links:
-    shape, _, update_shape = (_shape(atom) for atom in equation.invars)
-    options = {key: equation.params[key] for key in ("dimension_numbers", "mode")}
-    if math.prod(shape) >= 2**24:  # past this float32 cannot number the entries
-        raise _TooFull
-
-    def scatter(updates: Array) -> Array:
-        return lax.scatter_add(jnp.zeros(shape, "float32"), operands[1], updates, **options)
-
-    _, gather = jax.vjp(scatter, np.zeros(update_shape, "float32"))
-    targets = np.ravel(gather(_numbered(shape).astype("float32") + 1)[0]).astype(int) - 1
-    (landed,) = np.nonzero(targets >= 0)
-    updates = _route(targets[landed], landed, math.prod(shape), _as_links(operands[2], width))
-    return updates + _as_links(operands[0], width)
-
-
-def _route(targets: np.ndarray, sources: np.ndarray, size: int, links: Links) -> Links:
-    _require_room(np.diff(links.indptr)[sources].sum())
-    routes = (np.ones(len(targets), bool), (targets, sources))
-    return Links(routes, shape=(size, links.shape[0])) @ links
-
-
-def _select(links: Links, rows: np.ndarray) -> Links:
-    _require_room(np.diff(links.indptr)[rows].sum())
-    return links[rows]
-
-
-def _union(parts: Any) -> Links:
-    first, *rest = parts
-    return sum(rest, start=first)
-
-
-def _evaluate(equation: JaxprEqn, operands: list[Any]) -> list[Any]:
-    results = equation.primitive.bind(*operands, **equation.params)
-    return results if equation.primitive.multiple_results else [results]
-
-
-def _as_links(value: Any, width: int) -> Links:
-    return (
-        value if isinstance(value, sparse.csr_array) else Links((np.size(value), width), dtype=bool)
-    )
-
-
-def _numbered(shape: Sequence[int]) -> np.ndarray:
-    return np.arange(math.prod(shape), dtype=np.int32).reshape(shape)
-
-
-def _shape(atom: Any) -> tuple[int, ...]:
-    return getattr(atom.aval, "shape", ())
-
-
-def _require_room(num_links: int) -> None:
-    if num_links > _MAX_LINKS:
-        raise _TooFull
+def _widest(values: list[Any]) -> int:
+    return max([1, *(np.diff(each.indptr).max(initial=1) for each in filter(is_linked, values))])

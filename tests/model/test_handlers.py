@@ -71,8 +71,9 @@ def test_predictive_simulates_data(noise):
     assert error.std() == pytest.approx(noise or 0, rel=4 / np.sqrt(8000), abs=1e-12)
 
 
-def test_predictive_returns_given_data():
-    np.testing.assert_array_equal(Predictive(plane, num_samples=2)(jax.random.key(0))["total"], 3)
+def test_predictive_returns_given_readings():
+    draws = Predictive(plane, num_samples=2)(jax.random.key(0), 3.0, 0.1)
+    np.testing.assert_array_equal(draws["total"], 3)
 
 
 def test_render_model_draws_the_site():

@@ -1,0 +1,88 @@
+"""The starts that a search has found, grouped by basin and ranked by mass."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+
+from numpyro_coarea._util.tracing import quick_jit
+from numpyro_coarea.manifold import basins
+from numpyro_coarea.manifold.start import Start
+from numpyro_coarea.manifold.surface import Point, Surface
+from numpyro_coarea.model.throws import SolverThrew, catching_throws
+
+# Two bottoms this near, in position and in potential, are one: as searched, and once polished.
+_ROUGHLY, _CLOSELY = (0.7, 0.7), (0.1, 0.1)
+
+
+@dataclass
+class Basin:
+    bottom: Point
+    log_masses: np.ndarray
+    thermal: float  # how far above the bottom a typical draw lies
+    members: list[tuple[float, Any]] = field(default_factory=list)  # potentials and positions
+
+    @property
+    def starts(self) -> list[np.ndarray]:
+        """The members that are not far up its sides, from where a chain might fall out of it."""
+        limit = min(potential for potential, _ in self.members) + self.thermal + 2
+        return [position for potential, position in self.members if potential <= limit]
+
+
+class BasinFinder:
+    """Compiles nothing until two starts seem to lie in different basins."""
+
+    def __init__(self) -> None:
+        self._measure, self._tangents = quick_jit(basins.measure), quick_jit(basins.tangents)
+
+    def group(self, surface: Surface, found: Start) -> list[Basin]:
+        """Nothing, if all the starts on the surface plainly share one basin."""
+        is_found = np.isfinite(found.potential)
+        potentials, bottoms = found.potential[is_found], found.bottom[is_found]
+        is_typical = found.is_typical[is_found].all()
+        if len(bottoms) < 2 or (is_typical and _is_one(bottoms, potentials, _ROUGHLY)):
+            return []
+        known: list[Basin] = []
+        for start in found.position[is_found]:
+            self.locate(surface, start, known)
+        return known
+
+    def locate(self, surface: Surface, position: np.ndarray, known: list[Basin]) -> Basin | None:
+        """The basin of a position, which becomes a member. A new basin joins the `known` ones."""
+        measure, tangents = (partial(_in_numpy, fn) for fn in (self._measure, self._tangents))
+        at = basins.Evaluator(partial(measure, surface), tangents, surface.dimension)
+        with suppress(SolverThrew), catching_throws():
+            point = basins.onto_surface(at, position)
+            if point is None or not surface.keeps_dropped_rows(surface.latents_of(point), 1e-4):
+                return None
+            bottom = basins.bottom(at, point)
+            basin = next((each for each in known if _is_same(each.bottom, bottom)), None)
+            if basin is None:
+                known.append(
+                    basin := Basin(bottom, basins.log_masses(at, bottom), at.dimension / 2)
+                )
+            basin.members.append((float(point.potential), point.position))
+            return basin
+        return None
+
+
+def shortfall(basin: Basin, known: list[Basin]) -> float:
+    """By how many nats its mass is surely less than the largest."""
+    gaps = max((each.log_masses for each in known), key=np.mean) - basin.log_masses
+    return max(float(gaps.mean() - 2 * gaps.std(ddof=1) / len(gaps) ** 0.5), 0)
+
+
+def _is_same(a: Point, b: Point) -> bool:
+    return _is_one([a.position, b.position], [a.potential, b.potential], _CLOSELY)
+
+
+def _is_one(positions: np.ndarray | list, potentials: np.ndarray | list, limits: tuple) -> bool:
+    return bool(np.ptp(positions, axis=0).max() < limits[0] and np.ptp(potentials) < limits[1])
+
+
+def _in_numpy(fn: Callable, *args: Any) -> Any:
+    return jax.device_get(fn(*args))

@@ -1,0 +1,91 @@
+"""A request to sample, and the code that is traced and compiled for it."""
+
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+from numpyro.infer import init_to_uniform
+
+from numpyro_coarea._util.tracing import quick_jit
+from numpyro_coarea.infer.prepare.basins import BasinFinder
+from numpyro_coarea.infer.prepare.starts import StartSearch
+from numpyro_coarea.infer.prepare.strategy import candidate_layouts, strategies
+from numpyro_coarea.manifold import probes
+from numpyro_coarea.manifold.jacobian.layout import DenseLayout
+from numpyro_coarea.manifold.surface import Surface
+from numpyro_coarea.model.bound import BoundModel
+from numpyro_coarea.model.program import trace_program
+from numpyro_coarea.model.table import SiteTable
+
+
+@dataclass(frozen=True)
+class Request:
+    """What is to be sampled, and the user's wishes about it."""
+
+    model: BoundModel
+    init_strategy: Callable = init_to_uniform
+    init_params: Any = None  # of one chain
+    prefer_forward: bool = False
+    is_traced: bool = False  # whether the data are
+    allows_points: bool = False  # whether a surface of isolated points will do
+
+
+class CompiledModel:
+    """Everything that is traced or compiled for one table, and the surface that it acts on."""
+
+    def __init__(self, request: Request, table: SiteTable, *, sparse: bool) -> None:
+        model, self.table = request.model, table
+        # Only a dense program is reused for other data: an index array can change the structure.
+        self.program = trace_program(model, table, takes_data=False)
+        dtype = jax.numpy.result_type(float)
+        surface = Surface(
+            **self.program.bind(model),
+            scale=np.ones(table.num_latents, dtype),
+            rounding=np.zeros(table.num_rows, dtype),
+            layout=DenseLayout(table.num_rows, table.num_latents),
+            num_lifted=table.num_lifted,
+        )
+        self._layouts = candidate_layouts(surface, table, sparse=sparse and not request.is_traced)
+        if isinstance(self._layouts[0], DenseLayout) and not request.is_traced:
+            # A model that needs its arguments concrete fails here, and keeps them as constants.
+            with suppress(Exception):
+                self.program = trace_program(model, table, takes_data=True)
+        self._surface = surface
+        self._surface = next(self._strategies(request))
+        self.search = StartSearch(model, table, request.init_strategy)
+        self.basins = BasinFinder()
+        self.probe = quick_jit(probes.probe)
+        self.residuals = quick_jit(lambda surface, points: lax.map(surface.residual, points))
+
+    @property
+    def is_dense(self) -> bool:
+        return isinstance(self._surface.layout, DenseLayout)
+
+    def surface(self, request: Request) -> Surface:
+        return replace(self._surface, **self.program.bind(request.model))
+
+    def data(self, request: Request) -> list[Any]:
+        return request.model.arrays if self.program.takes_data else []
+
+    def free(self) -> None:
+        """Let go of the compiled code, which is built again if it is called."""
+        for part in (self, self.search, self.basins):
+            for each in vars(part).values():
+                if isinstance(each, quick_jit):
+                    each.clear_cache()
+
+    def with_other_derivatives(self, request: Request) -> Iterator["CompiledModel"]:
+        """The same, with each other layout or mode in which the Jacobian compiles."""
+        for surface in self._strategies(request):
+            if (surface.layout, surface.modes) != (self._surface.layout, self._surface.modes):
+                other = copy.copy(self)
+                other._surface = surface
+                yield other
+
+    def _strategies(self, request: Request) -> Iterator[Surface]:
+        return strategies(self.surface(request), self.table, self._layouts, request.prefer_forward)
