@@ -9,6 +9,7 @@ validation:
 nav:
   - Quick start: index.md
   - Conditioning on an equation: conditioning.md
+  - Handlers around a constraint: handlers.md
   - CoCoS or NUTS: choosing.md
   - Troubleshooting: troubleshooting.md
   - Branches and the evidence: branches.md
