@@ -87,7 +87,10 @@ def _remote(
 def _chains(mcmc: MCMC, problem: Problem, starts: np.ndarray, length: int) -> np.ndarray:
     """Their unconstrained latents. There are none if the solver throws."""
     model, count = problem.request.model, len(starts)
-    options = {"num_chains": count, "chain_method": "vectorized", "progress_bar": False}
+    # Side by side they compile once, but a solver behind a callback may not allow that.
+    rows = str(jax.make_jaxpr(problem.surface.linearize)(problem.start))
+    method = "sequential" if "callback" in rows else "vectorized"
+    options = {"num_chains": count, "chain_method": method, "progress_bar": False}
     chains = MCMC(mcmc.sampler, num_warmup=_WARMUP, num_samples=length, **options)
     params = problem.table.unflatten(starts if count > 1 else starts[0])
     with suppress(SolverThrew), catching_throws():

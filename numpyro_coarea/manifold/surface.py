@@ -174,7 +174,8 @@ class Surface:
             self.dropped_fn(latents),
             self.dropped_fn(latents + nudge),
         )
-        return ~jnp.any(jnp.abs(residual) > rounding + jnp.abs(moved - residual))
+        slack = rounding + jnp.nan_to_num(jnp.abs(moved - residual), nan=jnp.inf)
+        return jnp.all(jnp.abs(residual) <= slack)
 
     def resolution(self, position: Array, factor: Factor) -> Array:
         """The smallest distance to the surface that rounding lets us measure here."""

@@ -4,19 +4,21 @@ A site without data is deterministic, which `condition` and `mask` pass by, and 
 lose or garble a constraint without a sign. So the handlers in force are read first.
 """
 
+import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import reduce
 from operator import and_
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpyro.distributions as dist
 from numpyro import handlers
 from numpyro.primitives import _PYRO_STACK, Messenger, plate
 
 from numpyro_coarea.errors import ConstraintError
-from numpyro_coarea.model.sites import TAG
+from numpyro_coarea.model.sites import TAG, Exact, require_mask_fits
 
 SUBSTITUTED = "_coarea_substituted"
 # Where NumPyro's control flow keeps the functions that it runs behind a `block`.
@@ -24,14 +26,27 @@ _BODIES = {"scan_wrapper": (0,), "cond_wrapper": (1, 2)}
 
 
 class Enclosure(NamedTuple):
-    data: Any  # that `condition` gives the site
     masks: list[Any]
+    plates: list[plate]
+    is_conditioned: bool  # these two are known only for a hard site without data
     is_substituted: bool
 
     @property
     def is_switched_off(self) -> bool:
         """As every site is under `Predictive`."""
         return any(mask is False for mask in self.masks)
+
+    def require_fit(self, name: str, shape: tuple[int, ...]) -> None:
+        """Refuse what NumPyro would broadcast or reject without a name, under any sampler."""
+        for each in self.plates:
+            if not _fits(each, shape):
+                raise ConstraintError(
+                    f"Site '{name}' has shape {shape}, which does not match plate '{each.name}' of "
+                    f"size {each.subsample_size} at dim={each.dim}. Give each axis a plate."
+                )
+        if math.prod(shape) > 1:  # a lone number may stand in for data that a handler gives
+            for mask in self.masks:
+                require_mask_fits(name, mask, _in_plates(shape, self.plates))
 
 
 def active_handlers() -> list[Messenger]:
@@ -42,24 +57,29 @@ def active_handlers() -> list[Messenger]:
 def read_enclosure(name: str, fn: dist.Distribution, stack: Sequence, has_data: bool) -> Enclosure:
     """Pass a stand-in for the site up through `stack`, and refuse what it must not meet."""
     site = {"type": "sample", "name": name, "fn": fn, "value": None, "is_observed": has_data}
-    site |= {"args": (), "kwargs": {"rng_key": None, "sample_shape": ()}, "infer": {TAG: True}}
-    site |= {"scale": None, "intermediates": [], "cond_indep_stack": []}
-    masks, is_substituted = [], False
+    site |= {"args": (), "infer": {TAG: True}, "scale": None, "cond_indep_stack": []}
+    is_recorded = isinstance(fn, Exact) and not has_data
+    site["kwargs"] = {"rng_key": jax.random.key(0) if is_recorded else None, "sample_shape": ()}
+    masks, plates, is_substituted = [], [], False
     for handler in reversed(stack):
         if isinstance(handler, handlers.block) and handler.hide_fn(site):
             break
-        if isinstance(handler, handlers.scope | handlers.condition):
+        if isinstance(handler, handlers.scope):
             handler.process_message(site)
         elif isinstance(handler, handlers.mask):
             masks.append(handler.mask)
         elif isinstance(handler, plate):
-            _require_plate_fits(handler, site["name"], fn.shape())
-        elif isinstance(handler, handlers.substitute):
-            handler.process_message(recorded := {**site, "type": "deterministic", "value": None})
-            is_substituted |= recorded["value"] is not None
+            plates.append(handler)
+        elif isinstance(handler, handlers.condition) and is_recorded:
+            site["fn"] = fn.expand(_in_plates(fn.shape(), plates))
+            handler.process_message(site)
+        elif isinstance(handler, handlers.substitute) and is_recorded:
+            # As if observed, so that only a value meant for this very site is found.
+            handler.process_message(seen := {**site, "fn": fn, "value": None, "is_observed": True})
+            is_substituted |= seen["value"] is not None
         else:
             _refuse_rewriting(handler, site)
-    return Enclosure(site["value"], masks, is_substituted)
+    return Enclosure(masks, plates, site["value"] is not None, is_substituted)
 
 
 def masks_inside(handler: Messenger, site: dict[str, Any]) -> Any:
@@ -111,12 +131,13 @@ def substitution_error(name: str) -> ConstraintError:
     )
 
 
-def _require_plate_fits(handler: plate, name: str, shape: tuple[int, ...]) -> None:
-    if len(shape) >= -handler.dim and shape[handler.dim] not in (1, handler.subsample_size):
-        raise ConstraintError(
-            f"Site '{name}' has shape {shape}, which does not match plate '{handler.name}' of size "
-            f"{handler.subsample_size} at dim={handler.dim}. Give every axis a plate, or none."
-        )
+def _fits(each: plate, shape: tuple[int, ...]) -> bool:
+    return len(shape) < -each.dim or shape[each.dim] in (1, each.subsample_size)
+
+
+def _in_plates(shape: tuple[int, ...], plates: list[plate]) -> tuple[int, ...]:
+    axes = [(p.subsample_size,) + (1,) * (-p.dim - 1) for p in plates if _fits(p, shape)]
+    return jnp.broadcast_shapes(shape, *axes)
 
 
 def _refuse_rewriting(handler: Messenger, site: dict[str, Any]) -> None:

@@ -26,7 +26,6 @@ from numpyro_coarea.model.sites import (
     Exact,
     as_floats,
     distribution,
-    require_mask_fits,
     unwrap,
 )
 
@@ -44,9 +43,7 @@ def constraint(name: str, value: Any, obs: Any = 0.0, *, noise: Any = None) -> A
     """
     fn, data = distribution(name, value, obs, noise)
     around = read_enclosure(name, fn, active_handlers(), has_data=obs is not None)
-    if around.data is not None:
-        fn, data = distribution(name, value, around.data, noise)
-    if data is None and isinstance(fn, Exact):
+    if data is None and isinstance(fn, Exact) and not around.is_conditioned:
         site = {"type": "deterministic", "name": name, "value": fn.loc, "cond_indep_stack": []}
         apply_stack(site | ({SUBSTITUTED: True} if around.is_substituted else {}))
     elif active_handlers():
@@ -56,8 +53,8 @@ def constraint(name: str, value: Any, obs: Any = 0.0, *, noise: Any = None) -> A
 
 def _as_recorded(name: str, fn: Any, data: Any, around: Enclosure) -> Any:
     """A hard site that is switched off imposes nothing, so it shows its value and not its data."""
-    for mask in around.masks if data is not None else ():
-        require_mask_fits(name, mask, data.shape)
+    if data is not None:
+        around.require_fit(name, data.shape)
     return fn.loc if isinstance(fn, Exact) and around.is_switched_off else data
 
 

@@ -106,8 +106,7 @@ class SiteTable:
         places = self.hard_places
         # Coarsely, so that data sets of one kind give equal tables and share compiled code.
         levels = {
-            row: each and 256.0 ** math.ceil(math.log(each, 256))
-            for row, each in tolerances.items()
+            row: each and 4.0 ** math.ceil(math.log(each, 4)) for row, each in tolerances.items()
         }
         dropped = tuple(DroppedRow(*places[row], level) for row, level in levels.items())
         is_kept = self.by_site(np.isin(np.arange(self.num_rows), list(tolerances), invert=True))

@@ -84,6 +84,21 @@ def test_branches_are_named_before_the_noise_is_blamed():
     assert report.findings[0].next_step.startswith("Rule out other branches")
 
 
+@pytest.mark.slow
+def test_scouts_work_with_a_solver_that_cannot_be_batched():
+    @jax.custom_jvp
+    def square(x):
+        return jax.pure_callback(np.square, x, x)
+
+    square.defjvps(lambda tangent, _, x: 2 * x * tangent)
+
+    def model():
+        x = normal("x", 3)
+        constraint("c", [square(x[0]), square(x[1])], obs=9)
+
+    assert kinds(run(model, draws=400, warmup=100)) == ["branches"]
+
+
 def gaussian_process(jitter):
     t = np.r_[np.linspace(0, 1, 15), np.linspace(0.01, 0.99, 25)]
     kernel = jnp.exp(-((t[:, None] - t) ** 2) / (2 * jnp.exp(2 * normal("l", loc=-1.5, scale=0.7))))

@@ -293,9 +293,10 @@ def test_a_fixed_number_of_steps_does_not_keep_returning_to_its_start(num_steps)
 @pytest.mark.slow
 def test_trees_stop_early_only_by_default():
     def longest(**options):
-        return run(plane, draws=200, **options).get_extra_fields()["num_steps"].max()
+        mcmc = run(plane, draws=200, step_size=0.15, adapt_step_size=False, **options)
+        return mcmc.get_extra_fields()["num_steps"].max()
 
-    assert longest() <= 3 < longest(max_tree_depth=10)
+    assert longest() <= 15 < longest(max_tree_depth=10)
 
 
 @pytest.mark.parametrize(("every", "is_round"), [(30, True), (8, False)])

@@ -7,17 +7,17 @@ import numpyro
 import numpyro.distributions as dist
 import pytest
 from scipy import stats
-from support import assert_mean, assert_moments, draws_of, each_seed, normal, run, slow_but
+from support import assert_mean, assert_moments, draws_of, each_seed, normal, run, slow_but, start
 
-from numpyro_coarea import CoCoSMC, ConstraintWarning, constraint, diagnose
+from numpyro_coarea import CoCoSMC, ConstraintError, ConstraintWarning, constraint, diagnose
 
 
-def checked_runs(model, dropped, **options):
+def checked_runs(model, dropped, residual=1e-7, **options):
     with pytest.warns(ConstraintWarning, match=f"redundant rows {dropped}"):
         runs = [(draws_of(mcmc), diagnose(mcmc)) for mcmc in each_seed(model, **options)]
     for _, report in runs:
         assert report.ok, report
-        assert max(site.max_residual for site in report.sites.values()) < 1e-7
+        assert max(site.max_residual for site in report.sites.values()) < residual
     return {name: np.concatenate([draws[name] for draws, _ in runs]) for name in runs[0][0]}
 
 
@@ -116,3 +116,37 @@ def test_a_row_that_is_redundant_in_only_part_of_the_space_confines_the_draws_to
 
     x = checked_runs(model, r"'c'\[1\]", draws=2000)["x"]
     assert 2.7 < x[..., 2].max() < 2.801
+
+
+def direction(obs):
+    def model():
+        angle = normal("x", 3)[::2].sum()
+        constraint("c", [jnp.cos(angle), jnp.sin(angle)], obs=obs)
+
+    return model
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("float32")
+def test_data_too_rounded_for_dependent_rows_are_refused():
+    with pytest.raises(ConstraintError, match=r"contradictory.*more digits"):
+        start(direction([0.71, 0.71]))
+
+
+@pytest.mark.slow
+def test_data_that_were_stored_in_single_precision_will_do():
+    x = checked_runs(direction(np.float32([0.6, 0.8])), "'c'", seeds=1, residual=1e-6)["x"]
+    assert_moments(x[..., 0], np.arctan2(0.8, 0.6) / 2, 0.5**0.5)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("float32")
+def test_a_dropped_row_rules_out_near_branches_in_single_precision():
+    def model():
+        u = normal("x", 2).sum()
+        constraint("c", [jnp.sin(20 * u), 4 * u])
+
+    smc = CoCoSMC(model, progress_bar=False)
+    with pytest.warns(ConstraintWarning, match="redundant"):
+        smc.run(jax.random.key(0))
+    np.testing.assert_allclose(smc.get_samples()["x"].sum(axis=1), 0, atol=1e-3)

@@ -150,6 +150,24 @@ def unobserved(name, value):
     constraint(name, value, obs=None)
 
 
+def replicated(noise):
+    def site(name, value):
+        with numpyro.plate("replicates", 2):
+            constraint(name, value, obs=None, noise=noise)
+
+    return in_scan(site, np.ones(4, bool))
+
+
+def placeholder():
+    x = normal("x")
+    with numpyro.plate("n", 4), handlers.mask(mask=HIDE_THIRD):
+        constraint("y", x, obs=0.0, noise=1.0)
+
+
+def beside_a_balance(model):
+    return lambda: (model(), constraint("balance", normal("z", 2).sum()))
+
+
 FULL, HALF, NONE, NOISE = [1, 1, 2], [0.5, 0.5, 1], [0, 0, 0], 1.5**0.5
 C3, MASKED = {"c": 3}, [1, 1, 0, 1]
 HONOURED = {
@@ -170,6 +188,12 @@ HONOURED = {
     ),
     "condition, scope": (handlers.condition(handlers.scope(two_sites(), "a"), {"a/c": 3}), FULL),
     "condition, scan": (handlers.condition(in_scan(unobserved), {"y": jnp.ones(4)}), MASKED),
+    "condition, replicates": (handlers.condition(replicated(1.0), {"y": jnp.ones((4, 2))}), 2 / 3),
+    "condition, hard replicates": (
+        handlers.condition(replicated(None), {"y": jnp.ones((4, 2))}),
+        1,
+    ),
+    "mask on a placeholder": (with_data(placeholder, READINGS, "y"), 1.5),
     "condition, blocked": (handlers.condition(handlers.block(two_sites(), hide=["c"]), C3), NONE),
     "condition outside": (handlers.condition(with_data(value=7.0), C3), FULL),
     "condition inside": (with_data(handlers.condition(two_sites(), {"c": 7})), FULL),
@@ -231,6 +255,10 @@ REFUSED = {
         handlers.substitute(two_sites(noise=1.0), C3),
         "'c'.*substitute.*condition",
     ),
+    "substitute, scan": (
+        handlers.substitute(beside_a_balance(in_scan(unobserved)), {"y": jnp.ones(4)}),
+        "'y'.*substitute",
+    ),
     "do": (handlers.do(two_sites(3.0), C3), "'c'.*handlers.do"),
     "do, no data": (handlers.do(two_sites(), C3), "'c'.*handlers.do"),
     "do outside": (handlers.do(with_data(), C3), "'c'.*handlers.do"),
@@ -259,6 +287,13 @@ def test_refused(case):
     model, message = REFUSED[case]
     with pytest.raises(ConstraintError, match=message):
         posterior_mean(model)
+
+
+@pytest.mark.parametrize("noise", [None, 0.1])
+def test_data_shorter_than_a_scan_leave_the_rest_to_forecast(noise):
+    model = in_scan(lambda name, value: constraint(name, value, obs=None, noise=noise))
+    trace = BoundModel.of(handlers.condition(model, {"y": jnp.ones(2)})).trace()
+    np.testing.assert_allclose(trace["y"]["value"], [1, 1, *trace["x"]["value"][2:]], atol=0.5)
 
 
 def test_a_column_mask_is_refused_for_other_samplers_too():

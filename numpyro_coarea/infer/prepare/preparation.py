@@ -223,11 +223,11 @@ def _without_redundant_rows(
     table, surface = measured.compiled.table, measured.surface
     elsewhere = measured.hard_jacobians_elsewhere(prior_draws)
     dropped = redundancy.redundant_rows(table, here, elsewhere, surface.rounding)
-    kept = table.without_rows(dropped)
-    refusals.require_freedom(kept, request.allows_points, request.is_traced)
+    refusals.require_freedom(table.without_rows(dropped), request.allows_points, is_traced=False)
     refusals.require_feasible(table, start)
     if not dropped:
         return measured
+    kept = table.without_rows(redundancy.with_misfits(table, here, dropped))
     compiled = CompiledModel(request, kept, sparse=True)
     rounding = np.delete(surface.rounding, list(dropped))
     surface = replace(compiled.surface(request), scale=surface.scale, rounding=rounding)

@@ -13,6 +13,8 @@ from numpyro_coarea.manifold.probes import Reading
 from numpyro_coarea.manifold.surface import AnyArray
 from numpyro_coarea.model.table import SiteTable
 
+_ROUNDED = 1e-5  # of a row's slope, as in a pose that was stored in float32
+
 
 def may_lack_rank(is_dense: bool, here: Reading) -> bool:
     eps = np.finfo(here.normal.dtype).eps
@@ -34,6 +36,25 @@ def redundant_rows(
     dropped += left[_functions_of_others(usable[:, left], eps)].tolist()
     sizes = np.median(np.abs(usable).max(axis=2), axis=0)
     return {row: float(30 * rounding[row] + 3 * eps**0.5 * sizes[row]) for row in sorted(dropped)}
+
+
+def with_misfits(table: SiteTable, here: Reading, dropped: dict[int, float]) -> dict[int, float]:
+    """The tolerances, plus what rounded data leave of each row once the kept ones are met."""
+    jacobian, residual = (
+        np.asarray(a[: table.num_hard], float) for a in (here.entries, here.residual)
+    )
+    rows, kept = list(dropped), np.delete(np.arange(table.num_hard), list(dropped))
+    sizes = np.maximum(np.abs(jacobian[kept]).max(axis=1), np.finfo(float).tiny)
+    step = np.linalg.lstsq(jacobian[kept] / sizes[:, None], residual[kept] / sizes)[0]
+    misfits, tolerances = np.abs(residual[rows] - jacobian[rows] @ step), [*dropped.values()]
+    limits = np.maximum(tolerances, _ROUNDED * np.abs(jacobian[rows]).max(axis=1))
+    if len(wrong := np.flatnonzero(misfits > limits)):
+        raise ConstraintError(
+            f"The data of {table.row_names([rows[wrong[0]]])} and other rows are contradictory: "
+            f"it follows from them, but differs by {misfits[wrong[0]]:.3g}. Give the data more "
+            "digits, remove a row, or give the site `noise`."
+        )
+    return dict(zip(rows, (tolerances + 2 * misfits).tolist(), strict=True))
 
 
 def _fixed_combinations(
