@@ -23,10 +23,15 @@ def array_module(tree: Any) -> Any:
 
 
 class quick_jit:
-    """`jit` for code that runs a few times, where compiling takes longer than running."""
+    """`jit` for code that runs a few times, where compiling takes longer than running.
 
-    def __init__(self, fn: Callable) -> None:
-        options = {"xla_backend_optimization_level": 0}
+    A check of the sampler's arithmetic is `like_sampler`, to meet the same compiler faults.
+    """
+
+    def __init__(self, fn: Callable, *, like_sampler: bool = False) -> None:
+        options: dict[str, Any] = {"xla_backend_optimization_level": 0}
+        if jax.lib.__version__.startswith("0.10.") and not like_sampler:  # twice as fast there
+            options["xla_cpu_use_fusion_emitters"] = False
         self._nested: Any = jax.jit(full_precision(fn))
         self._outer: Any = jax.jit(self._nested, compiler_options=options)
 
@@ -44,18 +49,19 @@ def fetch(tree: Any) -> Any:
 
 
 def on_host(fn: Callable[..., Any], like: Any, *arrays: Any) -> Any:
-    """`fn` of the arrays in NumPy, as an array of the shape and dtype of `like`.
+    """`fn` of the arrays in NumPy, with the structure, shapes and dtypes of `like`.
 
     Under a trace it runs when the computation does, and what it raises arrives as JAX's error. To
     raise is an effect, which a pure callback may not have.
     """
 
-    def run(*arrays: Any) -> np.ndarray:
-        return np.asarray(fn(*jax.tree.map(np.asarray, arrays)), like.dtype)
+    def run(*arrays: Any) -> Any:
+        result = fn(*jax.tree.map(np.asarray, arrays))
+        return jax.tree.map(lambda model, leaf: np.asarray(leaf, model.dtype), like, result)
 
     if not is_traced(arrays):
         return run(*arrays)
-    result = jax.ShapeDtypeStruct(like.shape, like.dtype)
+    result = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), like)
     return io_callback(run, result, *arrays)
 
 

@@ -26,6 +26,8 @@ class _UnitMass(CoCoS):
                 f"The law that {type(self).__name__} samples changes with the mass matrix, which "
                 "must be the identity. Remove `adapt_mass_matrix` and `inverse_mass_matrix`."
             )
+        if options.get("proposal") == "atlas":
+            raise ConstraintError(f"{type(self).__name__} makes local moves only: omit `proposal`.")
         super().__init__(model, adapt_mass_matrix=False, **options)
 
 

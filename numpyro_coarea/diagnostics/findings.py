@@ -6,6 +6,7 @@ import numpy as np
 from scipy import stats
 
 from numpyro_coarea.diagnostics.chains import MAX_R_HAT
+from numpyro_coarea.diagnostics.moves import Moves
 from numpyro_coarea.diagnostics.replay import Replay
 from numpyro_coarea.infer.kernel import FROZEN_AFTER
 from numpyro_coarea.infer.prepare.problem import Problem
@@ -18,10 +19,12 @@ _MIN_ESS = 100
 _MIN_ANCESTORS = 20
 _RARE_SHARE = 0.005
 _FALSE_ALARM_RATE = 1e-6  # of the test of a lifted site's fit
+_MAX_PARETO_K, _MAX_OUT_OF_REACH = 0.7, 0.2
 _SINGULAR_RANGE = 30.0  # of √det G
 _WEIGH_BRANCHES = (
-    "Use CoCoSMC to weigh the branches, or rule all but one out with the prior. The two sides of a "
-    "kink, or of an angle's cut at ±π, count as branches."
+    "Use CoCoSMC to weigh the branches, or rule all but one out with the prior. With the default "
+    "proposal and start, jumps weigh those that the search finds. The two sides of a kink, or of "
+    "an angle's cut at ±π, count as branches."
 )
 
 
@@ -143,10 +146,27 @@ def stuck(draws: Replay, thinning: int, failures: dict[str, float]) -> list[Find
     return [Finding("stuck", message, advice + precision_hint())]
 
 
-def divergent(draws: Replay, counts: np.ndarray) -> list[Finding]:
+def divergent(draws: Replay, counts: np.ndarray, total: int) -> list[Finding]:
     event = "diverged, so the chains may be missing a sharply curved part of the posterior."
     advice = "Raise `target_accept_prob`, or write hierarchical priors in non-centred form."
-    return _if_frequent(draws, counts, Failure.DIVERGENCE, "divergences", event, advice)
+    return _if_frequent(draws, counts[Failure.DIVERGENCE], total, "divergences", event, advice)
+
+
+def heavy_weights(draws: Replay, moves: Moves) -> list[Finding]:
+    """Only where jumps do most of the mixing: a local move at each iteration needs no charts."""
+    jumps = moves.jumps
+    if jumps is None or moves.num_local >= draws.latents[..., 0].size or moves.longest_stay < 16:
+        return []
+    is_heavy = jumps.pareto_k > _MAX_PARETO_K and jumps.efficiency < 0.05
+    if not (is_heavy or jumps.out_of_reach > _MAX_OUT_OF_REACH):
+        return []
+    message = (
+        f"{draws.table.site_names()}: the charts cover part of the posterior poorly. Pareto k is "
+        f"{jumps.pareto_k:.2f}, {jumps.out_of_reach:.0%} is out of their reach, and a chain stayed "
+        f"at one point for {moves.longest_stay} iterations. The tails are less certain than the "
+        "effective sample size suggests."
+    )
+    return [Finding("charts", message, "Warm up for longer, or compare with proposal='nuts'.")]
 
 
 def cut_short(draws: Replay, counts: np.ndarray) -> list[Finding]:
@@ -158,7 +178,7 @@ def cut_short(draws: Replay, counts: np.ndarray) -> list[Finding]:
         "A jnp.where does this when its unused branch is NaN: give that branch a safe input, as in "
         "jnp.sqrt(jnp.where(x > 0, x, 1))."
     )
-    return _if_frequent(draws, counts, Failure.JACOBIAN, "jacobian", event, advice)
+    return _if_frequent(draws, counts[Failure.JACOBIAN], counts.sum(), "jacobian", event, advice)
 
 
 def unmixed(draws: Replay, r_hat: np.ndarray, ess: np.ndarray) -> list[Finding]:
@@ -250,9 +270,8 @@ def _r_hat_limits(draws: Replay) -> np.ndarray:
 
 
 def _if_frequent(
-    draws: Replay, counts: np.ndarray, cause: Failure, kind: str, event: str, advice: str
+    draws: Replay, count: int, total: int, kind: str, event: str, advice: str
 ) -> list[Finding]:
-    count, total = counts[cause], counts.sum()
     if count < max(3, _RARE_SHARE * total):
         return []
     message = f"{draws.table.site_names()}: {count} of {total} trajectories {event}"

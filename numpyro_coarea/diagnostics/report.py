@@ -11,6 +11,7 @@ from numpyro.infer import MCMC
 from numpyro_coarea.diagnostics import findings
 from numpyro_coarea.diagnostics.findings import Finding
 from numpyro_coarea.diagnostics.kinks import kinked_rows
+from numpyro_coarea.diagnostics.moves import Moves, moves_of
 from numpyro_coarea.diagnostics.replay import Replay, SiteSummary, replay
 from numpyro_coarea.diagnostics.scout import unvisited_latent
 from numpyro_coarea.errors import ConstraintError
@@ -30,6 +31,7 @@ class Report:
         r_hat: the largest rank-normalised split R-hat over the latents. Particles have none.
         ess: their smallest bulk effective sample size, or the effective number of ancestors.
         coarea_spread: the ratio of the 95% to the 5% quantile of √det G within a chain.
+        moves: which moves the chains made and why, with the health of their `jumps`.
     """
 
     findings: tuple[Finding, ...]
@@ -38,6 +40,7 @@ class Report:
     r_hat: float
     ess: float
     coarea_spread: float
+    moves: Moves | None = None
 
     @property
     def ok(self) -> bool:
@@ -58,6 +61,8 @@ class Report:
         ]
         if self.failures["non_finite"] > 0.01:
             lines.append("The posterior stops short where the model is not finite.")
+        if self.moves is not None:
+            lines += ["", str(self.moves)]
         return "\n".join(lines)
 
 
@@ -76,7 +81,7 @@ def diagnose(mcmc: MCMC | CoCoSMC) -> Report:
     scale = np.sqrt(np.atleast_2d(state.adapt_state.inverse_mass_matrix).max(axis=0))
     draws = replay(problem, mcmc.get_samples(group_by_chain=True))
     counts = np.atleast_2d(state.failure_counts).sum(axis=0)
-    failures = _shares(counts)
+    failures, moves = _shares(counts), moves_of(state, mcmc.sampler._options.proposal)
     log_det = np.asarray(mcmc.get_extra_fields(group_by_chain=True)["half_log_det"])
 
     found = findings.lost(draws)
@@ -86,7 +91,8 @@ def diagnose(mcmc: MCMC | CoCoSMC) -> Report:
         r_hat, ess = _mixing(draws, resolution)
         unhealthy = [
             *findings.stuck(draws, mcmc.thinning, failures),
-            *findings.divergent(draws, counts),
+            *findings.divergent(draws, counts, moves.num_local),
+            *findings.heavy_weights(draws, moves),
             *findings.unmixed(draws, r_hat, ess),
         ]
         faults = [
@@ -103,7 +109,7 @@ def diagnose(mcmc: MCMC | CoCoSMC) -> Report:
         found = [*faults, *findings.kinked(problem, rows), *singular, *unhealthy]
         found = sorted([*found, *findings.unfitted(draws)], key=lambda f: f.kind != "branches")
     mixing = float(r_hat.max()), float(ess.min())
-    return Report(tuple(found), draws.sites, failures, *mixing, _spread(log_det))
+    return Report(tuple(found), draws.sites, failures, *mixing, _spread(log_det), moves)
 
 
 def _diagnose_particles(smc: CoCoSMC) -> Report:

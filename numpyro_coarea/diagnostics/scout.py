@@ -13,6 +13,7 @@ from scipy import stats
 
 from numpyro_coarea.diagnostics.kinks import kinked_rows
 from numpyro_coarea.diagnostics.replay import Replay, replay
+from numpyro_coarea.infer.choice import MIN_WARMUP
 from numpyro_coarea.infer.prepare.basins import Basin, shortfall
 from numpyro_coarea.infer.prepare.problem import Problem
 from numpyro_coarea.model.throws import SolverThrew, catching_throws
@@ -91,7 +92,9 @@ def _chains(mcmc: MCMC, problem: Problem, starts: np.ndarray, length: int) -> np
     rows = str(jax.make_jaxpr(problem.surface.linearize)(problem.start))
     method = "sequential" if "callback" in rows else "vectorized"
     options = {"num_chains": count, "chain_method": method, "progress_bar": False}
-    chains = MCMC(mcmc.sampler, num_warmup=_WARMUP, num_samples=length, **options)
+    # A scout that jumps, where the run could not, would hide the branch that it came to show.
+    num_warmup = _WARMUP if mcmc.num_warmup >= MIN_WARMUP else MIN_WARMUP - 1
+    chains = MCMC(mcmc.sampler, num_warmup=num_warmup, num_samples=length, **options)
     params = problem.table.unflatten(starts if count > 1 else starts[0])
     with suppress(SolverThrew), catching_throws():
         chains.run(jax.random.key(0), *model.args, init_params=params, **model.kwargs)

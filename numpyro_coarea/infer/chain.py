@@ -8,7 +8,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from numpyro_coarea._util.trees import select
+from numpyro_coarea.infer.plan import Plan
 from numpyro_coarea.manifold.adaptation import Adaptation, AdaptState, Schedule
+from numpyro_coarea.manifold.atlas.schedule import JumpState
 from numpyro_coarea.manifold.failures import Failure
 from numpyro_coarea.manifold.settle import is_current, rounding_at, settle, unsettled
 from numpyro_coarea.manifold.surface import Point, Surface
@@ -24,6 +26,9 @@ class CoCoSState(NamedTuple):
         failure_counts: iterations since warm-up by `Failure`, which thinning does not lose.
         num_solves: evaluations of the rows in the last iteration, apart from its Jacobians.
         num_stuck: how many iterations in a row the chain has not moved.
+        longest_stay: the most that `num_stuck` has been since warm-up.
+        plan: what "auto" or "atlas" chose. With jumps, `num_steps` counts each as one, and
+            `accept_prob` is that of the latest local move.
     """
 
     i: Array
@@ -40,6 +45,9 @@ class CoCoSState(NamedTuple):
     point: Point
     rounding: Array
     rng_key: Array
+    longest_stay: Array | None = None  # states from earlier releases end before these
+    plan: Plan | None = None
+    jumps: JumpState | None = None
 
     @property
     def potential_energy(self) -> Array:
@@ -54,6 +62,24 @@ class CoCoSState(NamedTuple):
     def diverging(self) -> Array:
         """Energy errors alone: the other failures are part of a correct run."""
         return self.failure == Failure.DIVERGENCE
+
+
+class Move(NamedTuple):
+    """What an iteration does to the state."""
+
+    point: Point
+    energy: Array
+    accept_prob: Array
+    failure: Array
+    num_steps: Array
+    num_solves: Array
+    adapt_state: AdaptState
+    rounding: Array
+
+    @classmethod
+    def none(cls, state: CoCoSState) -> "Move":
+        same = state.point, state.energy, state.accept_prob
+        return cls._make([*same, *[jnp.int32(0)] * 3, state.adapt_state, state.rounding])
 
 
 @dataclass(frozen=True)
@@ -81,55 +107,84 @@ class Chain:
             point=jax.tree.map(jnp.asarray, unsettled(surface, position)),
             rounding=surface.rounding,
             rng_key=key,
+            longest_stay=count,
         )
 
     def step(self, surface: Surface, start: Array, state: CoCoSState) -> CoCoSState:
         """`start` is a position on `surface`, for a chain that new data have left too far off."""
+        surface, start = self.as_adapted(surface, start, state)
+        return self.recorded(surface, state, self.move(surface, start, state))
+
+    def as_adapted(
+        self, surface: Surface, start: Array, state: CoCoSState
+    ) -> tuple[Surface, Array]:
+        scale = jnp.sqrt(state.adapt_state.inverse_mass_matrix)
+        adapted = replace(surface, scale=scale, rounding=state.rounding)
+        return adapted, surface.rescaled(start, scale)
+
+    def move(
+        self, surface: Surface, start: Array, state: CoCoSState, is_stale: Array | bool = False
+    ) -> Move:
+        """A local move, and what warm-up learns from it."""
         adapt_state, i = state.adapt_state, state.i + 1
-        scale = jnp.sqrt(adapt_state.inverse_mass_matrix)
-        start = surface.rescaled(start, scale)
-        surface = replace(surface, scale=scale, rounding=state.rounding)
-        before = self._current_point(surface, start, state)
+        is_warmup = i <= adapt_state.schedule.num_warmup
+        before = self._current_point(surface, start, state, is_stale)
         key = jax.random.fold_in(state.rng_key, i)
         point, info = self.transition(key, surface, before, adapt_state.tuning)
-
-        since_warmup = i - adapt_state.schedule.num_warmup
-        is_warmup = since_warmup <= 0
-        counted = jnp.where(is_warmup, i, since_warmup)
-        return CoCoSState(
-            i=i,
-            z=self.table.unflatten(surface.latents_of(point)),
+        return Move(
+            point=point,
             energy=info.energy,
-            num_steps=info.num_steps,
             accept_prob=info.acceptance_rate,
-            mean_accept_prob=state.mean_accept_prob
-            + (info.acceptance_rate - state.mean_accept_prob) / counted,
             failure=info.failure,
-            failure_counts=state.failure_counts
-            + ((jnp.arange(len(Failure)) == info.failure) & ~is_warmup),
-            num_solves=info.num_solves + 1,
-            num_stuck=jnp.where(jnp.all(point.position == before.position), state.num_stuck + 1, 0),
+            num_steps=info.num_steps,
+            num_solves=info.num_solves,
             adapt_state=lax.cond(
                 is_warmup,
                 lambda: self.adaptation.update(adapt_state, i, point, info),
                 lambda: adapt_state,
             ),
-            point=point,
             rounding=jnp.maximum(state.rounding, rounding_at(surface, point, is_warmup)),
-            rng_key=state.rng_key,
         )
 
-    def _current_point(self, surface: Surface, start: Array, state: CoCoSState) -> Point:
-        """The cached point, unless the scale, the data or `z` have changed since it was computed.
+    def recorded(self, surface: Surface, state: CoCoSState, move: Move) -> CoCoSState:
+        i = state.i + 1
+        since_warmup = i - state.adapt_state.schedule.num_warmup
+        is_kept = since_warmup > 0
+        change = (move.accept_prob - state.mean_accept_prob) / jnp.where(is_kept, since_warmup, i)
+        before, _ = self.stored_point(surface, state)
+        num_stuck = jnp.where(
+            jnp.all(move.point.position == before.position), state.num_stuck + 1, 0
+        )
+        if (longest_stay := state.longest_stay) is not None:
+            longest_stay = jnp.maximum(longest_stay, jnp.minimum(num_stuck, since_warmup))
+        return state._replace(
+            **move._replace(num_solves=move.num_solves + 1)._asdict(),
+            i=i,
+            z=self.table.unflatten(surface.latents_of(move.point)),
+            mean_accept_prob=state.mean_accept_prob + change,
+            failure_counts=state.failure_counts
+            + ((jnp.arange(len(Failure)) == move.failure) & is_kept),
+            num_stuck=num_stuck,
+            longest_stay=longest_stay,
+        )
 
-        `MCMC` tells a kernel of none of these, not even when it resumes on another data set.
-        """
+    def stored_point(self, surface: Surface, state: CoCoSState) -> tuple[Point, Array]:
+        """The cached point at the position that `z` gives, and whether that is another."""
         latents = self.table.flatten(state.z)
         cached, eta = surface.split(state.point.position)
         has_moved = jnp.any(latents != surface.scale * cached)
         position = jnp.concatenate([jnp.where(has_moved, latents / surface.scale, cached), eta])
-        point = state.point._replace(position=position)
-        is_stale = has_moved | ~is_current(surface, point)
+        return state.point._replace(position=position), has_moved
+
+    def _current_point(
+        self, surface: Surface, start: Array, state: CoCoSState, is_stale: Array | bool
+    ) -> Point:
+        """The cached point, unless the scale, the data or `z` have changed since it was computed.
+
+        `MCMC` tells a kernel of none of these, not even when it resumes on another data set.
+        """
+        point, has_moved = self.stored_point(surface, state)
+        is_stale = is_stale | has_moved | ~is_current(surface, point)
         with_force = self.transition.with_force
         settled = settle(surface, point, is_stale, with_force=with_force, fallback=start)
         # A chain that cannot settle stands still, which `diagnose` reports. NaN is never a draw.

@@ -1,8 +1,8 @@
 """CoCoS, the NumPyro face of the samplers in `manifold`."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
-from functools import partial
 from typing import Any, Literal
 
 import jax
@@ -16,13 +16,17 @@ from numpyro_coarea._util.precision import full_precision
 from numpyro_coarea._util.tracing import is_traced, quick_jit
 from numpyro_coarea.errors import ConstraintError, warn
 from numpyro_coarea.infer.chain import Chain, CoCoSState
+from numpyro_coarea.infer.choice import Choice, choose, reason_not_to_choose
+from numpyro_coarea.infer.jumping import JumpingChain
 from numpyro_coarea.infer.options import DEFAULT_DEPTH, Options
+from numpyro_coarea.infer.plan import Plan
 from numpyro_coarea.infer.prepare.cache import ProblemCache
 from numpyro_coarea.infer.prepare.compiled import Request
 from numpyro_coarea.infer.prepare.problem import Problem
 from numpyro_coarea.infer.prepare.refusals import precision_hint
 from numpyro_coarea.infer.prepare.starts import flat_params
 from numpyro_coarea.manifold.adaptation import Schedule
+from numpyro_coarea.manifold.atlas.schedule import JumpState
 from numpyro_coarea.manifold.settle import unsettled
 from numpyro_coarea.manifold.surface import Surface
 from numpyro_coarea.model.bound import BoundModel
@@ -40,7 +44,9 @@ class CoCoS(MCMCKernel):
 
     Args:
         model: a NumPyro model with at least one constraint site.
-        proposal: "nuts", "hmc" or "random_walk".
+        proposal: "auto" chooses between jumps through an atlas and local moves alone, and which
+            noisy sites to lift. "atlas" always jumps. "nuts", "hmc" and "random_walk" are local
+            moves, with every noisy site lifted.
         step_size: the first step size, or the only one if it is not adapted.
         inverse_mass_matrix: the first diagonal, over the unconstrained latents in the order of
             their sorted names. By default it is taken from the prior.
@@ -60,7 +66,7 @@ class CoCoS(MCMCKernel):
         self,
         model: Callable,
         *,
-        proposal: Literal["nuts", "hmc", "random_walk"] = "nuts",
+        proposal: Literal["auto", "atlas", "nuts", "hmc", "random_walk"] = "auto",
         step_size: float = 1.0,
         inverse_mass_matrix: Any = None,
         adapt_step_size: bool = True,
@@ -88,7 +94,8 @@ class CoCoS(MCMCKernel):
         )
         self._init_strategy = init_strategy
         self._prefer_forward = forward_mode_differentiation
-        self._max_tree_depth = int(max_tree_depth) if proposal == "nuts" else None  # ArviZ reads it
+        has_trees = proposal not in ("hmc", "random_walk")
+        self._max_tree_depth = int(max_tree_depth) if has_trees else None  # ArviZ reads it
         self._reset()
 
     @property
@@ -126,13 +133,15 @@ class CoCoS(MCMCKernel):
         given = None if init_params is None else flat_params(problem.table, init_params, batch)
         position = (problem.starts_of_chains if batch else problem.start_of_chain)(rng_key, given)
 
+        choice, table = self._choice(problem, num_warmup), problem.table
+        surface = choice.plan.surface(table, self._surface(problem))
         # The search ran at the prior's scale, and the chain may have been given another.
-        surface = self._surface(problem)
-        scale = self._options.scale(problem.table, surface.scale)
-        surface, position = replace(surface, scale=scale), surface.rescaled(position, scale)
+        scale = self._options.scale(table, choice.scale)
+        position = surface.rescaled(choice.plan.position(table, position), scale)
         step_size = np.asarray(self._options.step_size, position.dtype)
-        init, _ = self._compiled(problem.table, batch)
-        return init(surface, position, step_size, Schedule.of(num_warmup), rng_key)
+        init = self._compiled_init(table, batch, choice.plan, choice.block)
+        shared = replace(surface, scale=scale), step_size, Schedule.of(num_warmup)
+        return init((*shared, choice.atlas, choice.stay), position, rng_key)
 
     def sample(self, state: CoCoSState, model_args: tuple, model_kwargs: dict | None) -> CoCoSState:
         problem, request = self._problems.problem, self._request(model_args, model_kwargs, None)
@@ -146,9 +155,11 @@ class CoCoS(MCMCKernel):
             self._problems.has_compiled_for_any_data |= is_traced((model_args, model_kwargs))
             program = trace_program(request.model, problem.table, takes_data=False)
             surface = replace(surface, **program.bind(request.model))
-        _require_same_shape(state, problem, surface)
-        _, step = self._compiled(problem.table, state.i.shape)
-        return step(surface, problem.start, state)
+        plan, table = state.plan or Plan(self._options.proposal), problem.table
+        surface, start = plan.surface(table, surface), plan.position(table, problem.start)
+        _require_same_shape(state, table, surface, start)
+        step = self._compiled_step(table, state.i.shape, plan, state.jumps is not None)
+        return step(surface, start, state)
 
     def postprocess_fn(self, model_args: tuple, model_kwargs: dict | None) -> Callable:
         return self._request(model_args, model_kwargs, None).model.constrain
@@ -165,7 +176,8 @@ class CoCoS(MCMCKernel):
         return f"{steps} steps of size {size:.2e}. acc. prob={accepted:.2f}"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {k: v for k, v in self.__dict__.items() if k not in ("_problems", "_functions")}
+        rebuilt = "_problems", "_functions", "_chosen"
+        return {k: v for k, v in self.__dict__.items() if k not in rebuilt}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
@@ -173,7 +185,8 @@ class CoCoS(MCMCKernel):
 
     def _reset(self) -> None:
         self._problems = ProblemCache(self)
-        self._functions: dict[tuple, tuple[Callable, Callable]] = {}
+        self._functions: dict[tuple, Callable] = {}
+        self._chosen: tuple[Problem, Choice] | None = None
 
     def _request(self, args: tuple, kwargs: dict | None, init_params: Any) -> Request:
         model = BoundModel.of(self._model, tuple(args), kwargs).as_sampled()
@@ -186,27 +199,57 @@ class CoCoS(MCMCKernel):
         """The law to sample. The baselines change it."""
         return problem.surface
 
-    def _compiled(self, table: SiteTable, batch: tuple[int, ...]) -> tuple[Callable, Callable]:
-        """`Chain.init` and `Chain.step`, traced once however many chains and runs use them."""
-        if (table, batch) not in self._functions:
-            axis = _AXIS if batch and batch[0] >= _MIN_POOLED_CHAINS else None
-            chain = Chain(table, self._options.transition(axis), self._options.adaptation(axis))
-            init: Callable = partial(Chain.init, chain)
-            step: Callable = partial(Chain.step, chain)
-            if batch:
-                init = jax.vmap(init, (None, 0, None, None, 0))
-                step = jax.vmap(step, (None, None, 0), axis_name=_AXIS)
-            step = explaining_throws(step, table.site_names())
-            self._functions[table, batch] = quick_jit(init), jax.jit(full_precision(step))
-        return self._functions[table, batch]
+    def _choice(self, problem: Problem, num_warmup: int) -> Choice:
+        options = self._options
+        if not options.is_chosen:
+            return Choice(Plan(options.proposal), problem.surface.scale)
+        if reason := reason_not_to_choose(problem, options, num_warmup):
+            return Choice(Plan("nuts", reason=reason), problem.surface.scale)
+        if self._chosen is None or self._chosen[0] is not problem:
+            # The chains' keys may be traced, though their data are not.
+            with nullcontext() if problem.request.is_traced else jax.core.eval_context():
+                self._chosen = problem, choose(problem, options)
+        return self._chosen[1]
+
+    def _chain(self, table: SiteTable, batch: tuple[int, ...], plan: Plan) -> Chain:
+        axis = _AXIS if batch and batch[0] >= _MIN_POOLED_CHAINS else None
+        options = replace(self._options, proposal=plan.local)
+        return Chain(table, options.transition(axis), options.adaptation(axis))
+
+    def _compiled_init(
+        self, table: SiteTable, batch: tuple[int, ...], plan: Plan, block: int
+    ) -> Callable:
+        """Like the step, it is traced once however many chains and runs use it."""
+        chain = self._chain(table, batch, plan)
+
+        def init(shared: tuple, position: Array, key: Array) -> CoCoSState:
+            surface, step_size, schedule, atlas, stay = shared
+            state = chain.init(surface, position, step_size, schedule, key)
+            jumps = JumpState.of(atlas, state.point, block, stay) if block else None
+            return state._replace(plan=plan, jumps=jumps)
+
+        compiled = quick_jit(jax.vmap(init, (None, 0, 0)) if batch else init)
+        return self._functions.setdefault(("init", table, batch, plan, block), compiled)
+
+    def _compiled_step(
+        self, table: SiteTable, batch: tuple[int, ...], plan: Plan, has_jumps: bool
+    ) -> Callable:
+        chain = self._chain(table, batch, plan)
+        step: Callable = chain.step
+        if has_jumps:
+            step = JumpingChain(chain, plan.is_batched, _AXIS if batch else None).step
+        if batch:
+            step = jax.vmap(step, (None, None, 0), axis_name=_AXIS)
+        compiled = jax.jit(full_precision(explaining_throws(step, table.site_names())))
+        return self._functions.setdefault(("step", table, batch, plan, has_jumps), compiled)
 
 
-def _require_same_shape(state: CoCoSState, problem: Problem, surface: Surface) -> None:
-    table = problem.table
-    expected = table.num_latents + table.num_lifted, table.num_rows
-    is_same = (state.point.position.shape[-1], state.rounding.shape[-1]) == expected
-    factors = state.point.factor, unsettled(surface, problem.start).factor
-    if not is_same or len(set(map(jax.tree.structure, factors))) > 1:
+def _require_same_shape(
+    state: CoCoSState, table: SiteTable, surface: Surface, start: Array
+) -> None:
+    sizes = state.point.position.shape[-1], state.rounding.shape[-1]
+    factors = state.point.factor, unsettled(surface, start).factor
+    if sizes != (len(start), surface.num_rows) or len(set(map(jax.tree.structure, factors))) > 1:
         raise ConstraintError(
             f"{table.site_names()}: these data have other rows than those of the warm-up, or rows "
             "on other latents. Set `mcmc.post_warmup_state = None`, so that `run` warms up again."

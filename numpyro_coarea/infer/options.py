@@ -11,7 +11,7 @@ from numpyro_coarea.manifold.adaptation import Adaptation
 from numpyro_coarea.manifold.transitions import Hamiltonian, NoUTurn, RandomWalk, Transition
 from numpyro_coarea.model.table import SiteTable
 
-_PROPOSALS = ("nuts", "hmc", "random_walk")
+_PROPOSALS = ("auto", "atlas", "nuts", "hmc", "random_walk")
 # A split step of size h turns a unit Gaussian through asin(h), so h stays below one.
 _MAX_SPLIT_STEP = 0.95
 
@@ -57,6 +57,11 @@ class Options:
                 raise ConstraintError(
                     f"`{name}` must be {requirement}: got {getattr(self, name)!r}."
                 )
+
+    @property
+    def is_chosen(self) -> bool:
+        """Whether the moves depend on the problem."""
+        return self.proposal in ("auto", "atlas")
 
     @property
     def is_split(self) -> bool:

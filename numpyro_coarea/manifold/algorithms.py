@@ -3,14 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from operator import itemgetter
 from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
+from numpyro_coarea._util.arguments import require_counts
 from numpyro_coarea._util.deferred import blackjax
 from numpyro_coarea._util.precision import full_precision
+from numpyro_coarea.errors import ConstraintError
+from numpyro_coarea.manifold.atlas.fitting import MAX_CHARTS, Fitter
+from numpyro_coarea.manifold.atlas.jumps import Block, jump
 from numpyro_coarea.manifold.jacobian.layout import DenseLayout
 from numpyro_coarea.manifold.settle import settle, unsettled
 from numpyro_coarea.manifold.surface import Point, Surface
@@ -55,6 +61,49 @@ def random_walk(
 ) -> SamplingAlgorithm:
     """A tangent random walk, on the same target as `nuts`."""
     return _algorithm(RandomWalk(), logdensity_fn, constraint_fn, step_size)
+
+
+def atlas_hmc(
+    logdensity_fn: ArrayFn,
+    constraint_fn: ArrayFn,
+    step_size: float,
+    starts: Array,
+    *,
+    num_jumps: int = 31,
+) -> SamplingAlgorithm:
+    """A move of `hmc`, and then jumps through charts, which are fitted here and now.
+
+    `starts` has a row near each branch that is to be weighed. Both functions must allow `vmap`.
+
+    Returns:
+        The algorithm. The info of a step is a pair: that of the move, and the block of jumps,
+        whose `points.position[path]` are all draws.
+
+    Example:
+        >>> starts = jnp.array([[1.0, 0.0], [-1.0, 0.0]])
+        >>> hyperbola = lambda x: x[0] ** 2 - x[1] ** 2 - 1
+        >>> sampler = atlas_hmc(lambda x: -x @ x / 2, hyperbola, 0.4, starts)
+        >>> point, (info, block) = sampler.step(jax.random.key(0), sampler.init(starts[0]))
+    """
+    require_counts(num_jumps=num_jumps)
+    local, starts = hmc(logdensity_fn, constraint_fn, step_size), jnp.atleast_2d(starts)
+    if len(starts) > MAX_CHARTS:
+        raise ConstraintError(f"There are {len(starts)} `starts`, and the limit is {MAX_CHARTS}.")
+    seeds = np.asarray(jax.lax.map(local.init, starts).position)
+    if len(lost := np.flatnonzero(np.isnan(seeds[:, 0]))):
+        raise ConstraintError(f"No point of the surface was found from `starts` {lost.tolist()}.")
+    surface = plain_surface(logdensity_fn, constraint_fn, jnp.asarray(seeds[0]))
+    fit = Fitter(is_batched=True).fit(jax.random.key(0), surface, seeds, may_give_up=False)
+    atlas = jax.device_put(fit.atlas)
+
+    def step(rng_key: Array, state: Point) -> tuple[Point, tuple[Info, Block]]:
+        local_key, key = jax.random.split(rng_key)
+        point, info = local.step(local_key, state)
+        block = jump(key, atlas, surface, point, 1 + num_jumps, is_batched=True)
+        end = jax.tree.map(itemgetter(block.path[-1]), block.points)
+        return surface.point(end.position), (info, block)
+
+    return blackjax().base.SamplingAlgorithm(local.init, full_precision(step))
 
 
 def plain_surface(logdensity_fn: ArrayFn, constraint_fn: ArrayFn, like: Array) -> Surface:

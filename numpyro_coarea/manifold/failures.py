@@ -18,7 +18,7 @@ class Failure(IntEnum):
     JACOBIAN = 5  # the model was finite, but its Jacobian was NaN or singular
 
 
-def first_failure(earlier: Array, *checks: tuple[Array, Failure]) -> Array:
+def first_failure(earlier: Array, *checks: tuple[Array, Failure | Array]) -> Array:
     """`earlier` if it is a failure, or else the cause of the first check that did not pass."""
     failure = earlier
     for passed, cause in checks:

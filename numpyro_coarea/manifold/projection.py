@@ -4,9 +4,8 @@ The result is a function of the point and the move alone. The reverse check reli
 solver memory is carried from one call to the next.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -29,6 +28,13 @@ class Projection(NamedTuple):
     num_solves: Array
 
 
+class Limits(NamedTuple):
+    tolerance: Array
+    near: Array  # below this the envelope no longer applies
+    reach: Array | float  # where the envelope starts
+    max_solves: int
+
+
 def return_tolerance(point: Point) -> Array:
     """How near a step run backwards must come to its start."""
     return jnp.minimum(1000 * point.tolerance, jnp.maximum(4 * point.tolerance, 3e-3))
@@ -41,18 +47,37 @@ def project(
 
     With `skip`, nothing is evaluated and the result means nothing.
     """
-    # Below this the envelope no longer applies. So a backward run, which may stop here, succeeds
-    # exactly when a forward run from the same point would.
+    if not surface.num_rows:
+        return Projection(move, jnp.int32(Failure.NONE), jnp.int32(0))
+    # A backward run may stop at `near`, and so succeeds exactly when a forward run would.
     near = return_tolerance(point)
-    small = len(move) * surface.num_rows <= _MAX_EXPLICIT_ENTRIES
-    inverse = (_Explicit if small else _LimitedMemory).start(point.factor, surface.num_rows, move)
+    limits = Limits(tolerance, near, _ENVELOPE_START * jnp.linalg.norm(move) + near, _MAX_SOLVES)
+    inverse: Explicit | _LimitedMemory
+    if len(move) * surface.num_rows <= _MAX_EXPLICIT_ENTRIES:
+        inverse = Explicit(surface.duals(point))
+    else:
+        inverse = _LimitedMemory(*jnp.zeros((2, _MEMORY, len(move)), move.dtype))
+    return broyden(surface, point.position, move, inverse, limits, skip, point.factor)
+
+
+def broyden(
+    surface: Surface,
+    origin: Array,
+    move: Array,
+    inverse: "Explicit | _LimitedMemory",
+    limits: Limits,
+    skip: Array,
+    factor: Any = None,
+) -> Projection:
+    """Solve the rows along the span of `inverse`. With limited memory, that needs the `factor`."""
+    tolerance, near, reach, max_solves = limits
 
     def is_running(state: _Iterate) -> Array:
         allowed = jnp.maximum(state.envelope, near)
-        return (state.error > tolerance) & (state.error <= allowed) & (state.turns < _MAX_SOLVES)
+        return (state.error > tolerance) & (state.error <= allowed) & (state.turns < max_solves)
 
     def iterate(state: _Iterate) -> _Iterate:
-        newton = state.inverse.solve(point.factor, surface.residual(point.position + state.move))
+        newton = state.inverse.solve(factor, surface.residual(origin + state.move))
         # Broyden's good update of the inverse only rescales this step, and adds rank one.
         is_first = state.turns == 0
         length = jnp.where(is_first, 1, inner(state.step, state.step))
@@ -67,7 +92,7 @@ def project(
             turns=state.turns + 1,
         )
 
-    reach = _ENVELOPE_START * jnp.linalg.norm(move) + near
+    reach = jnp.asarray(reach, move.dtype)
     error = jnp.where(skip, 0, reach)
     start = _Iterate(move, jnp.zeros_like(move), inverse, error, reach, jnp.int32(0))
     end = lax.while_loop(is_running, iterate, start)
@@ -79,20 +104,16 @@ def project(
     return Projection(end.move, failure, end.turns)
 
 
-class _Explicit(NamedTuple):
+class Explicit(NamedTuple):
     """The estimate of the pseudo-inverse, transposed, as a matrix."""
 
     matrix: Array
 
-    @classmethod
-    def start(cls, factor: Factor, num_rows: int, like: Array) -> "_Explicit":
-        return cls(jax.vmap(factor.correction)(jnp.eye(num_rows, dtype=like.dtype)))
-
     def solve(self, factor: Factor, residual: Array) -> Array:
         return combine(residual, self.matrix)
 
-    def update(self, left: Array, right: Array, index: Array) -> "_Explicit":
-        return _Explicit(self.matrix + jnp.outer(inner(self.matrix, right), left))
+    def update(self, left: Array, right: Array, index: Array) -> "Explicit":
+        return Explicit(self.matrix + jnp.outer(inner(self.matrix, right), left))
 
 
 class _LimitedMemory(NamedTuple):
@@ -100,11 +121,6 @@ class _LimitedMemory(NamedTuple):
 
     left: Array
     right: Array
-
-    @classmethod
-    def start(cls, factor: Factor, num_rows: int, like: Array) -> "_LimitedMemory":
-        empty = jnp.zeros((_MEMORY, len(like)), like.dtype)
-        return cls(empty, empty)
 
     def solve(self, factor: Factor, residual: Array) -> Array:
         correction = factor.correction(residual)
@@ -121,7 +137,7 @@ class _LimitedMemory(NamedTuple):
 class _Iterate(NamedTuple):
     move: Array
     step: Array
-    inverse: _Explicit | _LimitedMemory
+    inverse: Explicit | _LimitedMemory
     error: Array
     envelope: Array
     turns: Array

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from numpyro_coarea.manifold.projection import return_tolerance
 from numpyro_coarea.manifold.surface import Point, Surface, irregular_signs
 
 _MAX_STEPS = 200
@@ -18,6 +19,15 @@ def is_current(surface: Surface, point: Point) -> Array:
     potential, _ = surface.plain_potential(point.position)
     is_on_surface = point._replace(residual=surface.residual(point.position)).is_on_surface
     return is_on_surface & (jnp.abs(potential - point.plain_potential) <= slack)
+
+
+def is_nearly_current(surface: Surface, point: Point) -> Array:
+    """The same for a point that a jump gave, whose potential precedes its last Newton step."""
+    near, eps = return_tolerance(point), jnp.finfo(point.position.dtype).eps
+    potential, _ = surface.plain_potential(point.position)
+    distance = jnp.linalg.norm(point.factor.correction(surface.residual(point.position)))
+    slack = 300 * near + 1e4 * eps * jnp.abs(potential)
+    return (distance <= 2 * near) & (jnp.abs(potential - point.plain_potential) <= slack)
 
 
 def settle(

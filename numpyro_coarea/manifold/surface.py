@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -161,6 +162,10 @@ class Surface:
             tolerance=jnp.minimum(self.resolution(position, factor), COARSEST_TOLERANCE),
             plain_potential=plain,
         )
+
+    def duals(self, point: Point) -> Array:
+        """G⁻¹J as a matrix: for each row, the shortest move that changes it by one."""
+        return jax.vmap(point.factor.correction)(jnp.eye(self.num_rows, dtype=point.position.dtype))
 
     def latents_of(self, point: Point) -> Array:
         return self.scale * self.split(point.position)[0]

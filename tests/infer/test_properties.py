@@ -141,6 +141,6 @@ def test_a_row_times_a_function_tilts_the_conditional(samplers, problem, latent)
 @pytest.mark.slow
 def test_the_tilt_is_missed_without_the_log_determinant(monkeypatch):
     monkeypatch.setattr(CoCoS, "_surface", lambda _, it: replace(it.surface, coarea=False))
-    problem = np.zeros(SIZE), np.eye(SIZE), np.triu(np.ones((ROWS, SIZE))), np.ones(ROWS)
+    problem = np.zeros(SIZE), np.eye(SIZE), np.eye(ROWS, SIZE) + 1, np.ones(ROWS)
     with pytest.raises(AssertionError, match="wrong moment"):
         check_tilt(chains_of(CoCoS(weighted), draws=1500), problem, SIZE - 1)

@@ -109,6 +109,7 @@ class ProblemCache:
         while len(_recent) > _MAX_WARM_KERNELS:
             if (idle := _recent.pop(0)()) and idle.problem:
                 idle.problem.compiled.free()
+                idle._kernel._functions.clear()
 
     def _forget(self) -> None:
         forget_loops(self._kernel)

@@ -14,8 +14,9 @@ from numpyro.infer import init_to_uniform
 from numpyro_coarea._util.tracing import quick_jit
 from numpyro_coarea.infer.prepare.basins import BasinFinder
 from numpyro_coarea.infer.prepare.starts import StartSearch
-from numpyro_coarea.infer.prepare.strategy import candidate_layouts, strategies
+from numpyro_coarea.infer.prepare.strategy import candidate_layouts, is_worth_batching, strategies
 from numpyro_coarea.manifold import probes
+from numpyro_coarea.manifold.atlas.fitting import Fitter
 from numpyro_coarea.manifold.jacobian.layout import DenseLayout
 from numpyro_coarea.manifold.surface import Surface
 from numpyro_coarea.model.bound import BoundModel
@@ -59,8 +60,11 @@ class CompiledModel:
         self._surface = next(self._strategies(request))
         self.search = StartSearch(model, table, request.init_strategy)
         self.basins = BasinFinder()
-        self.probe = quick_jit(probes.probe)
-        self.residuals = quick_jit(lambda surface, points: lax.map(surface.residual, points))
+        self._fitter: Fitter | None = None
+        self.probe = quick_jit(probes.probe, like_sampler=True)
+        self.residuals = quick_jit(
+            lambda surface, points: lax.map(surface.residual, points), like_sampler=True
+        )
 
     @property
     def is_dense(self) -> bool:
@@ -72,8 +76,13 @@ class CompiledModel:
     def data(self, request: Request) -> list[Any]:
         return request.model.arrays if self.program.takes_data else []
 
+    def fitter(self, surface: Surface) -> Fitter:
+        self._fitter = self._fitter or Fitter(is_batched=is_worth_batching(surface))
+        return self._fitter
+
     def free(self) -> None:
         """Let go of the compiled code, which is built again if it is called."""
+        self._fitter = None
         for part in (self, self.search, self.basins):
             for each in vars(part).values():
                 if isinstance(each, quick_jit):

@@ -1,7 +1,6 @@
 """A surface that has been checked, and where chains start on it."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from operator import itemgetter
 from typing import Any
@@ -15,13 +14,14 @@ from numpyro_coarea._util.tracing import array_module, is_traced
 from numpyro_coarea.errors import ConstraintError
 from numpyro_coarea.infer.prepare.basins import Basin, shortfall
 from numpyro_coarea.infer.prepare.compiled import CompiledModel, Request
+from numpyro_coarea.manifold.atlas.fitting import MAX_CHARTS
 from numpyro_coarea.manifold.start import Start
-from numpyro_coarea.manifold.surface import Surface
+from numpyro_coarea.manifold.surface import AnyArray, Surface
 from numpyro_coarea.model.table import SiteTable
 from numpyro_coarea.model.throws import SolverThrew, catching_throws
 
 _SEARCH_BATCH = 1024  # chains
-_SAME_MASS = 0.5  # nats
+_SAME_MASS, _NO_MASS = 0.5, 15.0  # nats
 
 
 @dataclass(frozen=True)
@@ -32,18 +32,43 @@ class Problem:
     start: Array
     compiled: CompiledModel  # for the search, which keeps all the rows that are not constant
     search_surface: Surface
+    _rounds: list[Start] = field(default_factory=list, init=False)
 
     @cached_property
     def basins(self) -> list[Basin]:
         """Those that a fixed set of attempts found, unless there is plainly just one."""
         with jax.core.eval_context():  # the chains' keys may be traced
-            return self.compiled.basins.group(self.surface, self._first_attempts)
+            return self.compiled.basins.group(self.surface, self._attempts(2))
 
     @cached_property
+    def seeds(self) -> AnyArray:
+        """Where charts begin: at the bottom of each basin that may have mass, heaviest first."""
+        if not self._is_searched:
+            return self.start[None]
+        found = self._attempts(2)
+        if self.request.is_traced:
+            return jax.numpy.where(found.potential[:, None] < np.inf, found.bottom, self.start)
+        basins = self.basins
+        if len(basins) > 1:  # where there are two there may be more
+            basins = self.compiled.basins.group(self.surface, self._attempts(4))
+        basins = sorted(basins, key=lambda basin: -basin.log_masses.mean())[: MAX_CHARTS - 8]
+        bottoms = [each.bottom.position for each in basins if shortfall(each, basins) < _NO_MASS]
+        return np.array(bottoms) if bottoms else self._lowest(found.bottom)[:1]
+
+    @property
+    def typical_positions(self) -> np.ndarray:
+        """A few, in the basins that have most of the mass."""
+        if not self._is_searched:
+            return np.array([self.start])
+        if self.basins:
+            heavy = [each for each in self.basins if shortfall(each, self.basins) < 3]
+            return np.concatenate([basin.starts for basin in heavy])[:4]
+        return self._lowest(self._attempts(2).position)[:4]
+
+    @property
     def more_attempts(self) -> Start:
-        """Those behind `basins`, and as many again."""
-        batches = self._first_attempts, self._attempts(range(2, 4))
-        return jax.tree.map(lambda *leaves: np.concatenate(leaves), *batches)
+        """Those behind `seeds`, and some that are new."""
+        return self._attempts(6 if len(self.basins) > 1 else 4)
 
     def start_of_chain(self, key: Array, given: Any) -> Array:
         """In a basin that is drawn by its mass, or else from a search of this chain's own."""
@@ -87,13 +112,23 @@ class Problem:
         reading = self.compiled.probe(replace(surface, scale=scale), position, position)
         return np.asarray(reading.row_sizes)
 
-    @cached_property
-    def _first_attempts(self) -> Start:
-        return self._attempts(range(2))
+    @property
+    def _is_searched(self) -> bool:
+        """A start is often chosen because the solver hangs elsewhere."""
+        return self.request.init_params is None and self.compiled.search.is_default
 
-    def _attempts(self, turns: Iterable[int]) -> Start:
-        data = self.compiled.data(self.request)
-        return self.compiled.search.attempts(jax.random.key(0), self.search_surface, data, turns)
+    def _attempts(self, num_rounds: int) -> Start:
+        data, key = self.compiled.data(self.request), jax.random.key(0)
+        for turn in range(len(self._rounds), num_rounds):
+            self._rounds.append(self.compiled.search.attempts(key, self.search_surface, data, turn))
+        xp = array_module(self._rounds)
+        return jax.tree.map(lambda *leaves: xp.concatenate(leaves), *self._rounds[:num_rounds])
+
+    def _lowest(self, positions: np.ndarray) -> np.ndarray:
+        """Of the first attempts' positions, those on the surface, by potential."""
+        potentials = self._attempts(2).potential
+        order = np.argsort(potentials)[: np.isfinite(potentials).sum()]
+        return positions[order] if len(order) else np.array([self.start])
 
     def _weighted_starts(self, given: Any) -> tuple[np.ndarray, np.ndarray] | None:
         """None unless some starts are better than others in ways that the search cannot see."""

@@ -16,6 +16,10 @@ def initial_scale(prior_draws: np.ndarray) -> np.ndarray:
     return _power_of_two(np.minimum(_spread(low, high), np.maximum(1, np.maximum(low, -high))))
 
 
+def prior_spread(prior_draws: np.ndarray) -> np.ndarray:
+    return _spread(*_bulk(prior_draws))
+
+
 def revised_scale(scale: np.ndarray, prior_draws: np.ndarray, start: Start) -> np.ndarray:
     """The same, unless a start on the surface shows that it was far too small.
 

@@ -1,6 +1,6 @@
 """Where searches for a start begin, and which of their results a chain takes."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -71,11 +71,10 @@ class StartSearch:
                 break
         return choose(found, first=not is_free)
 
-    def attempts(self, key: Array, surface: Surface, data: list[Any], turns: Iterable) -> Start:
-        """Every default attempt of these rounds."""
-        draws = (fetch(self._draw_prior(key, data, turn)) for turn in turns)
-        candidates = np.vstack([_in_turn(box, drawn) for drawn, box in draws]) / surface.scale
-        return each(partial(self._attempt, surface, True), candidates)
+    def attempts(self, key: Array, surface: Surface, data: list[Any], turn: int) -> Start:
+        """Every default attempt of one round."""
+        drawn, box = fetch(self._draw_prior(key, data, turn))
+        return each(partial(self._attempt, surface, True), _in_turn(box, drawn) / surface.scale)
 
     def _attempt(self, surface: Surface, descend: bool, candidates: Any) -> Start:
         if is_traced(candidates):  # a throw can then be explained, but not stepped around

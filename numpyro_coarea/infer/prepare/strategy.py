@@ -23,6 +23,8 @@ MAX_FACTOR_SIZE = 25_000_000
 _MIN_SPARSE = 24
 # Forward mode over forward mode takes a pass for every pair of coordinates.
 _MAX_FORWARD_CURVATURE = 16
+# Operations in a Jacobian, past which a CPU loses more to a batch's idle lanes than it gains.
+_MAX_BATCHED_FLOPS = 3e5
 
 
 def candidate_layouts(surface: Surface, table: SiteTable, *, sparse: bool) -> list[Layout]:
@@ -98,6 +100,23 @@ def strategies(
         options = [_with_modes(surface, curvature=mode) for mode in curvatures]
         without = _with_modes(surface, curvature=None)
         yield next((option for option in options if works(_second_derivative, option)), without)
+
+
+def is_worth_batching(surface: Surface) -> bool:
+    """Never with callbacks, which may not allow it, and on a CPU only for small plain programs."""
+
+    def evaluate(surface: Surface, position: Any) -> tuple:
+        return surface.linearize(position), surface.plain_potential(position)
+
+    position = np.zeros(surface.num_latents + surface.num_lifted, surface.scale.dtype)
+    lowered = jax.jit(full_precision(evaluate)).lower(surface, position)
+    text = lowered.as_text()
+    if surface.modes.jacobian == "serial" or "callback" in text:
+        return False
+    if jax.default_backend() != "cpu":
+        return True
+    flops = (lowered.cost_analysis() or {}).get("flops", np.inf)
+    return "custom_call" not in text and flops <= _MAX_BATCHED_FLOPS
 
 
 def _with_modes(surface: Surface, **modes: Any) -> Surface:

@@ -73,6 +73,8 @@ class DenseLayout:
 
     def factorize(self, entries: Array, noise: Array) -> Factor:
         num_hard = self.num_rows - len(noise)
+        if not self.num_rows:
+            return Diagonal(noise, self.num_latents)
         if len(noise) <= self.num_latents:
             return Dense.of(with_noise_columns(entries, noise, np.arange(self.num_rows) - num_hard))
         latents = Indices(np.arange(self.num_latents))

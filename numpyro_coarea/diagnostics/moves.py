@@ -1,0 +1,107 @@
+"""Which moves a run made and why, and how far its jumps can be trusted."""
+
+import textwrap
+from dataclasses import dataclass
+
+import jax
+import numpy as np
+
+from numpyro_coarea._util.deferred import blackjax
+from numpyro_coarea._util.weights import effective_count
+from numpyro_coarea.infer.chain import CoCoSState
+from numpyro_coarea.infer.plan import Plan
+from numpyro_coarea.manifold.atlas.schedule import JumpState
+
+_MIN_WEIGHTS = 50
+
+
+@dataclass(frozen=True)
+class Jumps:
+    """Since warm-up, over all chains. Shared charts make chains look alike, which blunts R-hat.
+
+    Attributes:
+        per_draw: how many were proposed for each iteration.
+        accepted: their share.
+        pareto_k: of the latest proposals' weights. Past 0.7 the charts may be too thin somewhere.
+        efficiency: the effective number of those weights, as a share of all.
+        out_of_reach: the share of the posterior that only local moves can enter or leave.
+    """
+
+    num_charts: int
+    per_draw: float
+    accepted: float
+    pareto_k: float
+    efficiency: float
+    out_of_reach: float
+
+
+@dataclass(frozen=True)
+class Moves:
+    """What the chains did.
+
+    Attributes:
+        local: the kind of local move, as a name of a `proposal`.
+        num_local: how many were made since warm-up.
+        unlifted: the noisy sites that were sampled as ordinary likelihoods.
+        reason: why there were jumps, or none.
+        longest_stay: the most iterations in a row that a chain spent at one point.
+    """
+
+    local: str
+    num_local: int
+    unlifted: tuple[str, ...]
+    reason: str
+    longest_stay: int
+    jumps: Jumps | None
+
+    def __str__(self) -> str:
+        if (jumps := self.jumps) is None:
+            sentences = [f"Local moves ({self.local}) and no jumps, since {self.reason}."]
+        else:
+            sentences = [
+                f"Jumps through {jumps.num_charts} chart{'s' * (jumps.num_charts > 1)}, with local "
+                f"moves ({self.local}) between them, since {self.reason}.",
+                f"Of {jumps.per_draw:.2g} jumps a draw, {jumps.accepted:.0%} were accepted.",
+                f"Pareto k of their weights {jumps.pareto_k:.2f}, out of reach "
+                f"{jumps.out_of_reach:.1%}, longest stay at one point {self.longest_stay}.",
+                "A basin that the search never found is not weighed.",
+            ]
+        if self.unlifted:
+            names = ", ".join(map(repr, self.unlifted))
+            sentences.append(f"Not lifted, since the noise is not small: {names}.")
+        return textwrap.fill(" ".join(sentences), 96)
+
+
+def moves_of(state: CoCoSState, proposal: str) -> Moves:
+    """`state` is the last of each chain, in NumPy."""
+    plan, iterations = state.plan or Plan(proposal), np.sum(state.failure_counts, axis=-1)
+    stay = 1 + int(np.max(state.num_stuck if state.longest_stay is None else state.longest_stay))
+    num_local, jumps = iterations, None
+    if state.jumps is not None:
+        num_local = np.where(state.jumps.is_sparse, iterations, state.jumps.tally.blocks)
+        jumps = _jumps(state.jumps, int(iterations.sum()))
+    return Moves(plan.local, int(num_local.sum()), plan.unlifted, plan.reason, stay, jumps)
+
+
+def _jumps(state: JumpState, num_iterations: int) -> Jumps:
+    blocks = np.sum(state.tally.blocks)
+    by_chain = np.reshape(state.log_weights, (np.size(state.stride), -1)).astype(float)
+    # Each chain's weights are in the units of its own mass matrix.
+    solved = [each[np.isfinite(each)] for each in by_chain]
+    log_weights = np.concatenate([[], *(each - np.median(each) for each in solved if len(each))])
+    pareto_k = efficiency = np.nan
+    if len(log_weights) >= _MIN_WEIGHTS:
+        pareto_k = float(jax.jit(blackjax().diagnostics.psis_weights)(log_weights)[1])
+        # Perfect charts give weights that differ by rounding, and have no tail to fit.
+        pareto_k = pareto_k if np.isfinite(pareto_k) and np.ptp(log_weights) > 1e-3 else 0.0
+        efficiency = effective_count(np.exp(log_weights - log_weights.max()))
+        efficiency /= np.sum(~np.isnan(by_chain))
+    with np.errstate(invalid="ignore"):
+        return Jumps(
+            num_charts=int(np.isfinite(state.atlas.log_share).sum(axis=-1).max()),
+            per_draw=float(blocks * (state.size - 1) / num_iterations),
+            accepted=float(np.sum(state.tally.accepted) / blocks),
+            pareto_k=pareto_k,
+            efficiency=float(efficiency),
+            out_of_reach=float(1 - np.sum(state.tally.within_reach) / blocks),
+        )

@@ -1,0 +1,112 @@
+"""What `proposal="auto"` and `"atlas"` do with a problem, decided before its chains begin.
+
+Costs are counts of solves, and the key is fixed, so one model on one data set gets one plan.
+"""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from numpyro_coarea.errors import ConstraintError
+from numpyro_coarea.infer.options import Options
+from numpyro_coarea.infer.plan import Plan
+from numpyro_coarea.infer.prepare import lifting
+from numpyro_coarea.infer.prepare.lifting import Lifting
+from numpyro_coarea.infer.prepare.problem import Problem
+from numpyro_coarea.manifold.atlas.charts import Atlas
+from numpyro_coarea.manifold.surface import AnyArray, Surface
+from numpyro_coarea.model.throws import SolverThrew, catching_throws, throw_error
+
+MIN_WARMUP = 50
+MAX_COORDINATES, MAX_ROWS = 512, 32  # charts are dense, and each takes a determinant of the rows
+_BLOCK, _PLAIN_BLOCK = 32, 128  # proposals; with no rows, one is a single solve
+
+_PAYING = "they give an effective draw for fewer solves than local moves do"
+_BRANCHES = "the search found several basins, which only jumps can weigh"
+_NOT_PAYING = "local moves give an effective draw for fewer solves"
+_TOO_LARGE = f"charts take at most {MAX_COORDINATES} coordinates and {MAX_ROWS} rows"
+_THROWS = "the solver throws an error at some proposals"
+
+
+class Choice(NamedTuple):
+    plan: Plan
+    scale: AnyArray  # of the latents, to begin with
+    cost: float = np.nan  # of an effective draw, in solves
+    atlas: Atlas | None = None
+    block: int = 0
+    stay: float = np.nan  # proposals for an effective draw
+
+
+def reason_not_to_choose(problem: Problem, options: Options, num_warmup: int) -> str | None:
+    if options.proposal == "atlas":
+        return None
+    if not (options.adapt_step_size and options.adapt_mass_matrix):
+        return "adaptation is switched off"
+    if num_warmup < MIN_WARMUP:
+        return f"there are fewer than {MIN_WARMUP} iterations of warm-up"
+    return "the data are traced by an outer jit" if problem.request.is_traced else None
+
+
+def choose(problem: Problem, options: Options) -> Choice:
+    is_forced, seeds = options.proposal == "atlas", problem.seeds
+    ways = [lifting.all_lifted(problem)]
+    if not problem.request.is_traced:
+        ways.insert(0, lifting.cheapest_lifting(problem, problem.typical_positions))
+    local, found, reason = ways[0], [], _TOO_LARGE
+    for way in ways if local.unlifted else ways[:1]:
+        surface = Plan("nuts", way.unlifted).surface(problem.table, problem.surface)
+        if (
+            surface.num_rows > MAX_ROWS
+            or surface.num_latents + surface.num_lifted > MAX_COORDINATES
+        ):
+            continue
+        # Even perfect charts need two proposals for a draw.
+        if found and found[0].cost <= 2 * _proposal_cost(surface, solves=5):
+            break
+        try:
+            with catching_throws():
+                found.append(_with_jumps(problem, way, surface, seeds, is_forced))
+        except SolverThrew as error:
+            if is_forced:
+                raise throw_error(problem.table.site_names(), error) from error
+            reason = _THROWS
+    if not found and is_forced:
+        raise ConstraintError(
+            f"{problem.table.site_names()}: the model has {problem.table.num_latents:,} latents "
+            f"and {problem.table.num_rows:,} rows, but {_TOO_LARGE}, counting the noise of each "
+            "lifted row as a coordinate. Use proposal='auto', which then makes local moves."
+        )
+    if found:
+        best, reason = min(found, key=lambda each: each.cost), _NOT_PAYING
+        is_paying = best.cost < local.cost and best.stay < best.block / 2
+        if is_paying or is_forced or len(seeds) > 1:
+            # Short trajectories will do where jumps carry the chain far.
+            kind = "hmc" if is_paying and options.may_stop_early else "nuts"
+            reason = Plan.reason if is_forced else _PAYING if is_paying else _BRANCHES
+            return best._replace(plan=replace(best.plan, local=kind, reason=reason))
+    return Choice(Plan("nuts", local.unlifted, reason=reason), local.scale, local.cost)
+
+
+def _with_jumps(
+    problem: Problem, way: Lifting, surface: Surface, seeds: AnyArray, is_forced: bool
+) -> Choice:
+    fitter = problem.compiled.fitter(problem.surface)
+    plan = Plan("nuts", way.unlifted, fitter.is_batched)
+    seeds = surface.rescaled(plan.position(problem.table, seeds), way.scale)
+    may_give_up = not is_forced and len(seeds) == 1
+    surface = replace(surface, scale=way.scale)
+    fit = fitter.fit(jax.random.key(0), surface, seeds, may_give_up=may_give_up)
+    block = _BLOCK if surface.num_rows or not fitter.is_batched else _PLAIN_BLOCK
+    cost = fit.stay * _proposal_cost(surface, fit.solves)
+    # Where one chart would not do, there are corners that the pilot's weights have not seen.
+    stay = fit.stay * (1 if len(fit.atlas.depth) == 1 else 2)
+    return Choice(plan, way.scale, cost, fit.atlas, block, stay)
+
+
+def _proposal_cost(surface: Surface, solves: float) -> float:
+    """With a half more, for the local moves and for keeping whole draws."""
+    if not surface.num_rows:
+        return 2.0
+    return 1.5 * (solves + lifting.jacobian_cost(surface.num_rows, surface.num_latents))

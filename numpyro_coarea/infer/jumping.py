@@ -1,0 +1,62 @@
+"""One iteration of a chain that jumps through an atlas, with local moves between its blocks."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from numpyro_coarea._util.batching import fast_key
+from numpyro_coarea._util.trees import select, update_if
+from numpyro_coarea.infer.chain import Chain, CoCoSState, Move
+from numpyro_coarea.manifold.atlas.jumps import jump
+from numpyro_coarea.manifold.atlas.schedule import SPARSE_PERIOD, JumpState
+from numpyro_coarea.manifold.failures import Failure, first_failure
+from numpyro_coarea.manifold.settle import is_nearly_current
+from numpyro_coarea.manifold.surface import Surface
+
+
+@dataclass(frozen=True)
+class JumpingChain:
+    chain: Chain
+    is_batched: bool
+    axis_name: str | None
+
+    def step(self, surface: Surface, start: Array, state: CoCoSState) -> CoCoSState:
+        assert state.jumps is not None
+        surface, start = self.chain.as_adapted(surface, start, state)
+        jumps, i, num_warmup = state.jumps, state.i + 1, state.adapt_state.schedule.num_warmup
+        is_warmup = i <= num_warmup
+        point, has_moved = self.chain.stored_point(surface, state)
+        # The block's other points, and the charts, then belong to a posterior that is gone.
+        is_outdated = has_moved | ~is_nearly_current(surface, point)
+        jumps = jumps._replace(is_sparse=jumps.is_sparse | (is_outdated & (i > 1) & ~is_warmup))
+        is_sparse = is_warmup | jumps.is_sparse
+        stride = jnp.where(is_sparse, jumps.size, jumps.stride)
+        period = jnp.where(is_sparse, SPARSE_PERIOD, jumps.size // stride)
+        slot = jnp.where(is_warmup, i, state.i - num_warmup) % period
+        is_due = slot == 0
+
+        def move_locally(_: Move) -> Move:
+            lacks_force = ~jnp.any(point.gradient != 0)
+            return self.chain.move(surface, start, state, is_stale=lacks_force)
+
+        def refill(jumps: JumpState) -> JumpState:
+            key = fast_key(jax.random.fold_in(state.rng_key, 2**30 + i))
+            make = partial(jump, size=jumps.size, is_batched=self.is_batched)
+            return jumps.with_block(make(key, jumps.atlas, surface, move.point))
+
+        move = update_if(is_sparse | is_due, move_locally, Move.none(state))
+        jumps = update_if(is_due, refill, jumps)
+        point, solves, failure = jumps.read(slot * stride, (slot + 1) * stride - 1, point)
+        jumped = move._replace(
+            point=point,
+            energy=move.energy - move.point.potential + point.potential,
+            failure=first_failure(move.failure, (failure == Failure.NONE, failure)),
+            num_steps=move.num_steps + stride,
+            num_solves=move.num_solves + solves,
+        )
+        move = select(is_due | ~is_sparse, jumped, move)
+        jumps = update_if(i == num_warmup, lambda jumps: jumps.settled(self.axis_name), jumps)
+        return self.chain.recorded(surface, state, move)._replace(jumps=jumps)

@@ -1,0 +1,106 @@
+"""Which noisy sites are worth lifting, by the solves that an effective draw would take.
+
+A lifted step costs the same at any noise. A plain step is far cheaper, but the number of them grows
+with the stiffness that precise readings give the posterior.
+"""
+
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from numpyro_coarea.infer.prepare.problem import Problem
+from numpyro_coarea.infer.prepare.scales import prior_spread
+from numpyro_coarea.manifold.probes import Reading
+
+# Measured on the reference problems.
+_STEPS = 10  # for an effective draw of a round posterior
+_PROJECTIONS = 15  # solves in a step
+_GRADIENT = 3  # what one costs, in solves
+_MARGIN = 1.5  # stiffness is seen at a few points only, and lifting is the safe side
+_MAX_DENSE = 1024  # latents
+
+
+class Lifting(NamedTuple):
+    unlifted: tuple[str, ...]
+    cost: float  # of an effective draw by local moves, in solves
+    scale: np.ndarray  # of the latents, to begin with
+
+
+def jacobian_cost(num_rows: int, num_latents: int) -> float:
+    return 1 + 1.5 * min(num_rows, num_latents)
+
+
+def all_lifted(problem: Problem) -> Lifting:
+    return Lifting((), _STEPS * _step_cost(problem, problem.table.num_rows), problem.surface.scale)
+
+
+def cheapest_lifting(problem: Problem, positions: np.ndarray) -> Lifting:
+    """`positions` are typical of the posterior."""
+    table, surface, best = problem.table, problem.surface, all_lifted(problem)
+    if not table.lifted:
+        return best
+    readings = [jax.device_get(problem.compiled.probe(surface, at, at)) for at in positions]
+    noises = np.array([surface.plain_potential(at)[1] for at in positions])
+    slopes = np.array([reading.row_sizes for reading in readings])[:, table.num_hard :] / noises
+    sites = np.repeat([site.name for site in table.lifted], [site.size for site in table.lifted])
+    names = sorted(map(str, set(sites)), key=lambda name: (slopes[:, sites == name].max(), name))
+    is_dense = isinstance(readings[0].entries, np.ndarray) and table.num_latents <= _MAX_DENSE
+    limit = best.cost / _MARGIN
+    for count, name in enumerate(names, start=1):
+        rows = np.isin(sites, names[:count])
+        # Unless the readings far outnumber the latents, an inferred noise makes a funnel.
+        is_inferred = np.any(noises[:, sites == name] != _noise_nearby(problem)[sites == name])
+        if is_inferred and np.sum(sites == name) < 3 * table.num_latents:
+            break
+        num_left = table.num_rows - int(rows.sum())
+        if is_dense:
+            stiffness, scale = _stiffness(problem, readings, noises, rows)
+        elif num_left == 0:
+            stiffness, scale = (slopes * (_spread(problem)).max()).max(), surface.scale
+        else:  # the factor's structure was found for all the rows
+            continue
+        cost = max(_STEPS, 2 * stiffness) * _step_cost(problem, num_left)
+        is_resolved = np.max(surface.scale / scale) < np.finfo(scale.dtype).eps ** (-1 / 3)
+        if cost < limit and is_resolved:
+            best, limit = Lifting(tuple(sorted(names[:count])), cost, scale), cost
+    return best
+
+
+def _step_cost(problem: Problem, num_rows: int) -> float:
+    if not num_rows:
+        return _GRADIENT
+    width = problem.table.num_latents if problem.compiled.is_dense else 3
+    return _PROJECTIONS + _GRADIENT * jacobian_cost(num_rows, width)
+
+
+def _noise_nearby(problem: Problem) -> np.ndarray:
+    return np.asarray(problem.surface.plain_potential(problem.start + 0.1)[1])
+
+
+def _spread(problem: Problem) -> np.ndarray:
+    """The prior's, in scaled units."""
+    data = problem.compiled.data(problem.request)
+    draws = problem.compiled.search.prior_draws(jax.random.key(0), data)
+    return np.clip(prior_spread(draws) / problem.surface.scale, 1, 1e6)
+
+
+def _stiffness(
+    problem: Problem, readings: list[Reading], noises: np.ndarray, rows: np.ndarray
+) -> tuple[float, np.ndarray]:
+    """The widest direction over the narrowest under the best diagonal metric, and that metric."""
+    surface, spread = problem.surface, _spread(problem)
+    precisions, covariances = [], []
+    for reading, noise in zip(readings, noises, strict=True):
+        slopes = (reading.entries[surface.num_hard :] / noise[:, None])[rows] * spread
+        if not np.isfinite(slopes).all():
+            return np.inf, surface.scale
+        precisions.append(np.eye(len(spread)) + slopes.T @ slopes)
+        values, vectors = np.linalg.eigh(precisions[-1])
+        covariances.append(vectors / np.maximum(values, 1) @ vectors.T)
+    covariance = np.mean(covariances, axis=0)
+    sd = np.sqrt(np.diag(covariance))
+    narrowest = np.linalg.eigvalsh(np.multiply(precisions, np.outer(sd, sd))).max()
+    widest = np.linalg.eigvalsh(covariance / np.outer(sd, sd)).max()
+    scale = surface.scale * 2.0 ** np.round(np.log2(np.minimum(sd * spread, 1)))
+    return float(np.sqrt(narrowest * widest)), scale.astype(surface.scale.dtype)

@@ -1,0 +1,1 @@
+"""Independent proposals through charts that are fitted to the surface, and the jumps they make."""

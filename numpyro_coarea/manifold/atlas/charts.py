@@ -1,0 +1,115 @@
+"""Charts of the surface, and the density with which each proposes a point.
+
+A chart draws z, and solves the rows for v at centre + z·axes + v·normals. With respect to δ(c)dx
+that point has the density q(z)·|det(J·normals)|/volume, so the co-area factor needs no Gram matrix.
+Charts are in the latents' own units, and so outlive any change of the mass matrix.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from scipy import special
+
+from numpyro_coarea.manifold.jacobian.factors import inner
+from numpyro_coarea.manifold.surface import AnyArray, Point, Surface
+
+MAX_BENT = 12  # coordinates of z on which the first guess of v depends
+_WIDE_SHARE = 0.15
+_MAX_UNROLLED = 4
+_FADING = 8  # the power by which a chart's claim falls off past its depth
+
+
+class Chart(NamedTuple):
+    """For d coordinates and m rows. An atlas is a stack of these, with one more axis in front."""
+
+    centre: AnyArray  # (d,)
+    axes: AnyArray  # (d − m, d), those along which the surface bends most first
+    normals: AnyArray  # (m, d), turned so that J·normals is near a positive triangle
+    reader: AnyArray  # (d, d), from a position to z and v
+    duals: AnyArray  # (m, d), the typical move along the normals that changes each row by one
+    bend: AnyArray  # from the `quadratics` of z to a guess of v
+    depth: AnyArray  # how far v usually goes
+    tolerance: AnyArray  # of the solve
+    log_volume: AnyArray  # of the axes and normals
+    log_share: AnyArray  # of the proposals; −∞ in a chart that only pads the atlas
+
+
+Atlas = Chart
+
+
+def units(surface: Surface) -> AnyArray:
+    """What a position on this surface is multiplied by, to give a chart's coordinates."""
+    xp = surface.scale.__array_namespace__()
+    return xp.concatenate([surface.scale, xp.ones(surface.num_lifted, surface.scale.dtype)])
+
+
+def quadratics(z: AnyArray) -> AnyArray:
+    """The products of pairs of 1 and the leading coordinates, along the last axis."""
+    xp = z.__array_namespace__()
+    terms = xp.concatenate([xp.ones_like(z, shape=(*z.shape[:-1], 1)), z[..., :MAX_BENT]], axis=-1)
+    return (terms[..., None] * terms[..., None, :]).reshape(*z.shape[:-1], -1)
+
+
+def widened(normal: Array, uniform: Array) -> Array:
+    """A draw of z: standard normal, or now and then wider, which keeps the weights bounded."""
+    return normal * jnp.where(uniform < _WIDE_SHARE, _width(len(normal)), 1)
+
+
+def log_density(z: Array) -> Array:
+    """Of `widened`, up to a constant. It ends where fitting has still tried the user's solver."""
+    size, squares = z.shape[-1], inner(z, z)
+    width = _width(size)
+    narrow = float(np.log1p(-_WIDE_SHARE)) - squares / 2
+    wide = float(np.log(_WIDE_SHARE) - size * np.log(width)) - squares / (2 * width**2)
+    limit = width**2 * float(special.chdtri(size, 0.005))
+    return jnp.where(squares <= limit, jnp.logaddexp(narrow, wide), -jnp.inf)
+
+
+class Claims(NamedTuple):
+    """What each chart makes of one point."""
+
+    z: Array
+    log_densities: Array  # of proposing it, over det G
+    log_claims: Array  # the same, faded where the point lies deeper than the chart's own do
+
+
+def claims(atlas: Atlas, surface: Surface, point: Point) -> Claims:
+    """Any rule of fading is exact. It keeps a chart from claiming a parallel branch."""
+    scale, size = units(surface), surface.dimension
+    coordinates = inner(atlas.reader, (point.position * scale - atlas.centre)[:, None])
+    z, v = coordinates[:, :size], coordinates[:, size:]
+    log_densities = atlas.log_share - atlas.log_volume + log_density(z)
+    if not surface.num_rows:
+        return Claims(z, log_densities, log_densities)
+    # The duals are G⁻¹J, so this determinant is that of J·normals over det G.
+    overlaps = inner((surface.duals(point) / scale)[:, None], atlas.normals[:, None])
+    log_densities += jax.vmap(_log_positive_det)(overlaps)
+    fading = _FADING / 2 * jnp.log(jnp.maximum(1, inner(v, v) / atlas.depth**2))
+    return Claims(z, log_densities, log_densities - fading)
+
+
+def _width(size: int) -> float:
+    return 1 + size**-0.5
+
+
+def _log_positive_det(matrix: Array) -> Array:
+    """−∞ past a fold, where the sign turns. The charts' triangular form spares the pivoting."""
+    size = len(matrix)
+
+    def eliminate(index: Array | int, matrix: Array) -> Array:
+        below = jnp.where(jnp.arange(size) > index, matrix[:, index] / matrix[index, index], 0)
+        return matrix - below[:, None] * matrix[index]
+
+    if size <= _MAX_UNROLLED:
+        pivots = []
+        for _ in range(size):
+            pivots.append(matrix[0, 0])
+            matrix = matrix[1:, 1:] - matrix[1:, :1] / matrix[0, 0] * matrix[:1, 1:]
+        diagonal = jnp.stack(pivots)
+    else:
+        diagonal = jnp.diagonal(lax.fori_loop(0, size - 1, eliminate, matrix))
+    value = jnp.sum(jnp.log(jnp.abs(diagonal)))
+    return jnp.where((jnp.prod(jnp.sign(diagonal)) > 0) & jnp.isfinite(value), value, -jnp.inf)

@@ -1,0 +1,126 @@
+"""Points of the surface, solved for through charts, with their importance weights.
+
+A solve is a function of the chart and z alone. The check of reach relies on that.
+"""
+
+from collections.abc import Callable
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.scipy.special import erf, logsumexp
+
+from numpyro_coarea.manifold.atlas import charts
+from numpyro_coarea.manifold.atlas.charts import Atlas
+from numpyro_coarea.manifold.failures import Failure, first_failure
+from numpyro_coarea.manifold.jacobian.factors import combine
+from numpyro_coarea.manifold.projection import Explicit, Limits, broyden
+from numpyro_coarea.manifold.surface import Point, Surface
+
+_MAX_SOLVES = 20  # a batch waits for its slowest, and the local moves cover what is given up
+
+
+class Draws(NamedTuple):
+    """All that is random in some proposals."""
+
+    chart: Array
+    z: Array
+    threshold: Array  # a logarithm of a uniform, for the test of acceptance
+
+
+class Proposal(NamedTuple):
+    point: Point  # without its force
+    log_weight: Array  # −∞ if it has failed
+    responsibilities: Array  # each chart's share of the claims on it
+    failure: Array
+    num_solves: Array
+
+
+def draw(key: Array, atlas: Atlas, count: int) -> Draws:
+    # One call to the generator is cheaper than several.
+    normal = jax.random.normal(key, (count, 3 + atlas.axes.shape[1]), atlas.centre.dtype)
+    which, width, threshold = (1 + erf(normal[:, :3].T * 0.5**0.5)) / 2
+    z = jax.vmap(charts.widened)(normal[:, 3:], width)
+    return Draws(pick(atlas.log_share, which), z, jnp.log(threshold))
+
+
+def pick(log_shares: Array, uniform: Array) -> Array:
+    totals = jnp.cumsum(jnp.exp(log_shares - log_shares.max()))
+    return jnp.int32(jnp.sum(totals < uniform[..., None] * totals[-1], axis=-1))
+
+
+def propose(
+    atlas: Atlas, surface: Surface, draws: Draws, safe: Array, *, is_batched: bool
+) -> Proposal:
+    """`safe` is a position where the model is finite, which stands in for a failed solve.
+
+    Without `is_batched` the model is only ever called at one position at a time.
+    """
+    scale = charts.units(surface)
+
+    def for_each(fn: Callable, rows: Any) -> Any:
+        return jax.vmap(fn)(rows) if is_batched else lax.map(fn, rows)
+
+    def guess(index: Array, z: Array) -> tuple[Array, ...]:
+        chart = jax.tree.map(itemgetter(index), atlas)
+        move = combine(z, chart.axes)
+        if surface.num_rows:
+            move += combine(combine(charts.quadratics(z), chart.bend), chart.normals)
+        is_drawn = jnp.isfinite(charts.log_density(z))
+        return (chart.centre + move) / scale, chart.duals / scale, chart.tolerance, is_drawn
+
+    def solve(inputs: tuple[Array, ...]) -> tuple[Point, Array, Array]:
+        return _solve(surface, safe, *inputs)
+
+    points, failure, num_solves = for_each(solve, jax.vmap(guess)(draws.chart, draws.z))
+
+    def weigh(index: Array, point: Point) -> tuple[Array, Array]:
+        _, log_densities, log_claims = charts.claims(atlas, surface, point)
+        total = logsumexp(log_claims)
+        log_weight = -point.potential - point.factor.half_log_det
+        log_weight += log_claims[index] - log_densities[index] - total
+        return log_weight, jnp.exp(log_claims - total)
+
+    log_weight, responsibilities = jax.vmap(weigh)(draws.chart, points)
+    failure = first_failure(failure, (jnp.isfinite(log_weight), Failure.PROJECTION))
+    log_weight = jnp.where(failure == Failure.NONE, log_weight, -jnp.inf)
+    return Proposal(points, log_weight, responsibilities, failure, num_solves)
+
+
+def solve_tolerance(point: Point) -> Array:
+    """From ten times as far, one Newton step still ends within the point's own tolerance."""
+    return jnp.maximum(point.tolerance, jnp.sqrt(point.tolerance) / 30)
+
+
+def _solve(
+    surface: Surface, safe: Array, guess: Array, duals: Array, tolerance: Array, is_drawn: Array
+) -> tuple[Point, Array, Array]:
+    """Broyden's method stops early: the Jacobian that the weight needs gives a last Newton step."""
+    position, failure, num_solves = guess, jnp.int32(Failure.NONE), jnp.int32(0)
+    if surface.num_rows:
+        limits = Limits(tolerance, tolerance, reach=_reach(surface), max_solves=_MAX_SOLVES)
+        move, failure, num_solves = broyden(
+            surface, guess, jnp.zeros_like(guess), Explicit(duals), limits, skip=~is_drawn
+        )
+        # A solver may fail off the surface, which says nothing of the posterior.
+        position, failure = guess + move, jnp.where(failure, Failure.PROJECTION, failure)
+    failure = first_failure(failure, (is_drawn, Failure.PROJECTION))
+    # Derivatives of a failed solve may throw, so they are only taken where it has succeeded.
+    point = surface.point(jnp.where(failure == Failure.NONE, position, safe), with_force=False)
+    step = point.factor.correction(point.residual)
+    failure = first_failure(
+        failure,
+        (jnp.isfinite(point.plain_potential + jnp.sum(point.residual)), Failure.NON_FINITE),
+        (point.is_finite, Failure.JACOBIAN),
+        (jnp.linalg.norm(step) <= 10 * solve_tolerance(point), Failure.PROJECTION),
+    )
+    point = point._replace(position=point.position - step, residual=jnp.zeros_like(point.residual))
+    is_kept = surface.keeps_dropped_rows(surface.latents_of(point), point.tolerance)
+    return point, first_failure(failure, (is_kept, Failure.PROJECTION)), num_solves
+
+
+def _reach(surface: Surface) -> float:
+    """Of the first correction: several times the length of a typical draw."""
+    return 6 * (1 + surface.dimension) ** 0.5

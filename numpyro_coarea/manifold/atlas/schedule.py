@@ -1,0 +1,99 @@
+"""How jumps and local moves share a chain's iterations, and what is counted of them.
+
+A block of jumps follows a local move, and every `stride`-th state on its path is a draw. During
+warm-up, and afterwards if jumps have seldom moved the chain, every iteration is a local move
+instead, and a whole block follows now and then.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.flatten_util import ravel_pytree
+
+from numpyro_coarea.manifold.atlas.charts import Atlas
+from numpyro_coarea.manifold.atlas.jumps import Block
+from numpyro_coarea.manifold.failures import Failure
+from numpyro_coarea.manifold.surface import Point
+
+SPARSE_PERIOD = 8  # iterations from block to block, while each is a local move
+_DRAWS_IN_A_BLOCK = np.array([16, 8, 4, 2, 1])
+_MAX_REPEATS = 1.35  # how often a draw may occur in its block, on average
+_MIN_MOVING = 0.3  # the share of blocks that must move the chain
+_KEPT_WEIGHTS = 2048
+
+
+class Tally(NamedTuple):
+    """Sums over the blocks of warm-up, and then over those after it."""
+
+    blocks: Array
+    within_reach: Array
+    moving: Array
+    accepted: Array
+    repeats: Array  # for each number of draws in a block
+
+
+class JumpState(NamedTuple):
+    atlas: Atlas
+    stride: Array
+    is_sparse: Array
+    # The last block. At each entry: the chain's packed point, the solves so far, and the failure.
+    entries: Array
+    tally: Tally
+    log_weights: Array  # of the latest blocks, NaN at first
+
+    @classmethod
+    def of(cls, atlas: Atlas, point: Point, size: int, stay: Array) -> "JumpState":
+        """`stay` is the number of proposals for an effective draw, as far as it is known."""
+        strides, dtype = size // _DRAWS_IN_A_BLOCK, point.position.dtype
+        zero = jnp.zeros((), dtype)
+        return cls(
+            atlas=jax.tree.map(jnp.asarray, atlas),
+            stride=jnp.where(1.25 * strides < stay, size, strides).min().astype(jnp.int32),
+            is_sparse=jnp.bool_(False),
+            entries=jnp.zeros((size, len(ravel_pytree(point)[0]) + 2), dtype),
+            tally=Tally(zero, zero, zero, zero, jnp.zeros(len(strides), dtype)),
+            log_weights=jnp.full((_KEPT_WEIGHTS // size, size - 1), jnp.nan, dtype),
+        )
+
+    @property
+    def size(self) -> int:
+        return self.entries.shape[-2]
+
+    def with_block(self, block: Block) -> "JumpState":
+        path, dtype = block.path, self.entries.dtype
+        packed = jax.vmap(lambda point: ravel_pytree(point)[0])(block.points)[path]
+        # A solve that fails is the charts' affair. The other failures are the model's.
+        failures = jnp.where(block.failures == Failure.PROJECTION, Failure.NONE, block.failures)
+        counts = jnp.stack([jnp.cumsum(block.num_solves), failures], axis=1).astype(dtype)
+        kept = [path[stride - 1 :: stride] for stride in self.size // _DRAWS_IN_A_BLOCK]
+        repeats = jnp.array([jnp.sum(each == each[:, None]) / len(each) for each in kept])
+        accepted = jnp.mean(path[1:] != path[:-1])
+        seen = Tally._make([1, block.is_within_reach, path[-1] > 0, accepted, repeats])
+        row = self.tally.blocks.astype(jnp.int32) % len(self.log_weights)
+        return self._replace(
+            entries=jnp.hstack([packed, counts]),
+            tally=jax.tree.map(lambda a, b: (a + b).astype(dtype), self.tally, seen),
+            log_weights=self.log_weights.at[row].set(block.log_weights[1:]),
+        )
+
+    def read(self, first: Array, last: Array, like: Point) -> tuple[Point, Array, Array]:
+        """The point after entries `first` to `last`, the solves they took, and the last failure."""
+        entry = self.entries[last]
+        solves = entry[-2] - jnp.where(first > 0, self.entries[first - 1, -2], 0)
+        return ravel_pytree(like)[1](entry[:-2]), jnp.int32(solves), jnp.int32(entry[-1])
+
+    def settled(self, axis_name: str | None) -> "JumpState":
+        """At the end of warm-up. Chains side by side share a stride, to refill together."""
+        own = self.tally
+        pooled = own if axis_name is None else lax.pmean(own, axis_name)
+        strides = self.size // _DRAWS_IN_A_BLOCK
+        is_enough = (pooled.repeats <= _MAX_REPEATS * pooled.blocks) & (strides >= self.stride)
+        return self._replace(
+            stride=jnp.where(is_enough, strides, self.size).min().astype(jnp.int32),
+            is_sparse=own.moving < _MIN_MOVING * own.blocks,
+            tally=jax.tree.map(jnp.zeros_like, own),
+            log_weights=jnp.nan * self.log_weights,
+        )

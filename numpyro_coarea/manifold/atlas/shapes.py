@@ -1,0 +1,132 @@
+"""A chart's shape: at first from the curvature at a point, and then from weighted points.
+
+All is NumPy, in the scaled coordinates of one surface.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy import linalg
+
+from numpyro_coarea._util.weights import effective_count
+from numpyro_coarea.manifold.atlas.charts import MAX_BENT, Chart, quadratics
+
+_SPARE = 1.05  # a proposal that is too narrow costs more than one that is too wide
+
+
+class Cloud(NamedTuple):
+    """Points of the surface. J = lower·normals at each, with orthonormal normals."""
+
+    positions: np.ndarray
+    normals: np.ndarray
+    lower: np.ndarray
+    tolerances: np.ndarray
+
+    @classmethod
+    def of(cls, positions: np.ndarray, duals: np.ndarray, tolerances: np.ndarray) -> "Cloud":
+        # In reverse order, so that the inverse triangle is a lower one.
+        q, r = np.linalg.qr(np.swapaxes(duals[:, ::-1], 1, 2).astype(float))
+        normals, lower = np.swapaxes(q, 1, 2)[:, ::-1], np.linalg.inv(r)[:, ::-1, ::-1]
+        signs = np.sign(np.diagonal(lower, axis1=1, axis2=2))
+        return cls(positions, normals * signs[..., None], lower * signs[:, None], tolerances)
+
+    def take(self, index: np.ndarray) -> "Cloud":
+        return Cloud(*(each[index] for each in self))
+
+
+def from_curvature(
+    at: Cloud, tangents: np.ndarray, slope: np.ndarray, hessian: np.ndarray, prior: np.ndarray
+) -> Chart:
+    """Laplace's method at one point. `prior` is the Hessian that a flat surface would have there.
+
+    Along a ring the curvature vanishes though the surface soon turns away, so the prior limits it.
+    """
+    values, vectors = np.linalg.eigh((hessian + hessian.T) / 2)
+    values = np.maximum(values, np.abs(np.sum(vectors * (prior @ vectors), axis=0)) / 4)
+    values = np.where(values > 1e-12, values, 1)
+    axes = vectors.T @ tangents / np.sqrt(values)[:, None]
+    centre = at.positions[0] - np.clip(axes @ slope, -2, 2) @ axes
+    bend = np.zeros((quadratics(values).size, len(at.lower[0])))
+    return _chart(centre, axes, at.normals[0], at.lower[0], bend, 0.3, at.tolerances[0])
+
+
+def from_points(cloud: Cloud, weights: np.ndarray, parent: Chart) -> Chart:
+    """The parent's shape stands in wherever the points are too few to say more."""
+    weights, count = weights / weights.sum(), effective_count(weights)
+    size, num_rows = len(parent.axes), len(parent.normals)
+    basis = _principal_normals(cloud, weights)
+    tangents, normals = basis[num_rows:], basis[:num_rows]
+    turn, upper = np.linalg.qr(
+        np.tensordot(weights, cloud.lower @ cloud.normals, 1).dot(normals.T).T
+    )
+    signs = np.where(np.diagonal(upper) < 0, -1, 1)
+    normals, lower = (turn * signs).T @ normals, upper.T * signs
+
+    frame = np.vstack([parent.axes, parent.normals * min(parent.depth, 1)]) @ tangents.T
+    before = np.linalg.qr(frame, mode="r")
+    centre = weights @ cloud.positions
+    offsets = cloud.positions - centre
+    white = linalg.solve_triangular(before, tangents @ offsets.T, trans="T").T
+    num_fitted = min(size, max(4, int((count / 2) ** 0.5)))
+    root = np.linalg.cholesky(_covariance(white, weights, count, num_fitted)).T @ before
+    axes = root @ tangents
+
+    # Of the other coordinates' shift, keep what exceeds its noise (James and Stein).
+    shift = linalg.solve_triangular(root, tangents @ (centre - parent.centre), trans="T")
+    shift[:num_fitted] = 0
+    noise = min(1, (size - num_fitted) / max(count * shift @ shift, 1e-300))
+    centre = centre - noise * shift @ axes
+    offsets = cloud.positions - centre
+    z, v = linalg.solve_triangular(root, tangents @ offsets.T, trans="T").T, offsets @ normals.T
+    depths = np.linalg.norm(v, axis=1)
+    depth = 1.5 * np.quantile(depths, 0.99, weights=weights, method="inverted_cdf") + 1e-3
+    tolerance = np.quantile(cloud.tolerances, 0.9, weights=weights, method="inverted_cdf")
+    return _chart(centre, axes, normals, lower, _bend(z, v, weights), depth, tolerance)
+
+
+def _principal_normals(cloud: Cloud, weights: np.ndarray) -> np.ndarray:
+    """The mean normal space, and then the directions towards which the normals lean most."""
+    size = cloud.positions.shape[1]
+    weighted = (cloud.normals * np.sqrt(weights)[:, None, None]).reshape(-1, size)
+    return np.linalg.eigh(weighted.T @ weighted)[1].T[::-1]
+
+
+def _covariance(white: np.ndarray, weights: np.ndarray, count: float, fitted: int) -> np.ndarray:
+    """In full for the leading coordinates. Elsewhere, only what chance cannot explain."""
+    size = white.shape[1]
+    sample = (white * weights[:, None]).T @ white
+    values, vectors = np.linalg.eigh(sample[:fitted, :fitted])
+    values = _SPARE * np.maximum(values, 1e-4) ** (count / (count + fitted + 1))
+    root = linalg.block_diag(vectors * np.sqrt(values), np.eye(size - fitted))
+    if fitted == size:
+        return root @ root.T
+    values, vectors = np.linalg.eigh(np.linalg.solve(root, np.linalg.solve(root, sample).T))
+    chance = 1.2 * (size / count) ** 0.5  # with a margin, the edges of Marchenko and Pastur's law
+    is_real = np.abs(np.sqrt(np.maximum(values, 0)) - 1) > chance
+    root = root @ (vectors * np.sqrt(np.where(is_real, np.maximum(values, 1e-4), 1)))
+    return root @ root.T
+
+
+def _bend(z: np.ndarray, v: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Ridge regression. The weights are flattened, since any point of the surface is evidence."""
+    weights = np.sqrt(weights)
+    terms, weights = quadratics(z), weights / weights.sum()
+    ridge = np.eye(terms.shape[1]) * min(z.shape[1], MAX_BENT) / effective_count(weights)
+    weighted = terms.T * weights
+    return np.linalg.solve(weighted @ terms + ridge, weighted @ v)
+
+
+def _chart(
+    centre: np.ndarray,
+    axes: np.ndarray,
+    normals: np.ndarray,
+    lower: np.ndarray,
+    bend: np.ndarray,
+    depth: float,
+    tolerance: float,
+) -> Chart:
+    frame = np.vstack([axes, normals])
+    duals = linalg.solve_triangular(lower.T, normals, check_finite=False)
+    log_volume = np.linalg.slogdet(frame)[1]
+    reader = np.linalg.inv(frame).T
+    return Chart(centre, axes, normals, reader, duals, bend, depth, tolerance, log_volume, 0.0)
