@@ -146,7 +146,11 @@ def stuck(draws: Replay, thinning: int, failures: dict[str, float]) -> list[Find
     return [Finding("stuck", message, advice + precision_hint())]
 
 
-def divergent(draws: Replay, counts: np.ndarray, total: int) -> list[Finding]:
+def divergent(draws: Replay, counts: np.ndarray, moves: Moves, problem: Problem) -> list[Finding]:
+    """One step size cannot suit basins of different widths, which matters little to good jumps."""
+    jumps, total = moves.jumps, moves.num_local
+    if jumps and jumps.efficiency > 0.5 and jumps.out_of_reach < 0.05 and len(problem.seeds) > 1:
+        return []
     event = "diverged, so the chains may be missing a sharply curved part of the posterior."
     advice = "Raise `target_accept_prob`, or write hierarchical priors in non-centred form."
     return _if_frequent(draws, counts[Failure.DIVERGENCE], total, "divergences", event, advice)

@@ -37,6 +37,7 @@ class Choice(NamedTuple):
     atlas: Atlas | None = None
     block: int = 0
     stay: float = np.nan  # proposals for an effective draw
+    num_basins: int = 1
 
 
 def reason_not_to_choose(problem: Problem, options: Options, num_warmup: int) -> str | None:
@@ -80,8 +81,8 @@ def choose(problem: Problem, options: Options) -> Choice:
         )
     if found:
         best, reason = min(found, key=lambda each: each.cost), _NOT_PAYING
-        is_paying = best.cost < local.cost and best.stay < best.block / 2
-        if is_paying or is_forced or len(seeds) > 1:
+        is_paying = best.cost < local.cost and best.stay < best.block
+        if is_paying or is_forced or best.num_basins > 1:
             # Short trajectories will do where jumps carry the chain far.
             kind = "hmc" if is_paying and options.may_stop_early else "nuts"
             reason = Plan.reason if is_forced else _PAYING if is_paying else _BRANCHES
@@ -95,14 +96,13 @@ def _with_jumps(
     fitter = problem.compiled.fitter(problem.surface)
     plan = Plan("nuts", way.unlifted, fitter.is_batched)
     seeds = surface.rescaled(plan.position(problem.table, seeds), way.scale)
-    may_give_up = not is_forced and len(seeds) == 1
     surface = replace(surface, scale=way.scale)
-    fit = fitter.fit(jax.random.key(0), surface, seeds, may_give_up=may_give_up)
-    block = _BLOCK if surface.num_rows or not fitter.is_batched else _PLAIN_BLOCK
+    fit = fitter.fit(jax.random.key(0), surface, seeds, may_give_up=not is_forced)
+    block = _PLAIN_BLOCK if fitter.is_batched and not surface.num_rows and fit.stay > 5 else _BLOCK
     cost = fit.stay * _proposal_cost(surface, fit.solves)
-    # Where one chart would not do, there are corners that the pilot's weights have not seen.
-    stay = fit.stay * (1 if len(fit.atlas.depth) == 1 else 2)
-    return Choice(plan, way.scale, cost, fit.atlas, block, stay)
+    # Where solves fail there are folds, and corners beyond them that no weight has seen.
+    stay = max(fit.stay, 4) if fit.unsolved > 0.02 else fit.stay
+    return Choice(plan, way.scale, cost, fit.atlas, block, stay, fit.num_basins)
 
 
 def _proposal_cost(surface: Surface, solves: float) -> float:

@@ -26,7 +26,7 @@ def is_nearly_current(surface: Surface, point: Point) -> Array:
     near, eps = return_tolerance(point), jnp.finfo(point.position.dtype).eps
     potential, _ = surface.plain_potential(point.position)
     distance = jnp.linalg.norm(point.factor.correction(surface.residual(point.position)))
-    slack = 300 * near + 1e4 * eps * jnp.abs(potential)
+    slack = 1000 * near + 1e4 * eps * jnp.abs(potential)
     return (distance <= 2 * near) & (jnp.abs(potential - point.plain_potential) <= slack)
 
 

@@ -23,8 +23,9 @@ from numpyro_coarea.manifold.surface import AnyArray, Surface
 MAX_CHARTS = 32
 _BATCH = 128
 _ROUNDS = (2, 4, 4, 8, 8, 16)  # batches, for each eight seeds
+_MAX_BATCHES = 64
 _SPLIT_UP_TO = 8  # charts
-_GOOD_ENOUGH, _HOPELESS = 1.7, 50.0  # proposals for an effective draw
+_PERFECT, _GOOD_ENOUGH, _HOPELESS = 1.05, 1.7, 50.0  # proposals for an effective draw
 _LONGEST_STAY = 64
 _SPACING = 1e-2
 
@@ -33,7 +34,8 @@ class Fit(NamedTuple):
     atlas: Atlas
     stay: float  # proposals for an effective draw, as the last weights foretell; NaN under a trace
     solves: float  # for a proposal
-    num_proposals: int  # that the fitting took
+    unsolved: float  # the share of proposals
+    num_basins: int  # the seeds that no other seed's first chart held
 
 
 class Fitter:
@@ -48,27 +50,33 @@ class Fitter:
     def fit(self, key: Array, surface: Surface, seeds: AnyArray, *, may_give_up: bool) -> Fit:
         """`seeds` are positions on the surface, one in each basin that is to be weighed."""
         surface = replace(surface, modes=surface.modes._replace(curvature=None))
-        size, units = _padded(max(len(seeds), _SPLIT_UP_TO)), charts.units(surface)
-        rounds = [count * size // _SPLIT_UP_TO for count in _ROUNDS]
+        units, size = charts.units(surface), _padded(max(len(seeds), _SPLIT_UP_TO))
         measured = each(partial(self._around, surface), seeds)
         atlas = on_host(partial(_first_atlas, size), _blank(surface, size), units, *measured)
-        stay, solves, done = np.nan, np.nan, 0
-        with tqdm(total=sum(rounds) * _BATCH, desc="fitting charts", delay=2, leave=False) as bar:
-            for turn, count in enumerate(rounds):
-                batches = np.arange(done, done := done + count)
-                sample = each(partial(self._batch, key, atlas, surface, seeds[0], bar), batches)
-                sample = Sample(*(leaf.reshape(count * _BATCH, *leaf.shape[2:]) for leaf in sample))
-                if not is_traced(sample):
-                    stay, solves = expected_stay(sample), sample.num_solves.mean()
-                    if may_give_up and turn >= 2 and stay > _HOPELESS:
-                        break
-                if stay < 1.05:  # refitting would only add noise
+        num_basins = len(seeds) if is_traced(atlas) else _num_charts(atlas)
+        fit = Fit(
+            _leading(atlas, max(num_basins, _SPLIT_UP_TO)), np.nan, np.nan, np.nan, num_basins
+        )
+        # Only a cheap model is batched, and so can afford more proposals.
+        share = len(fit.atlas.depth) // _SPLIT_UP_TO * (4 if self.is_batched else 1)
+        rounds = np.minimum(share * np.array(_ROUNDS), _MAX_BATCHES)
+        with tqdm(total=rounds.sum() * _BATCH, desc="fitting charts", delay=2, leave=False) as bar:
+            for turn, batches in enumerate(np.split(np.arange(rounds.sum()), rounds.cumsum()[:-1])):
+                sample = each(partial(self._batch, key, fit.atlas, surface, seeds[0], bar), batches)
+                sample = Sample(
+                    *(leaf.reshape(leaf.shape[0] * _BATCH, *leaf.shape[2:]) for leaf in sample)
+                )
+                fit = fit if is_traced(sample) else _judged(fit, sample)
+                is_hopeless = may_give_up and turn >= 2 + (num_basins > 1) and fit.stay > _HOPELESS
+                if is_hopeless or fit.stay < _PERFECT:
                     break
-                may_split = 0 < turn < len(rounds) - 2
-                atlas = on_host(partial(_improved, size, may_split), atlas, units, atlas, sample)
-                if turn >= 1 and stay < _GOOD_ENOUGH:
+                improve = partial(_improved, may_split=0 < turn < len(rounds) - 2)
+                fit = fit._replace(atlas=on_host(improve, fit.atlas, units, fit.atlas, sample))
+                if turn >= 1 and fit.stay < _GOOD_ENOUGH:
                     break
-        return Fit(atlas if is_traced(atlas) else _trimmed(atlas), stay, solves, done * _BATCH)
+        if is_traced(fit.atlas):
+            return fit
+        return fit._replace(atlas=_leading(fit.atlas, _num_charts(fit.atlas)))
 
     def _around(self, surface: Surface, seed: AnyArray) -> tuple:
         """What is measured at a seed, its tangents, and the slopes a little way along each."""
@@ -138,13 +146,22 @@ def _first_atlas(
     cloud, first = shapes.Cloud.of(seeds, here.duals, here.tolerance), []
     changes = np.nan_to_num(slopes - here.slopes[:, None], posinf=0, neginf=0) / _SPACING
     for i, basis in enumerate(tangents.astype(float)):
+        if any(shapes.holds(chart, seeds[i]) for chart in first):
+            continue
         hessians = np.swapaxes(changes[i] @ basis.T, 0, 1)
         first.append(shapes.from_curvature(cloud.take([i]), basis, here.slopes[i, 0], *hessians))
     return as_atlas(first, size, units)
 
 
-def _improved(size: int, may_split: bool, units: np.ndarray, atlas: Atlas, sample: Sample) -> Atlas:
-    known = as_charts(atlas, units)
+def _judged(fit: Fit, sample: Sample) -> Fit:
+    unsolved = np.mean(~np.isfinite(sample.log_weights))
+    return fit._replace(
+        stay=expected_stay(sample), solves=sample.num_solves.mean(), unsolved=unsolved
+    )
+
+
+def _improved(units: np.ndarray, atlas: Atlas, sample: Sample, *, may_split: bool) -> Atlas:
+    known, size = as_charts(atlas, units), len(atlas.depth)
     is_poor = may_split and expected_stay(sample) >= _GOOD_ENOUGH
     return as_atlas(refit(known, sample, size if is_poor else 0), size, units)
 
@@ -156,9 +173,12 @@ def _blank(surface: Surface, size: int) -> Atlas:
     return Atlas(*(np.zeros((size, *shape), surface.scale.dtype) for shape in shapes))
 
 
-def _trimmed(atlas: Atlas) -> Atlas:
-    size = _padded(np.isfinite(atlas.log_share).sum())
-    return Atlas(*(leaf[:size] for leaf in atlas))
+def _num_charts(atlas: Atlas) -> int:
+    return int(np.isfinite(atlas.log_share).sum())
+
+
+def _leading(atlas: Atlas, count: int) -> Atlas:
+    return Atlas(*(leaf[: _padded(count)] for leaf in atlas))
 
 
 def _padded(count: int) -> int:

@@ -90,8 +90,8 @@ def propose(
 
 
 def solve_tolerance(point: Point) -> Array:
-    """From ten times as far, one Newton step still ends within the point's own tolerance."""
-    return jnp.maximum(point.tolerance, jnp.sqrt(point.tolerance) / 30)
+    """From twice as far, one Newton step still ends within the point's own tolerance."""
+    return jnp.maximum(2 * point.tolerance, jnp.sqrt(point.tolerance) / 2)
 
 
 def _solve(
@@ -114,7 +114,7 @@ def _solve(
         failure,
         (jnp.isfinite(point.plain_potential + jnp.sum(point.residual)), Failure.NON_FINITE),
         (point.is_finite, Failure.JACOBIAN),
-        (jnp.linalg.norm(step) <= 10 * solve_tolerance(point), Failure.PROJECTION),
+        (jnp.linalg.norm(step) <= 2 * solve_tolerance(point), Failure.PROJECTION),
     )
     point = point._replace(position=point.position - step, residual=jnp.zeros_like(point.residual))
     is_kept = surface.keeps_dropped_rows(surface.latents_of(point), point.tolerance)

@@ -16,7 +16,8 @@ _EVEN_SHARE = 0.15  # of the proposals, so that no chart is starved by a poor es
 _LEAST_MASS = 1e-7
 _MAX_PIECES = 4
 _MIN_POINTS = 8
-_TILT = 0.5  # a further power of the weights, which draws charts to where proposals are scarce
+# A further power of the weights draws charts to where proposals are scarce, but adds noise.
+_TILT, _MAX_TILTED = 0.5, 32
 
 
 class Sample(NamedTuple):
@@ -46,13 +47,13 @@ def refit(charts: list[Chart], sample: Sample, num_wanted: int) -> list[Chart]:
     masses = weights.sum(axis=1) / weights.sum()
     room = np.array([effective_count(each) for each in weights]) / _points_for(charts[0])
     pieces = _allotted(masses, room, num_wanted)
-    fitted = []
+    fitted, tilt = [], _TILT if len(charts[0].axes) <= _MAX_TILTED else 0
     for index, (chart, mass, own) in enumerate(zip(charts, masses, weights, strict=True)):
         if np.sum(is_solved & (sample.chart == index)) < _MIN_POINTS:
             is_failing = np.sum(sample.chart == index) >= 2 * _MIN_POINTS
             fitted.append((_narrowed(chart) if is_failing else chart, mass))
         elif mass > _LEAST_MASS:
-            own = _tamed(own * sample.weights[is_solved] ** _TILT)
+            own = _tamed(own * sample.weights[is_solved] ** tilt)
             near, own = cloud.take(own > 1e-4 * own.mean()), own[own > 1e-4 * own.mean()]
             for part in _split(near, own, pieces[index], chart):
                 share = own[part].sum() / own.sum()
@@ -81,7 +82,7 @@ def _rescaled(atlas: Atlas, units: np.ndarray) -> Atlas:
 
 
 def _points_for(chart: Chart) -> int:
-    return 10 + 3 * min(len(chart.axes), 12)
+    return 10 + 3 * min(len(chart.axes), 30)
 
 
 def _allotted(masses: np.ndarray, room: np.ndarray, num_wanted: int) -> np.ndarray:

@@ -20,7 +20,7 @@ from numpyro_coarea.manifold.surface import Point
 
 SPARSE_PERIOD = 8  # iterations from block to block, while each is a local move
 _DRAWS_IN_A_BLOCK = np.array([16, 8, 4, 2, 1])
-_MAX_REPEATS = 1.35  # how often a draw may occur in its block, on average
+_MAX_REPEATS = 1.45  # how often a draw may occur in its block, on average
 _MIN_MOVING = 0.3  # the share of blocks that must move the chain
 _KEPT_WEIGHTS = 2048
 
@@ -51,7 +51,7 @@ class JumpState(NamedTuple):
         zero = jnp.zeros((), dtype)
         return cls(
             atlas=jax.tree.map(jnp.asarray, atlas),
-            stride=jnp.where(1.25 * strides < stay, size, strides).min().astype(jnp.int32),
+            stride=jnp.where(1.5 * strides < stay, size, strides).min().astype(jnp.int32),
             is_sparse=jnp.bool_(False),
             entries=jnp.zeros((size, len(ravel_pytree(point)[0]) + 2), dtype),
             tally=Tally(zero, zero, zero, zero, jnp.zeros(len(strides), dtype)),

@@ -67,14 +67,15 @@ def from_points(cloud: Cloud, weights: np.ndarray, parent: Chart) -> Chart:
     centre = weights @ cloud.positions
     offsets = cloud.positions - centre
     white = linalg.solve_triangular(before, tangents @ offsets.T, trans="T").T
-    num_fitted = min(size, max(4, int((count / 2) ** 0.5)))
+    # Each entry of a covariance costs 1/count in noise, and the first few matter most.
+    num_fitted = min(size, int(max(np.clip(count / 2, 16, 144), count / 20) ** 0.5))
     root = np.linalg.cholesky(_covariance(white, weights, count, num_fitted)).T @ before
     axes = root @ tangents
 
     # Of the other coordinates' shift, keep what exceeds its noise (James and Stein).
     shift = linalg.solve_triangular(root, tangents @ (centre - parent.centre), trans="T")
     shift[:num_fitted] = 0
-    noise = min(1, (size - num_fitted) / max(count * shift @ shift, 1e-300))
+    noise = min(1, 1.5 * (size - num_fitted) / max(count * shift @ shift, 1e-300))
     centre = centre - noise * shift @ axes
     offsets = cloud.positions - centre
     z, v = linalg.solve_triangular(root, tangents @ offsets.T, trans="T").T, offsets @ normals.T
@@ -82,6 +83,13 @@ def from_points(cloud: Cloud, weights: np.ndarray, parent: Chart) -> Chart:
     depth = 1.5 * np.quantile(depths, 0.99, weights=weights, method="inverted_cdf") + 1e-3
     tolerance = np.quantile(cloud.tolerances, 0.9, weights=weights, method="inverted_cdf")
     return _chart(centre, axes, normals, lower, _bend(z, v, weights), depth, tolerance)
+
+
+def holds(chart: Chart, position: np.ndarray) -> bool:
+    """Whether a position is as good as the chart's centre, as a second descent to it would be."""
+    z, v = np.split(chart.reader @ (position - chart.centre), [len(chart.axes)])
+    along = np.linalg.norm(z @ chart.axes)
+    return bool(z @ z < 1 + len(z) / 10 and np.linalg.norm(v) < 1e-3 + along / 5)
 
 
 def _principal_normals(cloud: Cloud, weights: np.ndarray) -> np.ndarray:
@@ -96,12 +104,16 @@ def _covariance(white: np.ndarray, weights: np.ndarray, count: float, fitted: in
     size = white.shape[1]
     sample = (white * weights[:, None]).T @ white
     values, vectors = np.linalg.eigh(sample[:fitted, :fitted])
-    values = _SPARE * np.maximum(values, 1e-4) ** (count / (count + fitted + 1))
+    logs = np.log(np.maximum(values, 1e-4))
+    signal = 1 - fitted * (fitted + 1) / max(count * logs @ logs, 1e-300)
+    values = np.exp(min(max(signal, 0.3), count / (count + fitted + 1)) * logs)
+    values *= _SPARE
     root = linalg.block_diag(vectors * np.sqrt(values), np.eye(size - fitted))
     if fitted == size:
         return root @ root.T
     values, vectors = np.linalg.eigh(np.linalg.solve(root, np.linalg.solve(root, sample).T))
-    chance = 1.2 * (size / count) ** 0.5  # with a margin, the edges of Marchenko and Pastur's law
+    # The edges of Marchenko and Pastur's law, and what one heavy point could add.
+    chance = 1.2 * (size / count) ** 0.5 + np.sqrt(1 + size * weights.max()) - 1
     is_real = np.abs(np.sqrt(np.maximum(values, 0)) - 1) > chance
     root = root @ (vectors * np.sqrt(np.where(is_real, np.maximum(values, 1e-4), 1)))
     return root @ root.T
