@@ -10,6 +10,7 @@ from numpyro_coarea._util.deferred import blackjax
 from numpyro_coarea._util.weights import effective_count
 from numpyro_coarea.infer.chain import CoCoSState
 from numpyro_coarea.infer.plan import Plan
+from numpyro_coarea.manifold.atlas.charts import Atlas
 from numpyro_coarea.manifold.atlas.schedule import JumpState
 
 _MIN_WEIGHTS = 50
@@ -77,13 +78,13 @@ def moves_of(state: CoCoSState, proposal: str) -> Moves:
     plan, iterations = state.plan or Plan(proposal), np.sum(state.failure_counts, axis=-1)
     stay = 1 + int(np.max(state.num_stuck if state.longest_stay is None else state.longest_stay))
     num_local, jumps = iterations, None
-    if state.jumps is not None:
+    if state.jumps is not None and state.atlas is not None:
         num_local = np.where(state.jumps.is_sparse, iterations, state.jumps.tally.blocks)
-        jumps = _jumps(state.jumps, int(iterations.sum()))
+        jumps = _jumps(state.jumps, state.atlas, int(iterations.sum()))
     return Moves(plan.local, int(num_local.sum()), plan.unlifted, plan.reason, stay, jumps)
 
 
-def _jumps(state: JumpState, num_iterations: int) -> Jumps:
+def _jumps(state: JumpState, atlas: Atlas, num_iterations: int) -> Jumps:
     blocks = np.sum(state.tally.blocks)
     by_chain = np.reshape(state.log_weights, (np.size(state.stride), -1)).astype(float)
     # Each chain's weights are in the units of its own mass matrix.
@@ -98,7 +99,7 @@ def _jumps(state: JumpState, num_iterations: int) -> Jumps:
         efficiency /= np.sum(~np.isnan(by_chain))
     with np.errstate(invalid="ignore"):
         return Jumps(
-            num_charts=int(np.isfinite(state.atlas.log_share).sum(axis=-1).max()),
+            num_charts=int(np.isfinite(atlas.log_share).sum(axis=-1).max()),
             per_draw=float(blocks * (state.size - 1) / num_iterations),
             accepted=float(np.sum(state.tally.accepted) / blocks),
             pareto_k=pareto_k,

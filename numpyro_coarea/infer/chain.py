@@ -10,6 +10,7 @@ from jax import Array, lax
 from numpyro_coarea._util.trees import select
 from numpyro_coarea.infer.plan import Plan
 from numpyro_coarea.manifold.adaptation import Adaptation, AdaptState, Schedule
+from numpyro_coarea.manifold.atlas.charts import Atlas
 from numpyro_coarea.manifold.atlas.schedule import JumpState
 from numpyro_coarea.manifold.failures import Failure
 from numpyro_coarea.manifold.settle import is_current, rounding_at, settle, unsettled
@@ -48,6 +49,7 @@ class CoCoSState(NamedTuple):
     longest_stay: Array | None = None  # states from earlier releases end before these
     plan: Plan | None = None
     jumps: JumpState | None = None
+    atlas: Atlas | None = None  # vectorized chains share one
 
     @property
     def potential_energy(self) -> Array:

@@ -43,9 +43,10 @@ class JumpingChain:
             return self.chain.move(surface, start, state, is_stale=lacks_force)
 
         def refill(jumps: JumpState) -> JumpState:
+            assert state.atlas is not None
             key = fast_key(jax.random.fold_in(state.rng_key, 2**30 + i))
             make = partial(jump, size=jumps.size, is_batched=self.is_batched)
-            return jumps.with_block(make(key, jumps.atlas, surface, move.point))
+            return jumps.with_block(make(key, state.atlas, surface, move.point))
 
         move = update_if(is_sparse | is_due, move_locally, Move.none(state))
         jumps = update_if(is_due, refill, jumps)

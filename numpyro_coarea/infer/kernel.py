@@ -37,6 +37,7 @@ from numpyro_coarea.model.throws import explaining_throws
 FROZEN_AFTER = 100  # iterations without a move
 _MIN_POOLED_CHAINS = 16
 _AXIS = "cocos_chains"
+_CHAIN_AXES: Any = CoCoSState._make(None if name == "atlas" else 0 for name in CoCoSState._fields)
 
 
 class CoCoS(MCMCKernel):
@@ -225,10 +226,10 @@ class CoCoS(MCMCKernel):
         def init(shared: tuple, position: Array, key: Array) -> CoCoSState:
             surface, step_size, schedule, atlas, stay = shared
             state = chain.init(surface, position, step_size, schedule, key)
-            jumps = JumpState.of(atlas, state.point, block, stay) if block else None
-            return state._replace(plan=plan, jumps=jumps)
+            jumps = JumpState.of(state.point, block, stay) if block else None
+            return state._replace(plan=plan, jumps=jumps, atlas=atlas)
 
-        compiled = quick_jit(jax.vmap(init, (None, 0, 0)) if batch else init)
+        compiled = quick_jit(jax.vmap(init, (None, 0, 0), _CHAIN_AXES) if batch else init)
         return self._functions.setdefault(("init", table, batch, plan, block), compiled)
 
     def _compiled_step(
@@ -239,7 +240,7 @@ class CoCoS(MCMCKernel):
         if has_jumps:
             step = JumpingChain(chain, plan.is_batched, _AXIS if batch else None).step
         if batch:
-            step = jax.vmap(step, (None, None, 0), axis_name=_AXIS)
+            step = jax.vmap(step, (None, None, _CHAIN_AXES), _CHAIN_AXES, axis_name=_AXIS)
         compiled = jax.jit(full_precision(explaining_throws(step, table.site_names())))
         return self._functions.setdefault(("step", table, batch, plan, has_jumps), compiled)
 

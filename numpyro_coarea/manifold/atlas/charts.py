@@ -79,7 +79,7 @@ class Claims(NamedTuple):
 def claims(atlas: Atlas, surface: Surface, point: Point) -> Claims:
     """Any rule of fading is exact. It keeps a chart from claiming a parallel branch."""
     scale, size = units(surface), surface.dimension
-    coordinates = inner(atlas.reader, (point.position * scale - atlas.centre)[:, None])
+    coordinates = jnp.einsum("kij,kj->ki", atlas.reader, point.position * scale - atlas.centre)
     z, v = coordinates[:, :size], coordinates[:, size:]
     log_densities = atlas.log_share - atlas.log_volume + log_density(z)
     if not surface.num_rows:

@@ -23,7 +23,8 @@ from numpyro_coarea.manifold.surface import AnyArray, Surface
 MAX_CHARTS = 32
 _BATCH = 128
 _ROUNDS = (2, 4, 4, 8, 8, 16)  # batches, for each eight seeds
-_MAX_BATCHES = 64
+_MAX_BATCHES = 32
+_MAX_CHEAP_ENTRIES = 512  # of a Jacobian
 _SPLIT_UP_TO = 8  # charts
 _PERFECT, _GOOD_ENOUGH, _HOPELESS = 1.05, 1.7, 50.0  # proposals for an effective draw
 _LONGEST_STAY = 64
@@ -57,8 +58,9 @@ class Fitter:
         fit = Fit(
             _leading(atlas, max(num_basins, _SPLIT_UP_TO)), np.nan, np.nan, np.nan, num_basins
         )
-        # Only a cheap model is batched, and so can afford more proposals.
-        share = len(fit.atlas.depth) // _SPLIT_UP_TO * (4 if self.is_batched else 1)
+        # Only a cheap model is batched. If it is small too, more proposals cost next to nothing.
+        is_cheap = self.is_batched and len(units) * (surface.num_rows + 1) <= _MAX_CHEAP_ENTRIES
+        share = len(fit.atlas.depth) // _SPLIT_UP_TO * (4 if is_cheap else 1)
         rounds = np.minimum(share * np.array(_ROUNDS), _MAX_BATCHES)
         with tqdm(total=rounds.sum() * _BATCH, desc="fitting charts", delay=2, leave=False) as bar:
             for turn, batches in enumerate(np.split(np.arange(rounds.sum()), rounds.cumsum()[:-1])):

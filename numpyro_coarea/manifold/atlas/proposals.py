@@ -65,7 +65,7 @@ def propose(
 
     def guess(index: Array, z: Array) -> tuple[Array, ...]:
         chart = jax.tree.map(itemgetter(index), atlas)
-        move = combine(z, chart.axes)
+        move = (z @ atlas.axes)[index]  # one product for the block is cheaper than copies of axes
         if surface.num_rows:
             move += combine(combine(charts.quadratics(z), chart.bend), chart.normals)
         is_drawn = jnp.isfinite(charts.log_density(z))

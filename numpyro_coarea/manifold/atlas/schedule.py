@@ -13,7 +13,6 @@ import numpy as np
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
-from numpyro_coarea.manifold.atlas.charts import Atlas
 from numpyro_coarea.manifold.atlas.jumps import Block
 from numpyro_coarea.manifold.failures import Failure
 from numpyro_coarea.manifold.surface import Point
@@ -36,7 +35,6 @@ class Tally(NamedTuple):
 
 
 class JumpState(NamedTuple):
-    atlas: Atlas
     stride: Array
     is_sparse: Array
     # The last block. At each entry: the chain's packed point, the solves so far, and the failure.
@@ -45,12 +43,11 @@ class JumpState(NamedTuple):
     log_weights: Array  # of the latest blocks, NaN at first
 
     @classmethod
-    def of(cls, atlas: Atlas, point: Point, size: int, stay: Array) -> "JumpState":
+    def of(cls, point: Point, size: int, stay: Array) -> "JumpState":
         """`stay` is the number of proposals for an effective draw, as far as it is known."""
         strides, dtype = size // _DRAWS_IN_A_BLOCK, point.position.dtype
         zero = jnp.zeros((), dtype)
         return cls(
-            atlas=jax.tree.map(jnp.asarray, atlas),
             stride=jnp.where(1.5 * strides < stay, size, strides).min().astype(jnp.int32),
             is_sparse=jnp.bool_(False),
             entries=jnp.zeros((size, len(ravel_pytree(point)[0]) + 2), dtype),
