@@ -53,9 +53,9 @@ def with_bar(kernel, **options):
     return mcmc
 
 
-def each_seed(model, *args, seeds=10, draws=1000, warmup=500):
-    """One default chain for each seed, with one compilation."""
-    mcmc = with_bar(CoCoS(model), draws=draws, warmup=warmup)
+def each_seed(model, *args, seeds=10, draws=1000, warmup=500, **kernel_options):
+    """One chain for each seed, with one compilation."""
+    mcmc = with_bar(CoCoS(model, **kernel_options), draws=draws, warmup=warmup)
     for seed in range(seeds):
         mcmc.run(jax.random.key(seed), *args)
         yield mcmc

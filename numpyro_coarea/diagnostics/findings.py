@@ -159,7 +159,7 @@ def divergent(draws: Replay, counts: np.ndarray, moves: Moves, problem: Problem)
 def heavy_weights(draws: Replay, moves: Moves) -> list[Finding]:
     """Only where jumps do most of the mixing: a local move at each iteration needs no charts."""
     jumps = moves.jumps
-    if jumps is None or moves.num_local >= draws.latents[..., 0].size or moves.longest_stay < 16:
+    if jumps is None or moves.num_local >= moves.num_iterations:
         return []
     is_heavy = jumps.pareto_k > _MAX_PARETO_K and jumps.efficiency < 0.05
     if not (is_heavy or jumps.out_of_reach > _MAX_OUT_OF_REACH):

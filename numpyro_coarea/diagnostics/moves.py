@@ -43,6 +43,7 @@ class Moves:
     Attributes:
         local: the kind of local move, as a name of a `proposal`.
         num_local: how many were made since warm-up.
+        num_iterations: how many iterations that was.
         unlifted: the noisy sites that were sampled as ordinary likelihoods.
         reason: why there were jumps, or none.
         longest_stay: the most iterations in a row that a chain spent at one point.
@@ -50,6 +51,7 @@ class Moves:
 
     local: str
     num_local: int
+    num_iterations: int
     unlifted: tuple[str, ...]
     reason: str
     longest_stay: int
@@ -81,7 +83,8 @@ def moves_of(state: CoCoSState, proposal: str) -> Moves:
     if state.jumps is not None and state.atlas is not None:
         num_local = np.where(state.jumps.is_sparse, iterations, state.jumps.tally.blocks)
         jumps = _jumps(state.jumps, state.atlas, int(iterations.sum()))
-    return Moves(plan.local, int(num_local.sum()), plan.unlifted, plan.reason, stay, jumps)
+    counts = int(num_local.sum()), int(iterations.sum())
+    return Moves(plan.local, *counts, plan.unlifted, plan.reason, stay, jumps)
 
 
 def _jumps(state: JumpState, atlas: Atlas, num_iterations: int) -> Jumps:

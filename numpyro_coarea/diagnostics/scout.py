@@ -13,7 +13,6 @@ from scipy import stats
 
 from numpyro_coarea.diagnostics.kinks import kinked_rows
 from numpyro_coarea.diagnostics.replay import Replay, replay
-from numpyro_coarea.infer.choice import MIN_WARMUP
 from numpyro_coarea.infer.prepare.basins import Basin, shortfall
 from numpyro_coarea.infer.prepare.problem import Problem
 from numpyro_coarea.model.throws import SolverThrew, catching_throws
@@ -28,9 +27,10 @@ def unvisited_latent(
     mcmc: MCMC, problem: Problem, draws: Replay, resolution: np.ndarray, ess: float
 ) -> int | None:
     """A latent in which a chain from another start stays apart from the draws, if there is one."""
-    request, surface = problem.request, problem.surface
+    plan, surface = mcmc.last_state.plan, problem.surface
     # A start is often chosen because the solver hangs elsewhere.
-    if request.init_params is not None or not problem.compiled.search.is_default:
+    is_searched = plan.is_searched if plan else problem.request.init_params is None
+    if not (is_searched and problem.compiled.search.is_default):
         return None
     known = np.concatenate(draws.latents)
     starts, basins = rival_starts(problem, draws)
@@ -92,9 +92,11 @@ def _chains(mcmc: MCMC, problem: Problem, starts: np.ndarray, length: int) -> np
     rows = str(jax.make_jaxpr(problem.surface.linearize)(problem.start))
     method = "sequential" if "callback" in rows else "vectorized"
     options = {"num_chains": count, "chain_method": method, "progress_bar": False}
-    # A scout that jumps, where the run could not, would hide the branch that it came to show.
-    num_warmup = _WARMUP if mcmc.num_warmup >= MIN_WARMUP else MIN_WARMUP - 1
-    chains = MCMC(mcmc.sampler, num_warmup=num_warmup, num_samples=length, **options)
+    state, scale = mcmc.last_state, problem.surface.scale
+    if state.plan and state.plan.unlifted:
+        scale = np.sqrt(np.atleast_2d(state.adapt_state.inverse_mass_matrix)[0])
+    kernel = mcmc.sampler._moving_as(state, scale)
+    chains = MCMC(kernel, num_warmup=_WARMUP, num_samples=length, **options)
     params = problem.table.unflatten(starts if count > 1 else starts[0])
     with suppress(SolverThrew), catching_throws():
         chains.run(jax.random.key(0), *model.args, init_params=params, **model.kwargs)

@@ -21,6 +21,7 @@ from numpyro_coarea.model.throws import SolverThrew, catching_throws, throw_erro
 
 MIN_WARMUP = 50
 MAX_COORDINATES, MAX_ROWS = 512, 32  # charts are dense, and each takes a determinant of the rows
+_SHORT_STAY = 6.0  # proposals
 _BLOCK, _PLAIN_BLOCK = 32, 128  # proposals; with no rows, one is a single solve
 
 _PAYING = "they give an effective draw for fewer solves than local moves do"
@@ -50,14 +51,17 @@ def reason_not_to_choose(problem: Problem, options: Options, num_warmup: int) ->
     return "the data are traced by an outer jit" if problem.request.is_traced else None
 
 
-def choose(problem: Problem, options: Options) -> Choice:
-    is_forced, seeds = options.proposal == "atlas", problem.seeds
+def choose(problem: Problem, options: Options, is_searched: bool) -> Choice:
+    """A start is often chosen because the solver hangs elsewhere, so it is the only seed."""
+    is_forced, start = options.proposal == "atlas", problem.start[None]
     ways = [lifting.all_lifted(problem)]
-    if not problem.request.is_traced:
-        ways.insert(0, lifting.cheapest_lifting(problem, problem.typical_positions))
+    if problem.table.lifted and not problem.request.is_traced:
+        positions = problem.typical_positions if is_searched else start
+        ways.insert(0, lifting.cheapest_lifting(problem, positions))
     local, found, reason = ways[0], [], _TOO_LARGE
     for way in ways if local.unlifted else ways[:1]:
-        surface = Plan("nuts", way.unlifted).surface(problem.table, problem.surface)
+        plan = _local_plan(problem, way)
+        surface = plan.surface(problem.table, problem.surface)
         if (
             surface.num_rows > MAX_ROWS
             or surface.num_latents + surface.num_lifted > MAX_COORDINATES
@@ -68,7 +72,8 @@ def choose(problem: Problem, options: Options) -> Choice:
             break
         try:
             with catching_throws():
-                found.append(_with_jumps(problem, way, surface, seeds, is_forced))
+                seeds = problem.seeds if is_searched else start
+                found.append(_with_jumps(problem, way, plan, seeds, is_forced))
         except SolverThrew as error:
             if is_forced:
                 raise throw_error(problem.table.site_names(), error) from error
@@ -84,17 +89,27 @@ def choose(problem: Problem, options: Options) -> Choice:
         is_paying = best.cost < local.cost and best.stay < best.block
         if is_paying or is_forced or best.num_basins > 1:
             # Short trajectories will do where jumps carry the chain far.
-            kind = "hmc" if is_paying and options.may_stop_early else "nuts"
+            kind = (
+                "hmc"
+                if best.stay < _SHORT_STAY and is_paying and options.may_stop_early
+                else "nuts"
+            )
             reason = Plan.reason if is_forced else _PAYING if is_paying else _BRANCHES
             return best._replace(plan=replace(best.plan, local=kind, reason=reason))
-    return Choice(Plan("nuts", local.unlifted, reason=reason), local.scale, local.cost)
+    return Choice(replace(_local_plan(problem, local), reason=reason), local.scale, local.cost)
+
+
+def _local_plan(problem: Problem, way: Lifting) -> Plan:
+    may_throw = bool(way.unlifted) and problem.compiled.traits(problem.surface).has_callbacks
+    return Plan("nuts", way.unlifted, may_throw=may_throw)
 
 
 def _with_jumps(
-    problem: Problem, way: Lifting, surface: Surface, seeds: AnyArray, is_forced: bool
+    problem: Problem, way: Lifting, plan: Plan, seeds: AnyArray, is_forced: bool
 ) -> Choice:
     fitter = problem.compiled.fitter(problem.surface)
-    plan = Plan("nuts", way.unlifted, fitter.is_batched)
+    surface = plan.surface(problem.table, problem.surface)
+    plan = replace(plan, is_batched=fitter.is_batched)
     seeds = surface.rescaled(plan.position(problem.table, seeds), way.scale)
     surface = replace(surface, scale=way.scale)
     fit = fitter.fit(jax.random.key(0), surface, seeds, may_give_up=not is_forced)

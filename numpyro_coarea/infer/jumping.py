@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from numpyro_coarea._util.batching import fast_key
 from numpyro_coarea._util.trees import select, update_if
 from numpyro_coarea.infer.chain import Chain, CoCoSState, Move
 from numpyro_coarea.manifold.atlas.jumps import jump
@@ -35,8 +34,10 @@ class JumpingChain:
         is_sparse = is_warmup | jumps.is_sparse
         stride = jnp.where(is_sparse, jumps.size, jumps.stride)
         period = jnp.where(is_sparse, SPARSE_PERIOD, jumps.size // stride)
-        slot = jnp.where(is_warmup, i, state.i - num_warmup) % period
-        is_due = slot == 0
+        # Local moves fall on the iterations that thinning keeps, so their divergences are seen.
+        slot = (i - num_warmup) % period
+        is_due = (slot == 0) | (i == num_warmup + 1)
+        slot = jnp.where(is_sparse, 0, slot)
 
         def move_locally(_: Move) -> Move:
             lacks_force = ~jnp.any(point.gradient != 0)
@@ -44,7 +45,7 @@ class JumpingChain:
 
         def refill(jumps: JumpState) -> JumpState:
             assert state.atlas is not None
-            key = fast_key(jax.random.fold_in(state.rng_key, 2**30 + i))
+            key = jax.random.fold_in(state.rng_key, 2**30 + i)
             make = partial(jump, size=jumps.size, is_batched=self.is_batched)
             return jumps.with_block(make(key, state.atlas, surface, move.point))
 

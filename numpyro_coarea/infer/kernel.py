@@ -134,7 +134,9 @@ class CoCoS(MCMCKernel):
         given = None if init_params is None else flat_params(problem.table, init_params, batch)
         position = (problem.starts_of_chains if batch else problem.start_of_chain)(rng_key, given)
 
-        choice, table = self._choice(problem, num_warmup), problem.table
+        is_searched = init_params is None and problem.compiled.search.is_default
+        choice, table = self._choice(problem, num_warmup, is_searched), problem.table
+        choice = choice._replace(plan=replace(choice.plan, is_searched=is_searched))
         surface = choice.plan.surface(table, self._surface(problem))
         # The search ran at the prior's scale, and the chain may have been given another.
         scale = self._options.scale(table, choice.scale)
@@ -177,8 +179,7 @@ class CoCoS(MCMCKernel):
         return f"{steps} steps of size {size:.2e}. acc. prob={accepted:.2f}"
 
     def __getstate__(self) -> dict[str, Any]:
-        rebuilt = "_problems", "_functions", "_chosen"
-        return {k: v for k, v in self.__dict__.items() if k not in rebuilt}
+        return {k: v for k, v in self.__dict__.items() if k not in ("_problems", "_functions")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
@@ -187,7 +188,6 @@ class CoCoS(MCMCKernel):
     def _reset(self) -> None:
         self._problems = ProblemCache(self)
         self._functions: dict[tuple, Callable] = {}
-        self._chosen: tuple[Problem, Choice] | None = None
 
     def _request(self, args: tuple, kwargs: dict | None, init_params: Any) -> Request:
         model = BoundModel.of(self._model, tuple(args), kwargs).as_sampled()
@@ -200,17 +200,29 @@ class CoCoS(MCMCKernel):
         """The law to sample. The baselines change it."""
         return problem.surface
 
-    def _choice(self, problem: Problem, num_warmup: int) -> Choice:
+    def _choice(self, problem: Problem, num_warmup: int, is_searched: bool) -> Choice:
         options = self._options
         if not options.is_chosen:
             return Choice(Plan(options.proposal), problem.surface.scale)
         if reason := reason_not_to_choose(problem, options, num_warmup):
             return Choice(Plan("nuts", reason=reason), problem.surface.scale)
-        if self._chosen is None or self._chosen[0] is not problem:
-            # The chains' keys may be traced, though their data are not.
-            with nullcontext() if problem.request.is_traced else jax.core.eval_context():
-                self._chosen = problem, choose(problem, options)
-        return self._chosen[1]
+        # The chains' keys may be traced, though their data are not.
+        with nullcontext() if problem.request.is_traced else jax.core.eval_context():
+            if is_searched not in problem.choices:
+                problem.choices[is_searched] = choose(problem, options, is_searched)
+        return problem.choices[is_searched]
+
+    def _moving_as(self, state: CoCoSState, scale: np.ndarray) -> "CoCoS":
+        """A kernel whose chains make the same moves as a finished run, through the same charts."""
+        choice = Choice(state.plan or Plan(self._options.proposal), scale)
+        if state.jumps is not None and state.atlas is not None:
+            # Only vectorized chains hold their atlas once.
+            is_stacked = np.ndim(state.atlas.depth) > 1
+            atlas = jax.tree.map(lambda leaf: leaf[0] if is_stacked else leaf, state.atlas)
+            choice = choice._replace(atlas=atlas, block=state.jumps.size)
+        other: Any = object.__new__(type(self))
+        vars(other).update(vars(self), _choice=lambda *_: choice)
+        return other
 
     def _chain(self, table: SiteTable, batch: tuple[int, ...], plan: Plan) -> Chain:
         axis = _AXIS if batch and batch[0] >= _MIN_POOLED_CHAINS else None

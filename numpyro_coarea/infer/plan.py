@@ -20,16 +20,22 @@ class Plan:
         local: the kind of local move.
         unlifted: the noisy sites that are sampled as ordinary likelihoods.
         is_batched: whether the jumps of a block are solved side by side.
+        may_throw: whether the model has callbacks, through which solvers raise their errors.
+        is_searched: False if the user chose the start, so that no other basin was looked for.
         reason: why there are jumps, or none.
     """
 
     local: str
     unlifted: tuple[str, ...] = ()
     is_batched: bool = False
+    may_throw: bool = False
+    is_searched: bool = True
     reason: str = "it was asked for"
 
     def surface(self, table: SiteTable, lifted: Surface) -> Surface:
-        return unlift(lifted, Indices(self._kept(table))) if self.unlifted else lifted
+        if not self.unlifted:
+            return lifted
+        return unlift(lifted, Indices(self._kept(table)), is_guarded=self.may_throw)
 
     def position(self, table: SiteTable, lifted: AnyArray) -> AnyArray:
         """Positions, along the last axis, without the noise of the sites that are not lifted."""

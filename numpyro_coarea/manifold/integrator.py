@@ -43,6 +43,11 @@ def hop(
     failure = first_failure(failure, (is_tame, Failure.DIVERGENCE))
     # Derivatives of a failed solve may throw, so they are only taken where it has succeeded.
     move = jnp.where(failure == Failure.NONE, move, 0)
+    if surface.is_guarded:
+        failure = first_failure(
+            failure, (surface.is_safe(point.position + move), Failure.NON_FINITE)
+        )
+        move = jnp.where(failure == Failure.NONE, move, 0)
     new = surface.point(point.position + move, with_force=with_force)
     failure = first_failure(
         failure,

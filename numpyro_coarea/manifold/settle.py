@@ -22,11 +22,11 @@ def is_current(surface: Surface, point: Point) -> Array:
 
 
 def is_nearly_current(surface: Surface, point: Point) -> Array:
-    """The same for a point that a jump gave, whose potential precedes its last Newton step."""
+    """The same for a point that a jump gave, which was rounded otherwise in its batch."""
     near, eps = return_tolerance(point), jnp.finfo(point.position.dtype).eps
     potential, _ = surface.plain_potential(point.position)
     distance = jnp.linalg.norm(point.factor.correction(surface.residual(point.position)))
-    slack = 1000 * near + 1e4 * eps * jnp.abs(potential)
+    slack = eps**0.5 * (4 + jnp.abs(potential))
     return (distance <= 2 * near) & (jnp.abs(potential - point.plain_potential) <= slack)
 
 

@@ -62,6 +62,7 @@ class Surface:
         coarea: False drops the log-determinant, and gives the wrong law on purpose.
         dropped_fn: x to further rows that r implies, at least on some branches, and how far from
             zero rounding may put them.
+        is_guarded: whether a solver in the potential may throw when its failure is differentiated.
     """
 
     potential_fn: Callable[[Array, Array], tuple[Array, Array]]
@@ -73,6 +74,7 @@ class Surface:
     modes: Modes = field(default=Modes(), metadata={"static": True})
     coarea: bool = field(default=True, metadata={"static": True})
     dropped_fn: Callable[[Array], tuple[Array, Array]] | None = None
+    is_guarded: bool = field(default=False, metadata={"static": True})
 
     @property
     def num_latents(self) -> int:
@@ -109,6 +111,12 @@ class Surface:
     def plain_potential(self, position: Array) -> tuple[Array, Array]:
         latents, eta = self.split(position)
         return self.potential_fn(self.scale * latents, eta)
+
+    def is_safe(self, position: Array) -> Array:
+        """Whether derivatives may be taken here, given that the rows are finite."""
+        return (
+            jnp.isfinite(self.plain_potential(position)[0]) if self.is_guarded else jnp.bool_(True)
+        )
 
     def linearize(self, position: Array) -> tuple[Array, Any, Array]:
         """The residual, the layout's entries and the noise."""

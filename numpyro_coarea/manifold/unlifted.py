@@ -16,8 +16,12 @@ from numpyro_coarea.manifold.jacobian.layout import DenseLayout
 from numpyro_coarea.manifold.surface import Surface
 
 
-def unlift(surface: Surface, kept: Indices) -> Surface:
-    """Keep these of the lifted rows, counted among themselves. The layout is the dense one."""
+def unlift(surface: Surface, kept: Indices, *, is_guarded: bool) -> Surface:
+    """Keep these of the lifted rows, counted among themselves.
+
+    The layout is the dense one, and the rows must allow reverse mode.
+    """
+    modes = surface.modes._replace(gradient="reverse")
     rows = np.r_[np.arange(surface.num_hard), surface.num_hard + kept.values].astype(int)
     return replace(
         surface,
@@ -28,7 +32,8 @@ def unlift(surface: Surface, kept: Indices) -> Surface:
         rounding=surface.rounding[rows],
         layout=DenseLayout(len(rows), surface.num_latents),
         num_lifted=len(kept),
-        modes=surface.modes if len(rows) else surface.modes._replace(curvature=None),
+        modes=modes if len(rows) else modes._replace(curvature=None),
+        is_guarded=is_guarded,
     )
 
 

@@ -50,12 +50,62 @@ def angle():
     ],
     ids=["scales", "many scales", "kinks", "angle"],
 )
-def test_a_run_is_right_or_flagged(model, statistic, exact):
-    for mcmc in each_seed(model):
+def test_local_moves_are_right_or_flagged(model, statistic, exact):
+    for mcmc in each_seed(model, proposal="nuts"):
         if found := kinds(mcmc):
             assert {"branches", "kink"} & set(found)
         else:
             assert_mean(statistic(draws_of(mcmc)), exact)
+
+
+def hyperbola():
+    constraint("c", normal("x", loc=0.5) ** 2 - normal("y") ** 2, obs=1)
+
+
+def parallel_sheets():
+    """At its roots, ½ + 2πk and π − ½ + 2πk, the slopes are equal in size."""
+    normal("z", 2)
+    constraint("c", jnp.sin(normal("x", loc=1, scale=3)), obs=np.sin(0.5))
+
+
+ROOTS = np.add.outer([0.5, np.pi - 0.5], 2 * np.pi * np.arange(-4, 5))
+
+
+@pytest.mark.filterwarnings("ignore:Continuous inference poorly handles circular")
+@pytest.mark.parametrize(
+    ("model", "statistic", "exact"),
+    slow_but(
+        [3],
+        [
+            (lambda: two_scales(8), lambda draws: draws["x"] > 0, 0.95),
+            (kinks, lambda draws: np.dstack([draws["x"], draws["x"] ** 2]), [0.118, 0.911]),
+            (angle, lambda draws: np.sin(draws["a"]), 0.150),
+            (hyperbola, lambda draws: draws["x"] > 0, 0.7620),
+            (
+                parallel_sheets,
+                lambda draws: np.abs(draws["x"] - 0.5) < 0.1,
+                stats.norm.pdf(0.5, 1, 3) / stats.norm.pdf(ROOTS, 1, 3).sum(),
+            ),
+        ],
+    ),
+    ids=["scales", "kinks", "angle", "hyperbola", "parallel"],
+)
+def test_one_default_chain_weighs_the_branches(model, statistic, exact):
+    values = []
+    for mcmc in each_seed(model, seeds=20):
+        values.append(statistic(draws_of(mcmc)))
+        assert_mean(values[-1], exact)
+    assert_mean(np.concatenate(values), exact, error=0.0005)
+    assert diagnose(mcmc).ok
+
+
+@pytest.mark.slow
+def test_more_branches_than_the_search_finds_are_flagged():
+    def model():
+        normal("z")
+        constraint("c", normal("x", 9) ** 2, obs=9)
+
+    assert "branches" in kinds(run(model, draws=1000))
 
 
 @pytest.mark.slow

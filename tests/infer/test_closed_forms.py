@@ -23,36 +23,41 @@ from numpyro_coarea import CoCoS, ConstraintWarning, constraint, diagnose
 from numpyro_coarea.manifold import integrator
 
 
-def check_curve():
-    assert_mean(sample(curve)["x"], 0.2014, unlike=0.5063)
+@pytest.fixture(params=slow_but([0], ["auto", "atlas", "nuts"]))
+def proposal(request):
+    return request.param
 
 
-def test_curve():
-    check_curve()
+def check_curve(proposal):
+    assert_mean(sample(curve, proposal=proposal)["x"], 0.2014, unlike=0.5063)
 
 
-def test_curve_goes_wrong_without_the_log_determinant(monkeypatch):
+def test_curve(proposal):
+    check_curve(proposal)
+
+
+def test_curve_goes_wrong_without_the_log_determinant(proposal, monkeypatch):
     monkeypatch.setattr(CoCoS, "_surface", lambda _, it: replace(it.surface, coarea=False))
     with pytest.raises(AssertionError, match="wrong mean"):
-        check_curve()
+        check_curve(proposal)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("unit", [1.0, 1e9, 1e-9])
-def test_ellipse_in_any_unit(unit):
+def test_ellipse_in_any_unit(proposal, unit):
     def model():
         constraint("c", unit * (normal("x") ** 2 / 4 + 4 * normal("y") ** 2), obs=unit)
 
-    assert_mean(sample(model, draws=8000)["x"] ** 2, 1.1524, unlike=0.8555)
+    assert_mean(sample(model, draws=8000, proposal=proposal)["x"] ** 2, 1.1524, unlike=0.8555)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("init_params", [None, {"x": np.zeros(3)}], ids=["default", "origin"])
-def test_sphere(init_params):
+def test_sphere(proposal, init_params):
     def model():
         constraint("c", jnp.sum(normal("x", 3, loc=jnp.array([0, 0, 2.0])) ** 2), obs=1)
 
-    x = sample(model, init_params=init_params)["x"]
+    x = sample(model, init_params=init_params, proposal=proposal)["x"]
     assert_mean(x[..., 2], 0.5373)
     np.testing.assert_allclose((x**2).sum(-1), 1, atol=1e-8)
 
@@ -75,8 +80,8 @@ def check_torus_at_large_steps(options):
 
 
 @pytest.mark.slow
-def test_torus():
-    assert_mean(sample(torus)["radius"], 1.125)
+def test_torus(proposal):
+    assert_mean(sample(torus, proposal=proposal)["radius"], 1.125)
 
 
 @pytest.mark.slow
@@ -93,13 +98,13 @@ def test_torus_goes_wrong_without_the_reverse_check(options, monkeypatch):
 
 
 @pytest.mark.slow
-def test_sum_of_exponentials():
+def test_sum_of_exponentials(proposal):
     def model():
         with numpyro.plate("terms", 5):
             t = numpyro.sample("t", dist.Exponential(1))
         constraint("c", t.sum() - numpyro.sample("a", dist.Exponential(2)))
 
-    assert_moments(sample(model)["a"], 5 / 3, np.sqrt(5) / 3)
+    assert_moments(sample(model, proposal=proposal)["a"], 5 / 3, np.sqrt(5) / 3)
 
 
 def assert_dirichlet(draws, concentration):
@@ -108,52 +113,52 @@ def assert_dirichlet(draws, concentration):
 
 
 @pytest.mark.slow
-def test_normalised_gammas():
+def test_normalised_gammas(proposal):
     alpha = np.array([0.5, 2, 5])
 
     def model():
         constraint("c", numpyro.sample("g", dist.Gamma(alpha, 1)).sum(), obs=1)
 
-    assert_dirichlet(sample(model, draws=8000)["g"], alpha)
+    assert_dirichlet(sample(model, draws=8000, proposal=proposal)["g"], alpha)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("total", [1, 2.99])
-def test_uniforms_with_a_sum(total):
+def test_uniforms_with_a_sum(proposal, total):
     def model():
         constraint("c", numpyro.sample("p", dist.Uniform().expand([3])).sum(), obs=total)
 
-    p = sample(model)["p"]
+    p = sample(model, proposal=proposal)["p"]
     assert_dirichlet(p if total == 1 else (1 - p) / 0.01, np.ones(3))
 
 
 @pytest.mark.slow
-def test_vague_prior():
+def test_vague_prior(proposal):
     def model():
         constraint("c", normal("y", 5, loc=normal("mu", scale=1e6)).sum(), obs=2)
 
-    assert_moments(sample(model)["mu"], 0.4, 0.4472)
+    assert_moments(sample(model, proposal=proposal)["mu"], 0.4, 0.4472)
 
 
 @pytest.mark.slow
-def test_conditioning_moves_the_hyperprior():
+def test_conditioning_moves_the_hyperprior(proposal):
     def model():
         tau = numpyro.sample("tau", dist.LogNormal(0, 0.5))
         constraint("c", normal("b", 5, scale=tau).sum())
 
-    log_tau = np.log(sample(model, draws=8000)["tau"])
+    log_tau = np.log(sample(model, draws=8000, proposal=proposal)["tau"])
     assert_mean(log_tau, -0.25, unlike=0)
     assert_mean((log_tau + 0.25) ** 2, 0.25)
 
 
 @pytest.mark.slow
-def test_orthogonal_matrices_drop_three_rows():
+def test_orthogonal_matrices_drop_three_rows(proposal):
     def model():
         x = normal("x", 3, 3)
         constraint("gram", x.T @ x, obs=np.eye(3))
 
     with pytest.warns(ConstraintWarning, match=r"'gram'\[1, 0\], 'gram'\[2, 0\], 'gram'\[2, 1\]:"):
-        mcmc = run(model)
+        mcmc = run(model, proposal=proposal)
     assert_mean(np.asarray(mcmc.get_samples(True)["x"]) ** 2, 1 / 3)
     assert diagnose(mcmc).sites["gram"].max_residual < 1e-8
 
@@ -169,38 +174,42 @@ def balance(redundant=False, ratio=False):
 
 
 @pytest.mark.slow
-def test_mass_balance():
-    m3 = sample(balance, draws=20_000)["m3"]
+def test_mass_balance(proposal):
+    m3 = sample(balance, draws=20_000, proposal=proposal)["m3"]
     assert_mean(m3, 302.79, unlike=304.45)
     assert_mean((m3 - 302.79) ** 2, 22.46**2)
 
 
 @pytest.mark.slow
-def test_mass_balance_with_a_redundant_row():
+def test_mass_balance_with_a_redundant_row(proposal):
     with pytest.warns(ConstraintWarning, match="redundant rows 'overall':"):
-        assert_mean(sample(balance, True, draws=20_000)["m3"], 302.79, unlike=304.45)
+        assert_mean(
+            sample(balance, True, draws=20_000, proposal=proposal)["m3"], 302.79, unlike=304.45
+        )
 
 
 @pytest.mark.slow
-def test_mass_balance_as_a_ratio_is_another_conditional():
-    assert_mean(sample(balance, False, True, draws=20_000)["m3"], 304.45, unlike=302.79)
+def test_mass_balance_as_a_ratio_is_another_conditional(proposal):
+    assert_mean(
+        sample(balance, False, True, draws=20_000, proposal=proposal)["m3"], 304.45, unlike=302.79
+    )
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("copies", [1, 20], ids=["dense", "blocks"])
-def test_rows_in_a_plate(copies):
+def test_rows_in_a_plate(proposal, copies):
     def model(z):
         with numpyro.plate("rows", len(z)):
             b = numpyro.sample("b", dist.LogNormal())
             constraint("c", numpyro.sample("a", dist.Normal()) + b, obs=z)
 
-    b = sample(model, np.tile([0, 2, 5], copies))["b"]
+    b = sample(model, np.tile([0, 2, 5], copies), proposal=proposal)["b"]
     assert_mean(b.reshape(1, -1, copies, 3).mean(axis=2), [0.6654, 1.4296, 4.4249])
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("noise", [1.0, 1e-2, 1e-8])
-def test_hierarchy_at_any_noise(noise):
+def test_hierarchy_at_any_noise(proposal, noise):
     y = np.random.default_rng(0).normal(1, 2, 100)
 
     def model():
@@ -210,7 +219,7 @@ def test_hierarchy_at_any_noise(noise):
     mu, tau = np.meshgrid(np.linspace(-1, 3, 200), np.linspace(0.5, 4, 200))
     log_density = stats.norm.logpdf(y[:, None, None], mu, np.hypot(tau, noise)).sum(axis=0)
     weights = np.exp(log_density - log_density.max() - mu**2 / 50 - tau**2 / 8)
-    draws = sample(model)
+    draws = sample(model, proposal=proposal)
     for name, grid in {"mu": mu, "tau": tau}.items():
         mean = np.average(grid, weights=weights)
         assert_moments(draws[name], mean, np.average((grid - mean) ** 2, weights=weights) ** 0.5)
@@ -221,7 +230,7 @@ def test_hierarchy_at_any_noise(noise):
     slow_but([4], [(2, 0), (0, 3), (1, 2), (0, 40), (2, 40)]),
     ids=["hard", "noisy", "mixed", "woodbury", "woodbury and hard"],
 )
-def test_linear_gaussian(num_hard, num_noisy):
+def test_linear_gaussian(proposal, num_hard, num_noisy):
     rng = np.random.default_rng(1)
     root, mean = np.tril(rng.normal(size=(5, 5)) / 3) + np.eye(5), rng.normal(size=5)
     matrix = rng.normal(size=(num_hard + num_noisy, 5))
@@ -236,4 +245,4 @@ def test_linear_gaussian(num_hard, num_noisy):
             constraint("noisy", values[num_hard:], obs=data[num_hard:], noise=noise[num_hard:])
 
     centre, covariance = conditional_gaussian(mean, root @ root.T, matrix, data, noise)
-    assert_moments(sample(model)["x"], centre, np.sqrt(np.diag(covariance)))
+    assert_moments(sample(model, proposal=proposal)["x"], centre, np.sqrt(np.diag(covariance)))

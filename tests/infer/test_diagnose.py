@@ -36,7 +36,8 @@ def test_chains_on_different_branches():
         constraint("c", normal("x", loc=loc) ** 2 - normal("y") ** 2, obs=level)
 
     # Across the narrow gap a chain jumps now and then, so R-hat may be what speaks.
-    narrow, wide = (run(model, *gap, chains=8, draws=500) for gap in ((0.5, 1.0), (0.0, 16.0)))
+    options = {"chains": 8, "draws": 500, "proposal": "nuts"}
+    narrow, wide = (run(model, *gap, **options) for gap in ((0.5, 1.0), (0.0, 16.0)))
     assert "CoCoSMC" in str(diagnose(narrow).findings[0])
     assert "'c': the chains sit on different branches" in findings_of(wide)["branches"]
     assert "CoCoSMC" in findings_of(wide)["branches"]
@@ -48,7 +49,7 @@ def test_chains_on_different_branches():
     ids=["sheets", "faces"],
 )
 def test_a_single_chain_that_misses_a_branch(row):
-    mcmc = run(lambda: constraint("c", row(normal("x", 2))), draws=1000)
+    mcmc = run(lambda: constraint("c", row(normal("x", 2))), draws=1000, proposal="nuts")
     assert "'c': the draws miss a branch" in findings_of(mcmc)["branches"]
 
 

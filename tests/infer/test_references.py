@@ -19,6 +19,7 @@ def sampler(family, size, proposal):
     """Data sets of one shape share the compiled loop, which `MCMC` keeps only with its bar."""
     model = problems.quadric() if family == "quadric" else getattr(problems, family)(size)
     draws = 800 if family == "burgers1d" else 2500  # which give 20,000 effective ones or more
+    draws = min(draws, 1500) if proposal in ("auto", "atlas") else draws
     thinning = 10 if proposal == "random_walk" else 1
     options = {"draws": draws * thinning, "thinning": thinning, "warmup": 300}
     mcmc = chains_of(CoCoS(model, proposal=proposal), chains=32, jit_model_args=True, **options)
@@ -29,8 +30,8 @@ def sampler(family, size, proposal):
 @pytest.mark.parametrize(
     ("name", "proposal"),
     slow_but(
-        [9],
-        [(name, "nuts") for name in ["quadric", *DARCY, *BURGERS]]
+        [1, 27],
+        [(name, way) for way in ("auto", "atlas", "nuts") for name in ["quadric", *DARCY, *BURGERS]]
         + [(name, other) for name in ("quadric", DARCY[0]) for other in ("hmc", "random_walk")],
     ),
 )
@@ -46,6 +47,7 @@ def test_reference_posterior(name, proposal):
     residual = report.sites["y"].max_residual
     print(f"{name} {proposal}: {w1=:.4f} {ess=:.0f} {r_hat=:.4f} {residual=:.1e}")
     assert ess >= 20_000
+    assert proposal != "auto" or ess >= theta[..., 0].size / 2
     assert w1 <= 0.015
     assert r_hat < 1.01
     assert residual < 1e-8

@@ -14,7 +14,7 @@ from numpyro.infer import init_to_uniform
 from numpyro_coarea._util.tracing import quick_jit
 from numpyro_coarea.infer.prepare.basins import BasinFinder
 from numpyro_coarea.infer.prepare.starts import StartSearch
-from numpyro_coarea.infer.prepare.strategy import candidate_layouts, is_worth_batching, strategies
+from numpyro_coarea.infer.prepare.strategy import Traits, candidate_layouts, strategies, traits_of
 from numpyro_coarea.manifold import probes
 from numpyro_coarea.manifold.atlas.fitting import Fitter
 from numpyro_coarea.manifold.jacobian.layout import DenseLayout
@@ -60,6 +60,7 @@ class CompiledModel:
         self._surface = next(self._strategies(request))
         self.search = StartSearch(model, table, request.init_strategy)
         self.basins = BasinFinder()
+        self._traits: Traits | None = None
         self._fitter: Fitter | None = None
         self.probe = quick_jit(probes.probe, like_sampler=True)
         self.residuals = quick_jit(
@@ -76,8 +77,12 @@ class CompiledModel:
     def data(self, request: Request) -> list[Any]:
         return request.model.arrays if self.program.takes_data else []
 
+    def traits(self, surface: Surface) -> Traits:
+        self._traits = self._traits or traits_of(surface)
+        return self._traits
+
     def fitter(self, surface: Surface) -> Fitter:
-        self._fitter = self._fitter or Fitter(is_batched=is_worth_batching(surface))
+        self._fitter = self._fitter or Fitter(is_batched=self.traits(surface).is_worth_batching)
         return self._fitter
 
     def free(self) -> None:

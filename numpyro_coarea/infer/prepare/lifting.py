@@ -38,7 +38,7 @@ def all_lifted(problem: Problem) -> Lifting:
 def cheapest_lifting(problem: Problem, positions: np.ndarray) -> Lifting:
     """`positions` are typical of the posterior."""
     table, surface, best = problem.table, problem.surface, all_lifted(problem)
-    if not table.lifted:
+    if not table.lifted or not problem.compiled.traits(surface).has_gradient:
         return best
     readings = [jax.device_get(problem.compiled.probe(surface, at, at)) for at in positions]
     noises = np.array([surface.plain_potential(at)[1] for at in positions])

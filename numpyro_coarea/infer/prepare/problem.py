@@ -32,6 +32,7 @@ class Problem:
     start: Array
     compiled: CompiledModel  # for the search, which keeps all the rows that are not constant
     search_surface: Surface
+    choices: dict[bool, Any] = field(default_factory=dict, init=False)  # the kernel's, of moves
     _rounds: list[Start] = field(default_factory=list, init=False)
 
     @cached_property
@@ -43,23 +44,20 @@ class Problem:
     @cached_property
     def seeds(self) -> AnyArray:
         """Where charts begin: at the bottom of each basin that may have mass, heaviest first."""
-        if not self._is_searched:
-            return self.start[None]
-        found = self._attempts(2)
         if self.request.is_traced:
-            return jax.numpy.where(found.potential[:, None] < np.inf, found.bottom, self.start)
+            found = lax.map(self._round, np.arange(2))
+            seeds = jax.numpy.where(found.potential[..., None] < np.inf, found.bottom, self.start)
+            return lax.collapse(seeds, 0, 2)
         basins = self.basins
         if len(basins) > 1:  # where there are two there may be more
             basins = self.compiled.basins.group(self.surface, self._attempts(4))
         basins = sorted(basins, key=lambda basin: -basin.log_masses.mean())[: MAX_CHARTS - 8]
         bottoms = [each.bottom.position for each in basins if shortfall(each, basins) < _NO_MASS]
-        return np.array(bottoms) if bottoms else self._lowest(found.bottom)[:1]
+        return np.array(bottoms) if bottoms else self._lowest(self._attempts(2).bottom)[:1]
 
     @property
     def typical_positions(self) -> np.ndarray:
         """A few, in the basins that have most of the mass."""
-        if not self._is_searched:
-            return np.array([self.start])
         if self.basins:
             heavy = [each for each in self.basins if shortfall(each, self.basins) < 3]
             return np.concatenate([basin.starts for basin in heavy])[:4]
@@ -112,17 +110,13 @@ class Problem:
         reading = self.compiled.probe(replace(surface, scale=scale), position, position)
         return np.asarray(reading.row_sizes)
 
-    @property
-    def _is_searched(self) -> bool:
-        """A start is often chosen because the solver hangs elsewhere."""
-        return self.request.init_params is None and self.compiled.search.is_default
+    def _round(self, turn: Any) -> Start:
+        data = self.compiled.data(self.request)
+        return self.compiled.search.attempts(jax.random.key(0), self.search_surface, data, turn)
 
     def _attempts(self, num_rounds: int) -> Start:
-        data, key = self.compiled.data(self.request), jax.random.key(0)
-        for turn in range(len(self._rounds), num_rounds):
-            self._rounds.append(self.compiled.search.attempts(key, self.search_surface, data, turn))
-        xp = array_module(self._rounds)
-        return jax.tree.map(lambda *leaves: xp.concatenate(leaves), *self._rounds[:num_rounds])
+        self._rounds.extend(map(self._round, range(len(self._rounds), num_rounds)))
+        return jax.tree.map(lambda *leaves: np.concatenate(leaves), *self._rounds[:num_rounds])
 
     def _lowest(self, positions: np.ndarray) -> np.ndarray:
         """Of the first attempts' positions, those on the surface, by potential."""

@@ -1,9 +1,10 @@
 """Choose how to store and differentiate a Jacobian, by finding out what the model allows."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -102,21 +103,33 @@ def strategies(
         yield next((option for option in options if works(_second_derivative, option)), without)
 
 
-def is_worth_batching(surface: Surface) -> bool:
-    """Never with callbacks, which may not allow it, and on a CPU only for small plain programs."""
+class Traits(NamedTuple):
+    """What a model's program allows."""
 
+    has_callbacks: bool
+    is_worth_batching: bool  # on a CPU, only small plain programs are
+    has_gradient: bool  # in reverse mode, through the rows and the density together
+
+
+def traits_of(surface: Surface) -> Traits:
     def evaluate(surface: Surface, position: Any) -> tuple:
         return surface.linearize(position), surface.plain_potential(position)
 
+    def total(position: Any) -> Any:
+        return surface.residual(position).sum() + surface.plain_potential(position)[0]
+
     position = np.zeros(surface.num_latents + surface.num_lifted, surface.scale.dtype)
     lowered = jax.jit(full_precision(evaluate)).lower(surface, position)
-    text = lowered.as_text()
-    if surface.modes.jacobian == "serial" or "callback" in text:
-        return False
-    if jax.default_backend() != "cpu":
-        return True
-    flops = (lowered.cost_analysis() or {}).get("flops", np.inf)
-    return "custom_call" not in text and flops <= _MAX_BATCHED_FLOPS
+    text, has_gradient = lowered.as_text(), False
+    has_callbacks = surface.modes.jacobian == "serial" or "callback" in text
+    is_small = jax.default_backend() != "cpu" or (
+        "custom_call" not in text
+        and (lowered.cost_analysis() or {}).get("flops", np.inf) <= _MAX_BATCHED_FLOPS
+    )
+    if surface.num_lifted:
+        with suppress(Exception):
+            has_gradient = bool(jax.jit(jax.grad(total)).lower(position))
+    return Traits(has_callbacks, is_small and not has_callbacks, has_gradient)
 
 
 def _with_modes(surface: Surface, **modes: Any) -> Surface:

@@ -32,7 +32,7 @@ class Chart(NamedTuple):
     duals: AnyArray  # (m, d), the typical move along the normals that changes each row by one
     bend: AnyArray  # from the `quadratics` of z to a guess of v
     depth: AnyArray  # how far v usually goes
-    tolerance: AnyArray  # of the solve
+    tolerance: AnyArray  # of most points of the surface here
     log_volume: AnyArray  # of the axes and normals
     log_share: AnyArray  # of the proposals; −∞ in a chart that only pads the atlas
 
@@ -59,13 +59,16 @@ def widened(normal: Array, uniform: Array) -> Array:
 
 
 def log_density(z: Array) -> Array:
-    """Of `widened`, up to a constant. It ends where fitting has still tried the user's solver."""
+    """Of `widened`, up to a constant. It ends at `farthest`, which spares solvers that throw."""
     size, squares = z.shape[-1], inner(z, z)
     width = _width(size)
     narrow = float(np.log1p(-_WIDE_SHARE)) - squares / 2
     wide = float(np.log(_WIDE_SHARE) - size * np.log(width)) - squares / (2 * width**2)
-    limit = width**2 * float(special.chdtri(size, 0.005))
-    return jnp.where(squares <= limit, jnp.logaddexp(narrow, wide), -jnp.inf)
+    return jnp.where(squares <= farthest(size) ** 2, jnp.logaddexp(narrow, wide), -jnp.inf)
+
+
+def farthest(size: int) -> float:
+    return _width(size) * float(special.chdtri(size, 0.005)) ** 0.5
 
 
 class Claims(NamedTuple):

@@ -3,6 +3,7 @@
 The model runs in two compiled functions. All else is on the host, by callbacks under a trace.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -23,12 +24,13 @@ from numpyro_coarea.manifold.surface import AnyArray, Surface
 MAX_CHARTS = 32
 _BATCH = 128
 _ROUNDS = (2, 4, 4, 8, 8, 16)  # batches, for each eight seeds
-_MAX_BATCHES = 32
-_MAX_CHEAP_ENTRIES = 512  # of a Jacobian
+_MAX_BATCHES, _TRACED_ROUND = 32, 8
+_MAX_CHEAP_ENTRIES = 256  # of a Jacobian
 _SPLIT_UP_TO = 8  # charts
 _PERFECT, _GOOD_ENOUGH, _HOPELESS = 1.05, 1.7, 50.0  # proposals for an effective draw
 _LONGEST_STAY = 64
 _SPACING = 1e-2
+_AT_THE_EDGE = 2**20  # the index of a batch that goes as far out as any proposal can
 
 
 class Fit(NamedTuple):
@@ -46,7 +48,7 @@ class Fitter:
         self.is_batched = is_batched
         self._measure = quick_jit(_measure)
         sample = partial(_sample, is_batched=is_batched)
-        self._sample = quick_jit(sample) if is_batched else jax.jit(full_precision(sample))
+        self._sample_cheaply, self._sample = quick_jit(sample), jax.jit(full_precision(sample))
 
     def fit(self, key: Array, surface: Surface, seeds: AnyArray, *, may_give_up: bool) -> Fit:
         """`seeds` are positions on the surface, one in each basin that is to be weighed."""
@@ -58,27 +60,40 @@ class Fitter:
         fit = Fit(
             _leading(atlas, max(num_basins, _SPLIT_UP_TO)), np.nan, np.nan, np.nan, num_basins
         )
-        # Only a cheap model is batched. If it is small too, more proposals cost next to nothing.
-        is_cheap = self.is_batched and len(units) * (surface.num_rows + 1) <= _MAX_CHEAP_ENTRIES
-        share = len(fit.atlas.depth) // _SPLIT_UP_TO * (4 if is_cheap else 1)
+        if is_traced(atlas):
+            return fit._replace(atlas=self._improved_under_trace(key, fit.atlas, surface, seeds[0]))
+        share = len(fit.atlas.depth) // _SPLIT_UP_TO * (4 if self._is_cheap(surface) else 1)
         rounds = np.minimum(share * np.array(_ROUNDS), _MAX_BATCHES)
         with tqdm(total=rounds.sum() * _BATCH, desc="fitting charts", delay=2, leave=False) as bar:
             for turn, batches in enumerate(np.split(np.arange(rounds.sum()), rounds.cumsum()[:-1])):
-                sample = each(partial(self._batch, key, fit.atlas, surface, seeds[0], bar), batches)
-                sample = Sample(
-                    *(leaf.reshape(leaf.shape[0] * _BATCH, *leaf.shape[2:]) for leaf in sample)
-                )
-                fit = fit if is_traced(sample) else _judged(fit, sample)
+                sample = self._batches(key, fit.atlas, surface, seeds[0], batches, bar.update)
+                fit = _judged(fit, sample)
                 is_hopeless = may_give_up and turn >= 2 + (num_basins > 1) and fit.stay > _HOPELESS
                 if is_hopeless or fit.stay < _PERFECT:
                     break
-                improve = partial(_improved, may_split=0 < turn < len(rounds) - 2)
-                fit = fit._replace(atlas=on_host(improve, fit.atlas, units, fit.atlas, sample))
+                fit = fit._replace(atlas=_improved(units, fit.atlas, sample, turn))
                 if turn >= 1 and fit.stay < _GOOD_ENOUGH:
                     break
-        if is_traced(fit.atlas):
-            return fit
+        # A solver that would throw in the middle of a long run had better do so now.
+        self._batches(key, fit.atlas, surface, seeds[0], np.array([_AT_THE_EDGE]))
         return fit._replace(atlas=_leading(fit.atlas, _num_charts(fit.atlas)))
+
+    def _improved_under_trace(
+        self, key: Array, atlas: Atlas, surface: Surface, safe: Array
+    ) -> Atlas:
+        """Rounds of one size, so that the model is compiled once."""
+
+        def improve(turn: Array, atlas: Atlas) -> Atlas:
+            batches = _TRACED_ROUND * turn + jax.numpy.arange(_TRACED_ROUND)
+            sample = self._batches(key, atlas, surface, safe, batches)
+            return on_host(_improved, atlas, charts.units(surface), atlas, sample, turn)
+
+        return jax.lax.fori_loop(0, len(_ROUNDS), improve, atlas)
+
+    def _is_cheap(self, surface: Surface) -> bool:
+        """Whether proposals cost next to nothing beside compiling. Costly models are unbatched."""
+        entries = (surface.num_latents + surface.num_lifted) * (surface.num_rows + 1)
+        return self.is_batched and entries <= _MAX_CHEAP_ENTRIES
 
     def _around(self, surface: Surface, seed: AnyArray) -> tuple:
         """What is measured at a seed, its tangents, and the slopes a little way along each."""
@@ -89,12 +104,24 @@ class Fitter:
         slopes = each(lambda position: fetch(self._measure(surface, position).slopes), nearby)
         return seed, here, tangents, slopes
 
-    def _batch(
-        self, key: Array, atlas: Atlas, surface: Surface, safe: AnyArray, bar: tqdm, index: AnyArray
+    def _batches(
+        self,
+        key: Array,
+        atlas: Atlas,
+        surface: Surface,
+        safe: AnyArray,
+        indices: AnyArray,
+        advance: Callable[[int], object] = int,
     ) -> Sample:
-        sample = fetch(self._sample(key, index, atlas, surface, safe))
-        bar.update(_BATCH)
-        return sample
+        compiled = self._sample_cheaply if self._is_cheap(surface) else self._sample
+
+        def batch(index: AnyArray) -> Sample:
+            sample = fetch(compiled(key, index, atlas, surface, safe))
+            advance(_BATCH)
+            return sample
+
+        count = len(indices) * _BATCH
+        return Sample(*(leaf.reshape(count, *leaf.shape[2:]) for leaf in each(batch, indices)))
 
 
 def expected_stay(sample: Sample) -> float:
@@ -123,18 +150,19 @@ class _Measured(NamedTuple):
 def _measure(surface: Surface, position: Array) -> _Measured:
     point = surface.point(position)
     slopes = jax.numpy.stack([point.tangent_gradient, point.gradient])
-    return _Measured(slopes, surface.duals(point), proposals.solve_tolerance(point))
+    return _Measured(slopes, surface.duals(point), point.tolerance)
 
 
 def _sample(
     key: Array, index: Array, atlas: Atlas, surface: Surface, safe: Array, *, is_batched: bool
 ) -> Sample:
     draws = proposals.draw(jax.random.fold_in(key, index), atlas, _BATCH)
+    to_edge = 0.999 * charts.farthest(surface.dimension) / jax.numpy.linalg.norm(draws.z, axis=1)
+    draws = draws._replace(z=draws.z * jax.numpy.where(index == _AT_THE_EDGE, to_edge, 1)[:, None])
     solved = proposals.propose(atlas, surface, draws, safe, is_batched=is_batched)
     duals = jax.vmap(surface.duals)(solved.point)
-    tolerances = jax.vmap(proposals.solve_tolerance)(solved.point)
     rest = solved.log_weight, solved.responsibilities, draws.chart, solved.num_solves
-    return Sample._make([solved.point.position, duals, tolerances, *rest])
+    return Sample._make([solved.point.position, duals, solved.point.tolerance, *rest])
 
 
 def _first_atlas(
@@ -162,9 +190,9 @@ def _judged(fit: Fit, sample: Sample) -> Fit:
     )
 
 
-def _improved(units: np.ndarray, atlas: Atlas, sample: Sample, *, may_split: bool) -> Atlas:
+def _improved(units: np.ndarray, atlas: Atlas, sample: Sample, turn: int) -> Atlas:
     known, size = as_charts(atlas, units), len(atlas.depth)
-    is_poor = may_split and expected_stay(sample) >= _GOOD_ENOUGH
+    is_poor = 0 < turn < len(_ROUNDS) - 2 and expected_stay(sample) >= _GOOD_ENOUGH
     return as_atlas(refit(known, sample, size if is_poor else 0), size, units)
 
 

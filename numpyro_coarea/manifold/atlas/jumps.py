@@ -14,6 +14,7 @@ from jax import Array, lax
 
 from numpyro_coarea.manifold.atlas import charts, proposals
 from numpyro_coarea.manifold.atlas.charts import Atlas
+from numpyro_coarea.manifold.atlas.proposals import Proposal
 from numpyro_coarea.manifold.projection import return_tolerance
 from numpyro_coarea.manifold.surface import Point, Surface
 
@@ -38,8 +39,8 @@ def jump(
     chart = proposals.pick(here.log_claims, jnp.exp(draws.threshold[0]))
     draws = draws._replace(chart=draws.chart.at[0].set(chart), z=draws.z.at[0].set(here.z[chart]))
     solved = proposals.propose(atlas, surface, draws, point.position, is_batched=is_batched)
-    is_reached = jnp.isfinite(here.log_claims[chart] + solved.log_weight[0])
-    is_reached &= _is_same(point, jax.tree.map(itemgetter(0), solved.point))
+    first = jax.tree.map(itemgetter(0), solved)
+    is_reached = is_within_reach(point, here.log_claims[chart], first)
 
     def decide(held: tuple[Array, Array], offer: tuple[Array, ...]) -> tuple[tuple, Array]:
         (index, log_weight), (new_index, new_log_weight, threshold) = held, offer
@@ -54,9 +55,13 @@ def jump(
     return Block(points, path, solved.log_weight, solved.failure, solved.num_solves, is_reached)
 
 
-def _is_same(point: Point, again: Point) -> Array:
-    """In potential too: the batched model is another program, whose Jacobian is unchecked."""
+def is_within_reach(point: Point, log_claim: Array, again: Proposal) -> Array:
+    """Whether the chart's solve has come back to the point.
+
+    In potential too: the batched model is another program, whose Jacobian is otherwise unchecked.
+    """
     near, eps = return_tolerance(point), jnp.finfo(point.position.dtype).eps
     slack = 0.01 + 100 * near + 100 * eps * jnp.abs(point.potential)
-    is_near = jnp.linalg.norm(again.position - point.position) <= 10 * near
-    return is_near & (jnp.abs(again.potential - point.potential) <= slack)
+    is_same = jnp.linalg.norm(again.point.position - point.position) <= 10 * near
+    is_same &= jnp.abs(again.point.potential - point.potential) <= slack
+    return is_same & jnp.isfinite(log_claim + again.log_weight)

@@ -59,6 +59,9 @@ def propose(
     Without `is_batched` the model is only ever called at one position at a time.
     """
     scale = charts.units(surface)
+    # From twice as far as this, a Newton step ends within the tolerance on a bend of this width.
+    widths = jnp.linalg.norm(atlas.axes / scale, axis=2).min(axis=1, initial=1)
+    tolerances = jnp.maximum(2 * atlas.tolerance, jnp.sqrt(atlas.tolerance * widths) / 2)
 
     def for_each(fn: Callable, rows: Any) -> Any:
         return jax.vmap(fn)(rows) if is_batched else lax.map(fn, rows)
@@ -69,7 +72,7 @@ def propose(
         if surface.num_rows:
             move += combine(combine(charts.quadratics(z), chart.bend), chart.normals)
         is_drawn = jnp.isfinite(charts.log_density(z))
-        return (chart.centre + move) / scale, chart.duals / scale, chart.tolerance, is_drawn
+        return (chart.centre + move) / scale, chart.duals / scale, tolerances[index], is_drawn
 
     def solve(inputs: tuple[Array, ...]) -> tuple[Point, Array, Array]:
         return _solve(surface, safe, *inputs)
@@ -89,11 +92,6 @@ def propose(
     return Proposal(points, log_weight, responsibilities, failure, num_solves)
 
 
-def solve_tolerance(point: Point) -> Array:
-    """From twice as far, one Newton step still ends within the point's own tolerance."""
-    return jnp.maximum(2 * point.tolerance, jnp.sqrt(point.tolerance) / 2)
-
-
 def _solve(
     surface: Surface, safe: Array, guess: Array, duals: Array, tolerance: Array, is_drawn: Array
 ) -> tuple[Point, Array, Array]:
@@ -108,15 +106,29 @@ def _solve(
         position, failure = guess + move, jnp.where(failure, Failure.PROJECTION, failure)
     failure = first_failure(failure, (is_drawn, Failure.PROJECTION))
     # Derivatives of a failed solve may throw, so they are only taken where it has succeeded.
+    position = jnp.where(failure == Failure.NONE, position, safe)
+    if surface.num_rows:
+        failure = first_failure(failure, (surface.is_safe(position), Failure.NON_FINITE))
     point = surface.point(jnp.where(failure == Failure.NONE, position, safe), with_force=False)
     step = point.factor.correction(point.residual)
     failure = first_failure(
         failure,
         (jnp.isfinite(point.plain_potential + jnp.sum(point.residual)), Failure.NON_FINITE),
         (point.is_finite, Failure.JACOBIAN),
-        (jnp.linalg.norm(step) <= 2 * solve_tolerance(point), Failure.PROJECTION),
+        (
+            jnp.linalg.norm(step) <= 2 * jnp.maximum(tolerance, 2 * point.tolerance),
+            Failure.PROJECTION,
+        ),
     )
-    point = point._replace(position=point.position - step, residual=jnp.zeros_like(point.residual))
+    if surface.num_rows:
+        position = point.position - jnp.where(failure == Failure.NONE, step, 0)
+        plain, _ = surface.plain_potential(position)
+        point = point._replace(
+            position=position,
+            potential=point.potential - point.plain_potential + plain,
+            residual=jnp.zeros_like(point.residual),
+            plain_potential=plain,
+        )
     is_kept = surface.keeps_dropped_rows(surface.latents_of(point), point.tolerance)
     return point, first_failure(failure, (is_kept, Failure.PROJECTION)), num_solves
 
