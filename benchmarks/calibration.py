@@ -5,8 +5,11 @@ each coefficient and of log √det G, and the smallest p-value is corrected for 
 """
 
 import argparse
+import io
 import sys
+from contextlib import redirect_stderr
 from dataclasses import replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -30,7 +33,9 @@ class WithoutLogDeterminant(CoCoS):
         return replace(problem.surface, coarea=False)
 
 
-def p_value(kernel: type[CoCoS], noise: float | None, num_sets: int) -> tuple[float, str]:
+def p_value(
+    kernel: type[CoCoS], proposal: Any, noise: float | None, num_sets: int
+) -> tuple[float, str]:
     """The corrected p-value, and the statistic that gave it."""
     problem = problems.darcy1d(noise=noise)
 
@@ -38,16 +43,18 @@ def p_value(kernel: type[CoCoS], noise: float | None, num_sets: int) -> tuple[fl
         jacobian = jax.jacrev(problem.forward)(theta)
         return jnp.append(theta, jnp.linalg.slogdet(jacobian @ jacobian.T)[1] / 2)
 
-    @jax.jit
+    # With its bar `MCMC` keeps the compiled loop, and "auto" still sees concrete data.
+    options = {"num_samples": NUM_DRAWS * THINNING, "thinning": THINNING, "jit_model_args": True}
+    mcmc = MCMC(kernel(problem, proposal=proposal), num_warmup=200, **options)
+    mcmc.progress_bar = True
+    simulate, of_each = jax.jit(problem.simulate), jax.jit(jax.vmap(statistics))
+
     def rank(key: Array) -> Array:
         data_key, chain_key = jax.random.split(key)
-        truth, readings = problem.simulate(data_key)
-        options = {"num_samples": NUM_DRAWS * THINNING, "thinning": THINNING, "progress_bar": False}
-        mcmc = MCMC(kernel(problem), num_warmup=200, **options)
-        mcmc.run(chain_key, readings)
-        return jnp.sum(
-            jax.vmap(statistics)(mcmc.get_samples()["theta"]) < statistics(truth), axis=0
-        )
+        truth, readings = simulate(data_key)
+        with redirect_stderr(io.StringIO()):
+            mcmc.run(chain_key, readings)
+        return jnp.sum(of_each(mcmc.get_samples()["theta"]) < of_each(truth[None]), axis=0)
 
     ranks = np.array([rank(jax.random.key(seed)) for seed in trange(num_sets, leave=False)])
     levels = (ranks + np.random.default_rng(0).random(ranks.shape)) / (NUM_DRAWS + 1)
@@ -56,13 +63,15 @@ def p_value(kernel: type[CoCoS], noise: float | None, num_sets: int) -> tuple[fl
     return min(1.0, len(p) * p.min()), names[p.argmin()]
 
 
-def main(num_sets: int) -> bool:
+def main(num_sets: int, proposals: list[str]) -> bool:
     is_as_expected = True
+    runs = [*((CoCoS, proposal) for proposal in proposals), (WithoutLogDeterminant, "nuts")]
     for noise in (None, 1e-3):
-        for kernel in (CoCoS, WithoutLogDeterminant):
-            p, worst = p_value(kernel, noise, num_sets)
+        for kernel, proposal in runs:
+            p, worst = p_value(kernel, proposal, noise, num_sets)
             verdict = "uniform" if p > LEVEL else "not uniform"
-            print(f"{kernel.__name__}, noise {noise}: p = {p:.2g} ({worst}), {verdict}", flush=True)
+            label = f"{kernel.__name__}, {proposal}, noise {noise}"
+            print(f"{label}: p = {p:.2g} ({worst}), {verdict}", flush=True)
             is_as_expected &= (p > LEVEL) == (kernel is CoCoS)
     return is_as_expected
 
@@ -70,5 +79,7 @@ def main(num_sets: int) -> bool:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data-sets", type=int, default=200)
+    parser.add_argument("--proposals", nargs="+", default=["auto", "atlas", "nuts"])
+    arguments = parser.parse_args()
     numpyro.enable_x64()
-    sys.exit(not main(parser.parse_args().data_sets))
+    sys.exit(not main(arguments.data_sets, arguments.proposals))

@@ -5,11 +5,19 @@ from pathlib import Path
 
 import pandas as pd
 
-from benchmarks.speed import peers, report, scaling
+from benchmarks.speed import cold_start, peers, report, scaling
 
 STUDIES = {
     study.__name__: study
-    for study in (peers.mici, peers.noise, scaling.modes, scaling.rows, peers.field)
+    for study in (
+        peers.mici,
+        peers.noise,
+        peers.field,
+        peers.real,
+        scaling.modes,
+        scaling.rows,
+        cold_start.cold,
+    )
 }
 
 if __name__ == "__main__":
@@ -18,15 +26,23 @@ if __name__ == "__main__":
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--output", type=Path, default=Path("output/benchmark"))
     parser.add_argument("--docs", type=Path, default=Path("docs"))
+    parser.add_argument("--data", type=Path, help="the folder of the public data sets, for `real`")
+    parser.add_argument("--baseline", default="010b5de", help="the commit to start cold beside")
     arguments = parser.parse_args()
+    options = {"real": {"folder": arguments.data}, "cold": {"baseline": arguments.baseline}}
     arguments.output.mkdir(parents=True, exist_ok=True)
     paths = {name: arguments.output / f"{name}.csv" for name in STUDIES}
     for name in arguments.only:
         print(f"\n{name}: {STUDIES[name].__doc__}", flush=True)
+        if name == "real" and arguments.data is None:
+            print("Left out, since there is no --data.")
+            continue
         measurements = []
-        for measurement in STUDIES[name](range(arguments.seeds)):
+        for measurement in STUDIES[name](range(arguments.seeds), **options.get(name, {})):
             print(measurement, flush=True)
             measurements.append(measurement)
         pd.DataFrame(measurements).explode("values").to_csv(paths[name], index=False)
-    if all(path.exists() for path in paths.values()):
+    if missing := [name for name, path in paths.items() if not path.exists()]:
+        print(f"The docs are rewritten once these have been measured too: {missing}.")
+    else:
         report.write(pd.concat(map(pd.read_csv, paths.values())), arguments.docs)

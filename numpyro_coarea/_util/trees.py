@@ -14,9 +14,18 @@ def select(condition: Array | bool, new: Any, old: Any) -> Any:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), new, old)
 
 
-def update_if(condition: Array, fn: Callable[[Any], Any], tree: Any) -> Any:
-    """A loop rather than a branch, so that under `vmap` it costs nothing unless a lane needs it."""
-    return lax.while_loop(lambda s: s[0], lambda s: (False, fn(s[1])), (condition, tree))[1]
+def update_if(condition: Array, fn: Callable[..., Any], tree: Any, *inputs: Any) -> Any:
+    """`fn(tree, *inputs)`, or else `tree`. Under `vmap` it costs nothing unless a lane needs it.
+
+    It is a loop of one turn or none. XLA would move what `fn` computes from its closure alone out
+    of that loop, so the inputs go through it and are changed.
+    """
+
+    def turn(state: tuple) -> tuple:
+        _, tree, inputs = state
+        return jnp.bool_(False), fn(tree, *inputs), jax.tree.map(jnp.zeros_like, inputs)
+
+    return lax.while_loop(lambda state: state[0], turn, (condition, tree, inputs))[1]
 
 
 def stack(trees: list[Any]) -> Any:

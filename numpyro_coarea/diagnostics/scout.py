@@ -13,8 +13,10 @@ from scipy import stats
 
 from numpyro_coarea.diagnostics.kinks import kinked_rows
 from numpyro_coarea.diagnostics.replay import Replay, replay
+from numpyro_coarea.infer.chain import CoCoSState
 from numpyro_coarea.infer.prepare.basins import Basin, shortfall
 from numpyro_coarea.infer.prepare.problem import Problem
+from numpyro_coarea.manifold.atlas import charts
 from numpyro_coarea.model.throws import SolverThrew, catching_throws
 
 _WARMUP, _LENGTHS = 150, (150, 1000)
@@ -27,24 +29,26 @@ def unvisited_latent(
     mcmc: MCMC, problem: Problem, draws: Replay, resolution: np.ndarray, ess: float
 ) -> int | None:
     """A latent in which a chain from another start stays apart from the draws, if there is one."""
-    plan, surface = mcmc.last_state.plan, problem.surface
+    state, surface = mcmc.last_state, problem.surface
     # A start is often chosen because the solver hangs elsewhere.
-    is_searched = plan.is_searched if plan else problem.request.init_params is None
+    is_searched = state.plan.is_searched if state.plan else problem.request.init_params is None
     if not (is_searched and problem.compiled.search.is_default):
         return None
     known = np.concatenate(draws.latents)
-    starts, basins = rival_starts(problem, draws)
-    starts = _remote(starts, known, resolution, is_strict=False)
+    rivals, basins = rival_starts(problem, draws, state.jumps is not None)
+    starts = _remote(rivals, known, resolution, is_strict=False)
     if len(starts) and len(basins) < 2 and not len(kinked_rows(problem, known[-1])):
         starts = _remote(starts, known, resolution, is_strict=True)
+    if len(basins) > 1:
+        starts = np.vstack([_uncharted(problem, state, rivals)[:2], starts])[:_MAX_SCOUTS]
     if not len(starts):
         return None
     length = int(np.clip(8 * len(known) * mcmc.thinning / max(ess, 1), *_LENGTHS))
     low, high = np.quantile(known, [0.05, 0.95], axis=0) + np.outer([-1, 1], resolution)
-    for scout in _chains(mcmc, problem, starts, length):
+    for scout, is_cut_off in _chains(mcmc, problem, starts, length):
         shares = np.maximum(np.mean(scout < low, axis=0), np.mean(scout > high, axis=0))
         is_moving = np.mean(np.any(np.diff(scout, axis=0) != 0, axis=1)) > 0.05
-        if shares.max() < _APART or not is_moving:
+        if not (is_moving and (shares.max() >= _APART or is_cut_off)):
             continue
         # It may have strayed into a basin without mass.
         ends = [
@@ -52,21 +56,40 @@ def unvisited_latent(
         ]
         *_, basin = (problem.compiled.basins.locate(surface, end, basins) for end in ends)
         if basin is None or shortfall(basin, basins) < _NEGLIGIBLE:
-            return int(shares.argmax())
+            return int(shares.argmax()) if shares.max() >= _APART else _differing(known, scout[-1])
     return None
 
 
-def rival_starts(problem: Problem, draws: Replay) -> tuple[np.ndarray, list[Basin]]:
+def rival_starts(
+    problem: Problem, draws: Replay, has_jumps: bool
+) -> tuple[np.ndarray, list[Basin]]:
     """Unconstrained latents in the basins that have mass, and all the basins that were found."""
-    surface, found = problem.surface, problem.more_attempts
+    surface, (found, basins) = problem.surface, problem.rivals(has_jumps)
     positions = found.position[np.isfinite(found.potential)]
-    if basins := problem.compiled.basins.group(surface, found):
+    if basins:
         for chain in draws.latents[:4]:
             end = np.asarray(surface.lift(chain[-1]), positions.dtype)
             problem.compiled.basins.locate(surface, end, basins)
         heavy = [basin for basin in basins if shortfall(basin, basins) < _NEGLIGIBLE]
         positions = np.reshape([p for each in heavy for p in each.starts], (-1, positions.shape[1]))
     return positions[:, : surface.num_latents] * surface.scale, basins
+
+
+def _uncharted(problem: Problem, state: CoCoSState, starts: np.ndarray) -> np.ndarray:
+    """The starts that lie in no chart. Their branch may share every marginal with the draws."""
+    if state.atlas is None or state.plan is None or not len(starts):
+        return starts[:0]
+    positions = jax.lax.map(problem.surface.lift, starts.astype(problem.start.dtype))
+    points = state.plan.position(
+        problem.table, np.asarray(positions * charts.units(problem.surface))
+    )
+    return starts[~charts.covers(jax.device_get(state.atlas), points)]
+
+
+def _differing(known: np.ndarray, latents: np.ndarray) -> int:
+    """The latent that most sets these apart from the nearest draw."""
+    gaps = np.abs(known - latents) / (known.std(axis=0) + np.finfo(float).tiny)
+    return int(gaps[gaps.max(axis=1).argmin()].argmax())
 
 
 def _remote(
@@ -85,8 +108,11 @@ def _remote(
     return starts[list(chosen.values())[:_MAX_SCOUTS]]
 
 
-def _chains(mcmc: MCMC, problem: Problem, starts: np.ndarray, length: int) -> np.ndarray:
-    """Their unconstrained latents. There are none if the solver throws."""
+def _chains(mcmc: MCMC, problem: Problem, starts: np.ndarray, length: int) -> list[tuple]:
+    """Each one's unconstrained latents, and whether no chart ever reached it, as they do the run.
+
+    There are none if the solver throws.
+    """
     model, count = problem.request.model, len(starts)
     # Side by side they compile once, but a solver behind a callback may not allow that.
     rows = str(jax.make_jaxpr(problem.surface.linearize)(problem.start))
@@ -100,5 +126,11 @@ def _chains(mcmc: MCMC, problem: Problem, starts: np.ndarray, length: int) -> np
     params = problem.table.unflatten(starts if count > 1 else starts[0])
     with suppress(SolverThrew), catching_throws():
         chains.run(jax.random.key(0), *model.args, init_params=params, **model.kwargs)
-        return replay(problem, chains.get_samples(group_by_chain=True)).latents
-    return np.zeros(0)
+        latents = replay(problem, chains.get_samples(group_by_chain=True)).latents
+        is_cut_off = np.zeros(count, bool)
+        if state.jumps is not None:
+            ours, theirs = jax.device_get((state.jumps.tally, chains.last_state.jumps.tally))
+            expected = theirs.blocks * ours.within_reach.sum() / ours.blocks.sum()
+            is_cut_off |= (theirs.within_reach == 0) & (expected > 8)
+        return list(zip(latents, is_cut_off, strict=True))
+    return []

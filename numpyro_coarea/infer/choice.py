@@ -15,19 +15,20 @@ from numpyro_coarea.infer.plan import Plan
 from numpyro_coarea.infer.prepare import lifting
 from numpyro_coarea.infer.prepare.lifting import Lifting
 from numpyro_coarea.infer.prepare.problem import Problem
-from numpyro_coarea.manifold.atlas.charts import Atlas
+from numpyro_coarea.manifold.atlas.charts import FEW_ROWS, Atlas
 from numpyro_coarea.manifold.surface import AnyArray, Surface
 from numpyro_coarea.model.throws import SolverThrew, catching_throws, throw_error
 
 MIN_WARMUP = 50
-MAX_COORDINATES, MAX_ROWS = 512, 32  # charts are dense, and each takes a determinant of the rows
-_SHORT_STAY = 6.0  # proposals
+# Coordinates and rows. Charts are dense, and each takes a determinant of the rows.
+LIMITS, FORCED_LIMITS = (512, FEW_ROWS), (1024, 256)
+_NEARLY_NORMAL, _SHORT_STAY = 2.5, 6.0  # proposals
 _BLOCK, _PLAIN_BLOCK = 32, 128  # proposals; with no rows, one is a single solve
 
 _PAYING = "they give an effective draw for fewer solves than local moves do"
 _BRANCHES = "the search found several basins, which only jumps can weigh"
 _NOT_PAYING = "local moves give an effective draw for fewer solves"
-_TOO_LARGE = f"charts take at most {MAX_COORDINATES} coordinates and {MAX_ROWS} rows"
+_TOO_LARGE = f"charts seldom pay past {LIMITS[0]} coordinates or {LIMITS[1]} rows"
 _THROWS = "the solver throws an error at some proposals"
 
 
@@ -58,17 +59,15 @@ def choose(problem: Problem, options: Options, is_searched: bool) -> Choice:
     if problem.table.lifted and not problem.request.is_traced:
         positions = problem.typical_positions if is_searched else start
         ways.insert(0, lifting.cheapest_lifting(problem, positions))
-    local, found, reason = ways[0], [], _TOO_LARGE
+    local, reason = ways[0], _TOO_LARGE
+    found: list[Choice] = []
+    limits = FORCED_LIMITS if is_forced else LIMITS
     for way in ways if local.unlifted else ways[:1]:
         plan = _local_plan(problem, way)
         surface = plan.surface(problem.table, problem.surface)
-        if (
-            surface.num_rows > MAX_ROWS
-            or surface.num_latents + surface.num_lifted > MAX_COORDINATES
-        ):
+        if np.greater((surface.num_latents + surface.num_lifted, surface.num_rows), limits).any():
             continue
-        # Even perfect charts need two proposals for a draw.
-        if found and found[0].cost <= 2 * _proposal_cost(surface, solves=5):
+        if found and (surface.num_rows > FEW_ROWS or found[0].stay <= _NEARLY_NORMAL):
             break
         try:
             with catching_throws():
@@ -81,11 +80,12 @@ def choose(problem: Problem, options: Options, is_searched: bool) -> Choice:
     if not found and is_forced:
         raise ConstraintError(
             f"{problem.table.site_names()}: the model has {problem.table.num_latents:,} latents "
-            f"and {problem.table.num_rows:,} rows, but {_TOO_LARGE}, counting the noise of each "
-            "lifted row as a coordinate. Use proposal='auto', which then makes local moves."
+            f"and {problem.table.num_rows:,} rows, but charts take at most {limits[0]:,} "
+            f"coordinates and {limits[1]} rows. Each lifted row adds a coordinate. Use "
+            "proposal='auto', which then makes local moves."
         )
     if found:
-        best, reason = min(found, key=lambda each: each.cost), _NOT_PAYING
+        best, reason = min(found, key=_likely_cost), _NOT_PAYING
         is_paying = best.cost < local.cost and best.stay < best.block
         if is_paying or is_forced or best.num_basins > 1:
             # Short trajectories will do where jumps carry the chain far.
@@ -97,6 +97,11 @@ def choose(problem: Problem, options: Options, is_searched: bool) -> Choice:
             reason = Plan.reason if is_forced else _PAYING if is_paying else _BRANCHES
             return best._replace(plan=replace(best.plan, local=kind, reason=reason))
     return Choice(replace(_local_plan(problem, local), reason=reason), local.scale, local.cost)
+
+
+def _likely_cost(choice: Choice) -> float:
+    """Unlifted charts that fit only fairly lie along a curved ridge, and miss its thin ends."""
+    return choice.cost * (3 if choice.plan.unlifted else 1)
 
 
 def _local_plan(problem: Problem, way: Lifting) -> Plan:
@@ -113,7 +118,11 @@ def _with_jumps(
     seeds = surface.rescaled(plan.position(problem.table, seeds), way.scale)
     surface = replace(surface, scale=way.scale)
     fit = fitter.fit(jax.random.key(0), surface, seeds, may_give_up=not is_forced)
-    block = _PLAIN_BLOCK if fitter.is_batched and not surface.num_rows and fit.stay > 5 else _BLOCK
+    block = (
+        _PLAIN_BLOCK
+        if fitter.is_batched and not surface.num_rows and fit.stay > _NEARLY_NORMAL
+        else _BLOCK
+    )
     cost = fit.stay * _proposal_cost(surface, fit.solves)
     # Where solves fail there are folds, and corners beyond them that no weight has seen.
     stay = max(fit.stay, 4) if fit.unsolved > 0.02 else fit.stay
@@ -123,5 +132,5 @@ def _with_jumps(
 def _proposal_cost(surface: Surface, solves: float) -> float:
     """With a half more, for the local moves and for keeping whole draws."""
     if not surface.num_rows:
-        return 2.0
+        return 4.0  # the charts' own work then counts
     return 1.5 * (solves + lifting.jacobian_cost(surface.num_rows, surface.num_latents))

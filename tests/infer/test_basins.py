@@ -146,7 +146,8 @@ def test_scouts_work_with_a_solver_that_cannot_be_batched():
         x = normal("x", 3)
         constraint("c", [square(x[0]), square(x[1])], obs=9)
 
-    assert kinds(run(model, draws=400, warmup=100)) == ["branches"]
+    assert kinds(run(model, draws=400, warmup=100, proposal="nuts")) == ["branches"]
+    assert_mean(draws_of(run(model, draws=400, warmup=100))["x"], 0)
 
 
 def gaussian_process(jitter):

@@ -76,7 +76,7 @@ def test_sites_are_lifted_one_by_one(has_jumps, monkeypatch):
     matrix, data = np.random.default_rng(0).normal(size=(9, 6)), np.arange(9) / 4
     noise = np.r_[0, np.full(7, 3.0), 1e-6]
     if not has_jumps:
-        monkeypatch.setattr(choice, "MAX_ROWS", 0)
+        monkeypatch.setattr(choice, "LIMITS", (0, 0))
 
     def model():
         values = matrix @ normal("x", 6)
@@ -98,7 +98,7 @@ def test_sites_are_lifted_one_by_one(has_jumps, monkeypatch):
 def test_an_unlifted_site_keeps_its_law_its_mask_and_its_inferred_noise(has_jumps, monkeypatch):
     y, mask = np.random.default_rng(0).standard_t(3, 14) + 1, np.arange(14) != 3
     if not has_jumps:
-        monkeypatch.setattr(choice, "MAX_COORDINATES", 0)
+        monkeypatch.setattr(choice, "LIMITS", (0, 0))
 
     def model():
         law = dist.StudentT(3, normal("mu"), jnp.exp(normal("s")))
@@ -132,7 +132,7 @@ def skewed():
     slow_but(
         [0, 1, 2],
         [
-            (lambda: plate(40), {}, "at most 512 coordinates and 32 rows"),
+            (lambda: plate(40), {}, "past 512 coordinates or 32 rows"),
             (plane, {"warmup": 20}, "fewer than 50 iterations"),
             (plane, {"adapt_step_size": False}, "adaptation is switched off"),
             (skewed, {}, "local moves give"),
@@ -146,8 +146,8 @@ def test_where_there_are_no_jumps(model, options, reason):
 
 
 def test_jumps_that_cannot_be_made_are_refused_by_name():
-    with pytest.raises(ConstraintError, match=r"'c'.*40 rows.*proposal='auto'"):
-        first_state(plate, 40, proposal="atlas")
+    with pytest.raises(ConstraintError, match=r"'c'.*300 rows.*proposal='auto'"):
+        first_state(plate, 300, proposal="atlas")
     with pytest.raises(ConstraintError, match="local moves only"):
         baselines.Hausdorff(plane, proposal="atlas")
 

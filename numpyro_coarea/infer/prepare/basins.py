@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -46,8 +46,11 @@ class BasinFinder:
         is_typical = found.is_typical[is_found].all()
         if len(bottoms) < 2 or (is_typical and _is_one(bottoms, potentials, _ROUGHLY)):
             return []
-        known: list[Basin] = []
-        for start in found.position[is_found]:
+        return self.extended(surface, found, [])
+
+    def extended(self, surface: Surface, found: Start, known: list[Basin]) -> list[Basin]:
+        known = [replace(basin, members=list(basin.members)) for basin in known]
+        for start in found.position[np.isfinite(found.potential)]:
             self.locate(surface, start, known)
         return known
 

@@ -12,6 +12,7 @@ import numpy as np
 from numpyro_coarea.infer.prepare.problem import Problem
 from numpyro_coarea.infer.prepare.scales import prior_spread
 from numpyro_coarea.manifold.probes import Reading
+from numpyro_coarea.manifold.surface import AnyArray
 
 # Measured on the reference problems.
 _STEPS = 10  # for an effective draw of a round posterior
@@ -35,7 +36,7 @@ def all_lifted(problem: Problem) -> Lifting:
     return Lifting((), _STEPS * _step_cost(problem, problem.table.num_rows), problem.surface.scale)
 
 
-def cheapest_lifting(problem: Problem, positions: np.ndarray) -> Lifting:
+def cheapest_lifting(problem: Problem, positions: AnyArray) -> Lifting:
     """`positions` are typical of the posterior."""
     table, surface, best = problem.table, problem.surface, all_lifted(problem)
     if not table.lifted or not problem.compiled.traits(surface).has_gradient:

@@ -21,7 +21,8 @@ from numpyro_coarea.model.table import SiteTable
 from numpyro_coarea.model.throws import SolverThrew, catching_throws
 
 _SEARCH_BATCH = 1024  # chains
-_SAME_MASS, _NO_MASS = 0.5, 15.0  # nats
+_SAME_MASS, _SOME_MASS, _NO_MASS = 0.5, 6.0, 15.0  # nats
+_MAX_ROUNDS = 16  # of eight attempts
 
 
 @dataclass(frozen=True)
@@ -48,10 +49,8 @@ class Problem:
             found = lax.map(self._round, np.arange(2))
             seeds = jax.numpy.where(found.potential[..., None] < np.inf, found.bottom, self.start)
             return lax.collapse(seeds, 0, 2)
-        basins = self.basins
-        if len(basins) > 1:  # where there are two there may be more
-            basins = self.compiled.basins.group(self.surface, self._attempts(4))
-        basins = sorted(basins, key=lambda basin: -basin.log_masses.mean())[: MAX_CHARTS - 8]
+        basins = sorted(self._searched_further[0], key=lambda basin: -basin.log_masses.mean())
+        basins = basins[: MAX_CHARTS - 4]
         bottoms = [each.bottom.position for each in basins if shortfall(each, basins) < _NO_MASS]
         return np.array(bottoms) if bottoms else self._lowest(self._attempts(2).bottom)[:1]
 
@@ -63,10 +62,11 @@ class Problem:
             return np.concatenate([basin.starts for basin in heavy])[:4]
         return self._lowest(self._attempts(2).position)[:4]
 
-    @property
-    def more_attempts(self) -> Start:
-        """Those behind `seeds`, and some that are new."""
-        return self._attempts(6 if len(self.basins) > 1 else 4)
+    def rivals(self, has_jumps: bool) -> tuple[Start, list[Basin]]:
+        """The attempts that a run has used and 16 more, with their basins."""
+        basins, used = self._searched_further if has_jumps else (self.basins, 2)
+        found = self._attempts(used + 2)
+        return found, self._with_rounds(basins, used, used + 2)
 
     def start_of_chain(self, key: Array, given: Any) -> Array:
         """In a basin that is drawn by its mass, or else from a search of this chain's own."""
@@ -109,6 +109,27 @@ class Problem:
             position = np.pad(latents / scale, (0, surface.num_lifted)).astype(scale.dtype)
         reading = self.compiled.probe(replace(surface, scale=scale), position, position)
         return np.asarray(reading.row_sizes)
+
+    @cached_property
+    def _searched_further(self) -> tuple[list[Basin], int]:
+        """And the rounds that this took. A basin that was met once or twice suggests others."""
+        basins, used = self.basins, 2
+        if len(basins) > 1 or self.compiled.traits(self.surface).is_worth_batching:
+            basins, used = self._with_rounds(basins, used, 4), 4
+        while used < _MAX_ROUNDS and len(basins) < MAX_CHARTS:
+            counts = [len(each.members) for each in basins if shortfall(each, basins) < _SOME_MASS]
+            if len(counts) < 2 or (min(counts) > 2 and used >= _MAX_ROUNDS // 2):
+                break
+            basins, used = self._with_rounds(basins, used, used + 4), used + 4
+        return basins, used
+
+    def _with_rounds(self, known: list[Basin], first: int, end: int) -> list[Basin]:
+        found = self._attempts(end)
+        if not known:
+            return self.compiled.basins.group(self.surface, found)
+        skipped = len(found.potential) * first // end
+        new = jax.tree.map(lambda leaf: leaf[skipped:], found)
+        return self.compiled.basins.extended(self.surface, new, known)
 
     def _round(self, turn: Any) -> Start:
         data = self.compiled.data(self.request)

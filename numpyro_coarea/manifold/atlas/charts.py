@@ -17,6 +17,7 @@ from numpyro_coarea.manifold.jacobian.factors import inner
 from numpyro_coarea.manifold.surface import AnyArray, Point, Surface
 
 MAX_BENT = 12  # coordinates of z on which the first guess of v depends
+FEW_ROWS = 32  # past this, a chart's determinant costs more than most solves
 _WIDE_SHARE = 0.15
 _MAX_UNROLLED = 4
 _FADING = 8  # the power by which a chart's claim falls off past its depth
@@ -88,10 +89,27 @@ def claims(atlas: Atlas, surface: Surface, point: Point) -> Claims:
     if not surface.num_rows:
         return Claims(z, log_densities, log_densities)
     # The duals are G⁻¹J, so this determinant is that of J·normals over det G.
-    overlaps = inner((surface.duals(point) / scale)[:, None], atlas.normals[:, None])
-    log_densities += jax.vmap(_log_positive_det)(overlaps)
+    duals = surface.duals(point) / scale
+    if surface.num_rows <= _MAX_UNROLLED:  # as a sum, it fuses
+        log_densities += jax.vmap(_log_positive_det)(inner(duals[:, None], atlas.normals[:, None]))
+    elif surface.num_rows <= FEW_ROWS:
+        log_densities += jax.vmap(_log_positive_det)(duals @ atlas.normals.mT)
+    else:  # one at a time, since batches of large factorisations can deadlock on a few cores
+        signs, logs = lax.map(jnp.linalg.slogdet, duals @ atlas.normals.mT)
+        log_densities += jnp.where((signs > 0) & jnp.isfinite(logs), logs, -jnp.inf)
     fading = _FADING / 2 * jnp.log(jnp.maximum(1, inner(v, v) / atlas.depth**2))
     return Claims(z, log_densities, log_densities - fading)
+
+
+def covers(atlas: Atlas, points: np.ndarray) -> np.ndarray:
+    """Whether each lies where some chart usually proposes. The atlas may have further axes."""
+    size, is_covered = atlas.axes.shape[-2], np.zeros(len(points), bool)
+    for index in np.argwhere(np.isfinite(atlas.log_share)):
+        centre, reader, depth = (a[*index] for a in (atlas.centre, atlas.reader, atlas.depth))
+        parts = np.split((points - centre) @ reader.T, [size], axis=1)
+        z, v = (np.linalg.norm(part, axis=1) for part in parts)
+        is_covered |= (z <= farthest(size)) & (v <= 2 * depth)
+    return is_covered
 
 
 def _width(size: int) -> float:

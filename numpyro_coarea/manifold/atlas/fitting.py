@@ -25,6 +25,7 @@ MAX_CHARTS = 32
 _BATCH = 128
 _ROUNDS = (2, 4, 4, 8, 8, 16)  # batches, for each eight seeds
 _MAX_BATCHES, _TRACED_ROUND = 32, 8
+_MAX_KEPT_ENTRIES = 2**23
 _MAX_CHEAP_ENTRIES = 256  # of a Jacobian
 _SPLIT_UP_TO = 8  # charts
 _PERFECT, _GOOD_ENOUGH, _HOPELESS = 1.05, 1.7, 50.0  # proposals for an effective draw
@@ -63,7 +64,7 @@ class Fitter:
         if is_traced(atlas):
             return fit._replace(atlas=self._improved_under_trace(key, fit.atlas, surface, seeds[0]))
         share = len(fit.atlas.depth) // _SPLIT_UP_TO * (4 if self._is_cheap(surface) else 1)
-        rounds = np.minimum(share * np.array(_ROUNDS), _MAX_BATCHES)
+        rounds = np.minimum(share * np.array(_ROUNDS), _most_batches(surface))
         with tqdm(total=rounds.sum() * _BATCH, desc="fitting charts", delay=2, leave=False) as bar:
             for turn, batches in enumerate(np.split(np.arange(rounds.sum()), rounds.cumsum()[:-1])):
                 sample = self._batches(key, fit.atlas, surface, seeds[0], batches, bar.update)
@@ -173,13 +174,16 @@ def _first_atlas(
     tangents: np.ndarray,
     slopes: np.ndarray,
 ) -> Atlas:
-    cloud, first = shapes.Cloud.of(seeds, here.duals, here.tolerance), []
+    cloud = shapes.Cloud.of(seeds, here.duals, here.tolerance)
+    first: list[charts.Chart] = []
     changes = np.nan_to_num(slopes - here.slopes[:, None], posinf=0, neginf=0) / _SPACING
     for i, basis in enumerate(tangents.astype(float)):
         if any(shapes.holds(chart, seeds[i]) for chart in first):
             continue
         hessians = np.swapaxes(changes[i] @ basis.T, 0, 1)
-        first.append(shapes.from_curvature(cloud.take([i]), basis, here.slopes[i, 0], *hessians))
+        first.append(
+            shapes.from_curvature(cloud.take(np.array([i])), basis, here.slopes[i, 0], *hessians)
+        )
     return as_atlas(first, size, units)
 
 
@@ -192,7 +196,8 @@ def _judged(fit: Fit, sample: Sample) -> Fit:
 
 def _improved(units: np.ndarray, atlas: Atlas, sample: Sample, turn: int) -> Atlas:
     known, size = as_charts(atlas, units), len(atlas.depth)
-    is_poor = 0 < turn < len(_ROUNDS) - 2 and expected_stay(sample) >= _GOOD_ENOUGH
+    may_split = 0 < turn < len(_ROUNDS) - 2 and atlas.normals.shape[1] <= charts.FEW_ROWS
+    is_poor = may_split and expected_stay(sample) >= _GOOD_ENOUGH
     return as_atlas(refit(known, sample, size if is_poor else 0), size, units)
 
 
@@ -201,6 +206,12 @@ def _blank(surface: Surface, size: int) -> Atlas:
     d, terms = n + m, charts.quadratics(np.zeros(n)).size
     shapes = [(d,), (n, d), (m, d), (d, d), (m, d), (terms, m), (), (), (), ()]
     return Atlas(*(np.zeros((size, *shape), surface.scale.dtype) for shape in shapes))
+
+
+def _most_batches(surface: Surface) -> int:
+    """A round keeps every proposal's Jacobian."""
+    entries = _BATCH * (surface.num_latents + surface.num_lifted) * (surface.num_rows + 1)
+    return int(np.clip(_MAX_KEPT_ENTRIES // entries, 1, _MAX_BATCHES))
 
 
 def _num_charts(atlas: Atlas) -> int:

@@ -63,9 +63,6 @@ def propose(
     widths = jnp.linalg.norm(atlas.axes / scale, axis=2).min(axis=1, initial=1)
     tolerances = jnp.maximum(2 * atlas.tolerance, jnp.sqrt(atlas.tolerance * widths) / 2)
 
-    def for_each(fn: Callable, rows: Any) -> Any:
-        return jax.vmap(fn)(rows) if is_batched else lax.map(fn, rows)
-
     def guess(index: Array, z: Array) -> tuple[Array, ...]:
         chart = jax.tree.map(itemgetter(index), atlas)
         move = (z @ atlas.axes)[index]  # one product for the block is cheaper than copies of axes
@@ -77,19 +74,28 @@ def propose(
     def solve(inputs: tuple[Array, ...]) -> tuple[Point, Array, Array]:
         return _solve(surface, safe, *inputs)
 
-    points, failure, num_solves = for_each(solve, jax.vmap(guess)(draws.chart, draws.z))
+    has_few_rows, guesses = (
+        surface.num_rows <= charts.FEW_ROWS,
+        jax.vmap(guess)(draws.chart, draws.z),
+    )
+    points, failure, num_solves = _for_each(solve, guesses, is_batched and has_few_rows)
 
-    def weigh(index: Array, point: Point) -> tuple[Array, Array]:
+    def weigh(inputs: tuple[Array, Point]) -> tuple[Array, Array]:
+        index, point = inputs
         _, log_densities, log_claims = charts.claims(atlas, surface, point)
         total = logsumexp(log_claims)
         log_weight = -point.potential - point.factor.half_log_det
         log_weight += log_claims[index] - log_densities[index] - total
         return log_weight, jnp.exp(log_claims - total)
 
-    log_weight, responsibilities = jax.vmap(weigh)(draws.chart, points)
+    log_weight, responsibilities = _for_each(weigh, (draws.chart, points), has_few_rows)
     failure = first_failure(failure, (jnp.isfinite(log_weight), Failure.PROJECTION))
     log_weight = jnp.where(failure == Failure.NONE, log_weight, -jnp.inf)
     return Proposal(points, log_weight, responsibilities, failure, num_solves)
+
+
+def _for_each(fn: Callable, rows: Any, is_batched: bool) -> Any:
+    return jax.vmap(fn)(rows) if is_batched else lax.map(fn, rows)
 
 
 def _solve(
