@@ -112,13 +112,13 @@ class Problem:
 
     @cached_property
     def _searched_further(self) -> tuple[list[Basin], int]:
-        """And the rounds that this took. A basin that was met once or twice suggests others."""
+        """And the rounds that this took. A basin that was seldom met suggests others."""
         basins, used = self.basins, 2
         if len(basins) > 1 or self.compiled.traits(self.surface).is_worth_batching:
             basins, used = self._with_rounds(basins, used, 4), 4
         while used < _MAX_ROUNDS and len(basins) < MAX_CHARTS:
             counts = [len(each.members) for each in basins if shortfall(each, basins) < _SOME_MASS]
-            if len(counts) < 2 or (min(counts) > 2 and used >= _MAX_ROUNDS // 2):
+            if len(counts) < 2 or (min(counts) > 8 and used >= _MAX_ROUNDS // 2):
                 break
             basins, used = self._with_rounds(basins, used, used + 4), used + 4
         return basins, used

@@ -23,6 +23,7 @@ from numpyro_coarea.model.throws import SolverThrew, catching_throws, explaining
 from numpyro_coarea.model.traces import unconstrained
 
 _ATTEMPTS = 8  # in a round
+_PLAIN_ROUNDS = 6
 _CANDIDATES = 16  # in an attempt, which uses the first at which the model is finite
 _RADII = (1.0, 0.1, 4.0, 0.01, 30.0)  # of later rounds, relative to NumPyro's box
 _JITTERS = np.array([0, 1e-3, 1e-2, 0.05, 0.15, 0.5, 1, 2])  # around a start that the user chose
@@ -72,8 +73,11 @@ class StartSearch:
         return choose(found, first=not is_free)
 
     def attempts(self, key: Array, surface: Surface, data: list[Any], turn: int) -> Start:
-        """Every default attempt of one round."""
+        """Every default attempt of one round. Late ones look for light basins, further out."""
         drawn, box = fetch(self._draw_prior(key, data, turn))
+        if not is_traced(turn) and turn >= _PLAIN_ROUNDS:
+            centre = np.nanmedian(drawn, axis=(0, 1))
+            box = centre + 2 * (drawn - centre)
         return each(partial(self._attempt, surface, True), _in_turn(box, drawn) / surface.scale)
 
     def _attempt(self, surface: Surface, descend: bool, candidates: Any) -> Start:
