@@ -10,7 +10,8 @@ nav:
   - Quick start: index.md
   - Conditioning on an equation: conditioning.md
   - Handlers around a constraint: handlers.md
-  - CoCoS or NUTS: choosing.md
+  - What CoCoS chooses: choosing.md
+  - Jumps through an atlas: atlas.md
   - Troubleshooting: troubleshooting.md
   - Branches and the evidence: branches.md
   - Large problems: scale.md

@@ -135,7 +135,7 @@ def _against(draws: Any, size: float, reference: Summary) -> dict[str, float]:
 
 
 def _mcmc(model: Any, **sizes: int) -> MCMC:
-    return MCMC(CoCoS(model), chain_method="vectorized", **sizes)
+    return MCMC(CoCoS(model, proposal="nuts"), chain_method="vectorized", **sizes)
 
 
 def _chains(model: Any, *args: Any, **sizes: int) -> dict[str, Any]:

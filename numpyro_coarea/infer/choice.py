@@ -70,13 +70,18 @@ def choose(problem: Problem, options: Options, is_searched: bool) -> Choice:
         if found and (surface.num_rows > FEW_ROWS or found[0].stay <= _NEARLY_NORMAL):
             break
         try:
-            with catching_throws():
+            with catching_throws(), np.errstate(all="ignore"):
                 seeds = problem.seeds if is_searched else start
                 found.append(_with_jumps(problem, way, plan, seeds, is_forced))
         except SolverThrew as error:
             if is_forced:
                 raise throw_error(problem.table.site_names(), error) from error
             reason = _THROWS
+        except np.linalg.LinAlgError as error:
+            reason = f"no chart could be fitted ({error})"
+            if is_forced:
+                message = f"{problem.table.site_names()}: {reason}. Use proposal='auto'."
+                raise ConstraintError(message) from error
     if not found and is_forced:
         raise ConstraintError(
             f"{problem.table.site_names()}: the model has {problem.table.num_latents:,} latents "
@@ -89,11 +94,8 @@ def choose(problem: Problem, options: Options, is_searched: bool) -> Choice:
         is_paying = best.cost < local.cost and best.stay < best.block
         if is_paying or is_forced or best.num_basins > 1:
             # Short trajectories will do where jumps carry the chain far.
-            kind = (
-                "hmc"
-                if best.stay < _SHORT_STAY and is_paying and options.may_stop_early
-                else "nuts"
-            )
+            is_carried = is_paying and best.stay < _SHORT_STAY
+            kind = "hmc" if is_carried and options.may_stop_early else "nuts"
             reason = Plan.reason if is_forced else _PAYING if is_paying else _BRANCHES
             return best._replace(plan=replace(best.plan, local=kind, reason=reason))
     return Choice(replace(_local_plan(problem, local), reason=reason), local.scale, local.cost)
@@ -118,11 +120,8 @@ def _with_jumps(
     seeds = surface.rescaled(plan.position(problem.table, seeds), way.scale)
     surface = replace(surface, scale=way.scale)
     fit = fitter.fit(jax.random.key(0), surface, seeds, may_give_up=not is_forced)
-    block = (
-        _PLAIN_BLOCK
-        if fitter.is_batched and not surface.num_rows and fit.stay > _NEARLY_NORMAL
-        else _BLOCK
-    )
+    is_cheap = fitter.is_batched and not surface.num_rows
+    block = _PLAIN_BLOCK if is_cheap and fit.stay > _NEARLY_NORMAL else _BLOCK
     cost = fit.stay * _proposal_cost(surface, fit.solves)
     # Where solves fail there are folds, and corners beyond them that no weight has seen.
     stay = max(fit.stay, 4) if fit.unsolved > 0.02 else fit.stay

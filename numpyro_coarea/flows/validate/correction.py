@@ -2,6 +2,8 @@
 
 import warnings
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import jax
 import numpy as np
@@ -68,7 +70,8 @@ def correct(flow: Trained, key: Array, data: Data | None, bar: bool, **sizes: in
     count = min(sizes["num_chains"] * sizes["num_samples"], _MAX_COMPARED)
     drawn, latents = checked(*flow.draw(flow_key, count, vector, flow.solver()))
     variances = np.where(latents.var(axis=0) > 0, latents.var(axis=0), 1).astype(float)
-    sampler = CoCoS if bridge.has_constraints else NUTS
+    # Charts would be fitted to the first start alone, and the flow's may lie on several branches.
+    sampler: Any = partial(CoCoS, proposal="nuts") if bridge.has_constraints else NUTS
     kernel = sampler(bridge.conditioned(vector).fn, inverse_mass_matrix=variances)
     mcmc = MCMC(kernel, chain_method="vectorized", progress_bar=bar, **sizes)
     starts = bridge.schema.split_latents(latents[np.arange(mcmc.num_chains) % len(latents)])

@@ -66,19 +66,24 @@ def from_points(cloud: Cloud, weights: np.ndarray, parent: Chart) -> Chart:
     before = np.linalg.qr(frame, mode="r")
     centre = weights @ cloud.positions
     offsets = cloud.positions - centre
-    white = linalg.solve_triangular(before, tangents @ offsets.T, trans="T").T
+    white = linalg.solve_triangular(before, tangents @ offsets.T, trans="T", check_finite=False).T
     # Each entry of a covariance costs 1/count in noise, and the first few matter most.
     num_fitted = min(size, int(max(np.clip(count / 2, 16, 144), count / 20) ** 0.5))
     root = np.linalg.cholesky(_covariance(white, weights, count, num_fitted)).T @ before
     axes = root @ tangents
 
     # Of the other coordinates' shift, keep what exceeds its noise (James and Stein).
-    shift = linalg.solve_triangular(root, tangents @ (centre - parent.centre), trans="T")
+    shift = linalg.solve_triangular(
+        root, tangents @ (centre - parent.centre), trans="T", check_finite=False
+    )
     shift[:num_fitted] = 0
     noise = min(1, 1.5 * (size - num_fitted) / max(count * shift @ shift, 1e-300))
     centre = centre - noise * shift @ axes
     offsets = cloud.positions - centre
-    z, v = linalg.solve_triangular(root, tangents @ offsets.T, trans="T").T, offsets @ normals.T
+    z, v = (
+        linalg.solve_triangular(root, tangents @ offsets.T, trans="T", check_finite=False).T,
+        offsets @ normals.T,
+    )
     depths = np.linalg.norm(v, axis=1)
     depth = 1.5 * np.quantile(depths, 0.99, weights=weights, method="inverted_cdf") + 1e-3
     tolerance = np.quantile(cloud.tolerances, 0.9, weights=weights, method="inverted_cdf")
