@@ -26,7 +26,7 @@ def mici(seeds: Sequence[int]) -> Iterator[Measurement]:
     yield Measurement(work, "Mici: effective draws per second", _rates(theirs))
     settings = {
         "defaults": ("auto", 1, 100),
-        "defaults, 64 chains": ("auto", 64, 4),
+        "defaults, 8 chains": ("auto", 8, 25),
         "`nuts`": ("nuts", 1, 40),
         "`hmc`": ("hmc", 1, 40),
     }

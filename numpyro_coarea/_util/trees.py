@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.custom_batching import custom_vmap
 
 from numpyro_coarea._util.tracing import array_module
 
@@ -14,18 +15,13 @@ def select(condition: Array | bool, new: Any, old: Any) -> Any:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), new, old)
 
 
-def update_if(condition: Array, fn: Callable[..., Any], tree: Any, *inputs: Any) -> Any:
-    """`fn(tree, *inputs)`, or else `tree`. Under `vmap` it costs nothing unless a lane needs it.
-
-    It is a loop of one turn or none. XLA would move what `fn` computes from its closure alone out
-    of that loop, so the inputs go through it and are changed.
-    """
-
-    def turn(state: tuple) -> tuple:
-        _, tree, inputs = state
-        return jnp.bool_(False), fn(tree, *inputs), jax.tree.map(jnp.zeros_like, inputs)
-
-    return lax.while_loop(lambda state: state[0], turn, (condition, tree, inputs))[1]
+def update_if(condition: Array, fn: Callable[[Any], Any], tree: Any) -> Any:
+    """`fn(tree)`, or else `tree`. Under `vmap` it costs nothing unless some lane needs it."""
+    return lax.cond(
+        _in_any_lane(condition),
+        lambda: select(_in_this_lane(condition), fn(tree), tree),
+        lambda: tree,
+    )
 
 
 def stack(trees: list[Any]) -> Any:
@@ -35,3 +31,18 @@ def stack(trees: list[Any]) -> Any:
 
 def num_rows(tree: Any) -> int:
     return len(jax.tree.leaves(tree)[0])
+
+
+@custom_vmap
+def _in_any_lane(condition: Array) -> Array:
+    return condition
+
+
+@custom_vmap
+def _in_this_lane(condition: Array) -> Array:
+    """Alone, a lane that has taken the branch needs it, and XLA can then drop the selection."""
+    return jnp.ones_like(condition)
+
+
+_in_any_lane.def_vmap(lambda _, __, lanes: (_in_any_lane(lanes.any(axis=0)), False))
+_in_this_lane.def_vmap(lambda _, is_batched, lanes: (lanes, is_batched[0]))

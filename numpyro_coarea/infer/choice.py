@@ -23,6 +23,7 @@ MIN_WARMUP = 50
 # Coordinates and rows. Charts are dense, and each takes a determinant of the rows.
 LIMITS, FORCED_LIMITS = (512, FEW_ROWS), (1024, 256)
 _NEARLY_NORMAL, _SHORT_STAY = 2.5, 6.0  # proposals
+_LONG_TAILS, _HEAVY_TAILS = 4.5, 8.0  # kurtosis, which is 3 for a normal
 _BLOCK, _PLAIN_BLOCK = 32, 128  # proposals; with no rows, one is a single solve
 
 _PAYING = "they give an effective draw for fewer solves than local moves do"
@@ -91,10 +92,10 @@ def choose(problem: Problem, options: Options, is_searched: bool) -> Choice:
         )
     if found:
         best, reason = min(found, key=_likely_cost), _NOT_PAYING
-        is_paying = best.cost < local.cost and best.stay < best.block
+        is_paying = best.cost < local.cost and (best.stay < best.block or best.plan.has_long_tails)
         if is_paying or is_forced or best.num_basins > 1:
             # Short trajectories will do where jumps carry the chain far.
-            is_carried = is_paying and best.stay < _SHORT_STAY
+            is_carried = is_paying and best.stay < _SHORT_STAY and not best.plan.has_long_tails
             kind = "hmc" if is_carried and options.may_stop_early else "nuts"
             reason = Plan.reason if is_forced else _PAYING if is_paying else _BRANCHES
             return best._replace(plan=replace(best.plan, local=kind, reason=reason))
@@ -125,6 +126,10 @@ def _with_jumps(
     cost = fit.stay * _proposal_cost(surface, fit.solves)
     # Where solves fail there are folds, and corners beyond them that no weight has seen.
     stay = max(fit.stay, 4) if fit.unsolved > 0.02 else fit.stay
+    # No chart reaches the end of a long tail, so NUTS must go there: at every draw, if it is heavy.
+    if fit.kurtosis > _LONG_TAILS:
+        plan = replace(plan, has_long_tails=True)
+        stay = max(stay, 1.5 * block / (1 if fit.kurtosis > _HEAVY_TAILS else 4))
     return Choice(plan, way.scale, cost, fit.atlas, block, stay, fit.num_basins)
 
 

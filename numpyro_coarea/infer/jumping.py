@@ -13,7 +13,7 @@ from numpyro_coarea.manifold.atlas.jumps import jump
 from numpyro_coarea.manifold.atlas.schedule import SPARSE_PERIOD, JumpState
 from numpyro_coarea.manifold.failures import Failure, first_failure
 from numpyro_coarea.manifold.settle import is_nearly_current
-from numpyro_coarea.manifold.surface import Point, Surface
+from numpyro_coarea.manifold.surface import Surface
 
 
 @dataclass(frozen=True)
@@ -39,19 +39,19 @@ class JumpingChain:
         is_due = (slot == 0) | (i == num_warmup + 1)
         slot = jnp.where(is_sparse, 0, slot)
 
-        def move_locally(last: Move, before: Array) -> Move:
-            now = state._replace(i=before, point=last.point, adapt_state=last.adapt_state)
-            lacks_force = ~jnp.any(last.point.gradient != 0)
-            return self.chain.move(surface, start, now, lacks_force)
+        def move_locally(_: Move) -> Move:
+            lacks_force = ~jnp.any(state.point.gradient != 0)
+            return self.chain.move(surface, start, state, is_stale=lacks_force)
 
-        def refill(jumps: JumpState, i: Array, point: Point) -> JumpState:
+        def refill(jumps: JumpState) -> JumpState:
             assert state.atlas is not None
             key = jax.random.fold_in(state.rng_key, 2**30 + i)
             make = partial(jump, size=jumps.size, is_batched=self.is_batched)
-            return jumps.with_block(make(key, state.atlas, surface, point))
+            jumps = jumps.with_block(make(key, state.atlas, surface, move.point))
+            return select(i == num_warmup, jumps.settled(self.axis_name), jumps)
 
-        move = update_if(is_sparse | is_due, move_locally, Move.none(state), state.i)
-        jumps = update_if(is_due, refill, jumps, i, move.point)
+        move = update_if(is_sparse | is_due, move_locally, Move.none(state))
+        jumps = update_if(is_due, refill, jumps)
         point, solves, failure = jumps.read(slot * stride, (slot + 1) * stride - 1, point)
         jumped = move._replace(
             point=point,
@@ -61,5 +61,4 @@ class JumpingChain:
             num_solves=move.num_solves + solves,
         )
         move = select(is_due | ~is_sparse, jumped, move)
-        jumps = update_if(i == num_warmup, lambda jumps: jumps.settled(self.axis_name), jumps)
         return self.chain.recorded(surface, state, move)._replace(jumps=jumps)

@@ -226,7 +226,8 @@ class CoCoS(MCMCKernel):
 
     def _chain(self, table: SiteTable, batch: tuple[int, ...], plan: Plan) -> Chain:
         axis = _AXIS if batch and batch[0] >= _MIN_POOLED_CHAINS else None
-        options = replace(self._options, proposal=plan.local)
+        may_stop_early = self._options.may_stop_early and not plan.has_long_tails
+        options = replace(self._options, proposal=plan.local, may_stop_early=may_stop_early)
         return Chain(table, options.transition(axis), options.adaptation(axis))
 
     def _compiled_init(

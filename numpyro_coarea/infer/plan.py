@@ -21,6 +21,7 @@ class Plan:
         unlifted: the noisy sites that are sampled as ordinary likelihoods.
         is_batched: whether the jumps of a block are solved side by side.
         may_throw: whether the model has callbacks, through which solvers raise their errors.
+        has_long_tails: whether NUTS must be left to run out its trajectories.
         is_searched: False if the user chose the start, so that no other basin was looked for.
         reason: why there are jumps, or none.
     """
@@ -29,6 +30,7 @@ class Plan:
     unlifted: tuple[str, ...] = ()
     is_batched: bool = False
     may_throw: bool = False
+    has_long_tails: bool = False
     is_searched: bool = True
     reason: str = "it was asked for"
 

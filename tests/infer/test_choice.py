@@ -223,6 +223,33 @@ def test_heavy_weights_neither_stall_nor_bias_a_run(narrowing, monkeypatch):
     assert "30% is out of their reach" in findings.heavy_weights(draws, moves)[0].message
 
 
+@pytest.mark.parametrize("df", slow_but([1], [1, 3]))
+def test_a_tail_that_no_chart_reaches_keeps_its_mass(df):
+    def model():
+        numpyro.sample("w", dist.StudentT(df))
+        plane()
+
+    # An excursion is too rare for a chain to know its own error, so the chains' spread gives it.
+    w = draws_of(run(model, draws=2000, chains=12))["w"]
+    for share in (0.05, 0.02):
+        shares = np.mean(np.abs(w) > stats.t.isf(share / 2, df), axis=1)
+        assert 4 * stats.sem(shares) < share / 1.5
+        assert shares.mean() == pytest.approx(share, abs=4 * stats.sem(shares))
+
+
+def test_jumps_on_a_model_that_calls_lapack():
+    """No diagonal metric fits these correlations, and a chart does."""
+
+    def model():
+        law = dist.MultivariateNormal(np.zeros(10), 0.999 + 0.001 * np.eye(10))
+        x = numpyro.sample("x", law)
+        constraint("c", x[0] - x[1], obs=0.01)
+
+    x = draws_of(run(model, draws=1000, warmup=100))["x"][..., 5]
+    assert effective_sample_size(x) > 500
+    assert_moments(x, 0, 1)
+
+
 def two_roots(level, square, slope):
     x = normal("x", 2)
     constraint("c", square * x[0] ** 2 + slope * x[0] + 0.05 * x[1], obs=level)

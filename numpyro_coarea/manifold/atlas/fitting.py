@@ -40,6 +40,7 @@ class Fit(NamedTuple):
     solves: float  # for a proposal
     unsolved: float  # the share of proposals
     num_basins: int  # the seeds that no other seed's first chart held
+    kurtosis: float = np.nan  # the largest of a coordinate, as far out as the charts go
 
 
 class Fitter:
@@ -188,10 +189,16 @@ def _first_atlas(
 
 
 def _judged(fit: Fit, sample: Sample) -> Fit:
-    unsolved = np.mean(~np.isfinite(sample.log_weights))
-    return fit._replace(
-        stay=expected_stay(sample), solves=sample.num_solves.mean(), unsolved=unsolved
-    )
+    weights = sample.weights
+    fit = fit._replace(stay=expected_stay(sample), solves=sample.num_solves.mean())
+    if not weights.any():
+        return fit._replace(unsolved=1.0)
+    positions, kept = sample.positions[weights > 0].astype(float), weights[weights > 0]
+    squares = (positions - np.average(positions, 0, kept)) ** 2
+    # A coordinate that the rows pin has only rounding to show.
+    variances = np.average(squares, 0, kept) + (100 * sample.tolerances[weights > 0].max()) ** 2
+    kurtosis = np.average((squares / variances) ** 2, 0, kept).max()
+    return fit._replace(unsolved=np.mean(weights == 0), kurtosis=kurtosis)
 
 
 def _improved(units: np.ndarray, atlas: Atlas, sample: Sample, turn: int) -> Atlas:
