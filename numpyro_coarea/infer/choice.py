@@ -92,7 +92,7 @@ def choose(problem: Problem, options: Options, is_searched: bool) -> Choice:
         )
     if found:
         best, reason = min(found, key=_likely_cost), _NOT_PAYING
-        is_paying = best.cost < local.cost and (best.stay < best.block or best.plan.has_long_tails)
+        is_paying = best.cost < local.cost
         if is_paying or is_forced or best.num_basins > 1:
             # Short trajectories will do where jumps carry the chain far.
             is_carried = is_paying and best.stay < _SHORT_STAY and not best.plan.has_long_tails
@@ -123,7 +123,7 @@ def _with_jumps(
     fit = fitter.fit(jax.random.key(0), surface, seeds, may_give_up=not is_forced)
     is_cheap = fitter.is_batched and not surface.num_rows
     block = _PLAIN_BLOCK if is_cheap and fit.stay > _NEARLY_NORMAL else _BLOCK
-    cost = fit.stay * _proposal_cost(surface, fit.solves)
+    cost = fit.stay * _proposal_cost(surface, fit.solves) if fit.stay < block else np.inf
     # Where solves fail there are folds, and corners beyond them that no weight has seen.
     stay = max(fit.stay, 4) if fit.unsolved > 0.02 else fit.stay
     # No chart reaches the end of a long tail, so NUTS must go there: at every draw, if it is heavy.
