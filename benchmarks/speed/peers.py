@@ -7,7 +7,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
-from numpyro.infer import NUTS
+from numpyro.infer import NUTS, init_to_value
 from numpyro.infer.mcmc import MCMCKernel
 
 from benchmarks import real_data
@@ -70,7 +70,7 @@ def field(seeds: Sequence[int]) -> Iterator[Measurement]:
 
 
 def real(seeds: Sequence[int], folder: Path) -> Iterator[Measurement]:
-    """Public data whose noise is not small, beside NUTS at its defaults."""
+    """Public data whose noise is not small, beside NUTS with its default metric."""
 
     def lifted(name: str, build: Callable) -> tuple[Callable, tuple]:
         data, _ = real_data.read_posteriordb(folder / name)
@@ -90,9 +90,13 @@ def real(seeds: Sequence[int], folder: Path) -> Iterator[Measurement]:
         "Poisson benchmark": (problems.poisson_benchmark(), (readings,), 200, 2),
     }
     for work, (model, args, chunk, num_chunks) in works.items():
-        timers = (Timer(kernel(model), args, chunk=chunk) for kernel in (CoCoS, NUTS))
+        # NUTS is given a start for free: from its own it often fails, or finds a poor mode.
+        kernel = CoCoS(model)
+        start = kernel.postprocess_fn(args, {})(kernel.init(jax.random.key(0), 0, None, args, {}).z)
+        kernels = kernel, NUTS(model, init_strategy=init_to_value(values=start))
+        timers = (Timer(each, args, chunk=chunk) for each in kernels)
         ours, theirs = (_rates([timer.run(seed, num_chunks) for seed in seeds]) for timer in timers)
-        yield Measurement(work, "× NUTS at its defaults", ours / theirs)
+        yield Measurement(work, "× NUTS with diagonal mass", ours / theirs)
 
 
 def _rates(runs: list[Run]) -> np.ndarray:

@@ -230,7 +230,7 @@ def test_a_tail_that_no_chart_reaches_keeps_its_mass(df):
         plane()
 
     # An excursion is too rare for a chain to know its own error, so the chains' spread gives it.
-    w = draws_of(run(model, draws=2000, chains=12))["w"]
+    w = draws_of(run(model, draws=2000, chains=48))["w"]
     for share in (0.05, 0.02):
         shares = np.mean(np.abs(w) > stats.t.isf(share / 2, df), axis=1)
         assert 4 * stats.sem(shares) < share / 1.5
