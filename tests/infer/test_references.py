@@ -30,9 +30,13 @@ def sampler(family, size, proposal):
 @pytest.mark.parametrize(
     ("name", "proposal"),
     slow_but(
-        [1, 27],
-        [(name, way) for way in ("auto", "atlas", "nuts") for name in ["quadric", *DARCY, *BURGERS]]
-        + [(name, other) for name in ("quadric", DARCY[0]) for other in ("hmc", "random_walk")],
+        [1, 19],
+        [(name, way) for way in ("auto", "nuts") for name in ["quadric", *DARCY, *BURGERS]]
+        + [
+            (name, other)
+            for name in ("quadric", DARCY[0])
+            for other in ("atlas", "hmc", "random_walk")
+        ],
     ),
 )
 def test_reference_posterior(name, proposal):
