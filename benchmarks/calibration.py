@@ -78,7 +78,7 @@ def main(num_sets: int, proposals: list[str]) -> bool:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data-sets", type=int, default=200)
+    parser.add_argument("--data-sets", type=int, default=600)
     parser.add_argument("--proposals", nargs="+", default=["auto", "atlas", "nuts"])
     arguments = parser.parse_args()
     numpyro.enable_x64()

@@ -53,7 +53,7 @@ def _outcome(mcmc: MCMC, seed: int, reference: pd.DataFrame) -> str:
 def lynx_hare(folder: Path, num_seeds: int) -> None:
     data, reference = real_data.read_posteriordb(folder)
     model = real_data.lynx_hare(data, real_data.by_diffrax)
-    for kernel in (CoCoS(ManifoldConstraint(model, lift="y")), NUTS(model)):
+    for kernel in (CoCoS(ManifoldConstraint(model, lift="y"), proposal="nuts"), NUTS(model)):
         mcmc = MCMC(kernel, num_warmup=200, num_samples=300)
         outcomes, began = [], time.process_time()
         for seed in range(num_seeds):
@@ -64,7 +64,10 @@ def lynx_hare(folder: Path, num_seeds: int) -> None:
 
 def soil(path: Path) -> None:
     model, estimates = real_data.soil(path), []
-    kernels = CoCoS(ManifoldConstraint(model, lift="y")), NUTS(model, target_accept_prob=0.95)
+    kernels = (
+        CoCoS(ManifoldConstraint(model, lift="y"), proposal="nuts"),
+        NUTS(model, target_accept_prob=0.95),
+    )
     for kernel, num_samples in zip(kernels, (5000, 10_000), strict=True):
         began = time.process_time()
         mcmc = MCMC(
