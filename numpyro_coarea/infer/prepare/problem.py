@@ -22,6 +22,7 @@ from numpyro_coarea.model.throws import SolverThrew, catching_throws
 
 _SEARCH_BATCH = 1024  # chains
 _SAME_MASS, _SOME_MASS, _NO_MASS = 0.5, 6.0, 15.0  # nats
+_COUNTLESS = 12  # basins from 16 attempts: too many to find, or descents that have not converged
 _MAX_ROUNDS = 16  # of eight attempts
 
 
@@ -114,7 +115,10 @@ class Problem:
     def _searched_further(self) -> tuple[list[Basin], int]:
         """And the rounds that this took. A basin that was seldom met suggests others."""
         basins, used = self.basins, 2
-        if len(basins) > 1 or self.compiled.traits(self.surface).is_worth_batching:
+        is_cheap = self.compiled.traits(self.surface).is_worth_batching
+        if len(basins) > _COUNTLESS and not is_cheap:
+            return basins, used
+        if len(basins) > 1 or is_cheap:
             basins, used = self._with_rounds(basins, used, 4), 4
         while used < _MAX_ROUNDS and len(basins) < MAX_CHARTS:
             counts = [len(each.members) for each in basins if shortfall(each, basins) < _SOME_MASS]
