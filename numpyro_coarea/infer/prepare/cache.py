@@ -109,7 +109,8 @@ class ProblemCache:
         while len(_recent) > _MAX_WARM_KERNELS:
             if (idle := _recent.pop(0)()) and idle.problem:
                 idle.problem.compiled.free()
-                idle._kernel._functions.clear()
+                for function in idle._kernel._functions.values():
+                    function.clear_cache()
 
     def _forget(self) -> None:
         forget_loops(self._kernel)
