@@ -93,13 +93,17 @@ def choose(problem: Problem, options: Options, is_searched: bool) -> Choice:
     if found:
         best, reason = min(found, key=_likely_cost), _NOT_PAYING
         is_paying = best.cost < local.cost
-        if is_paying or is_forced or best.num_basins > 1:
+        if is_paying or is_forced or _has_branches(problem, best):
             # Short trajectories will do where jumps carry the chain far.
             is_carried = is_paying and best.stay < _SHORT_STAY and not best.plan.has_long_tails
             kind = "hmc" if is_carried and options.may_stop_early else "nuts"
             reason = Plan.reason if is_forced else _PAYING if is_paying else _BRANCHES
             return best._replace(plan=replace(best.plan, local=kind, reason=reason))
     return Choice(replace(_local_plan(problem, local), reason=reason), local.scale, local.cost)
+
+
+def _has_branches(problem: Problem, choice: Choice) -> bool:
+    return choice.num_basins > 1 and (choice.cost < np.inf or problem.num_sure_basins > 1)
 
 
 def _likely_cost(choice: Choice) -> float:

@@ -56,6 +56,11 @@ class Problem:
         return np.array(bottoms) if bottoms else self._lowest(self._attempts(2).bottom)[:1]
 
     @property
+    def num_sure_basins(self) -> int:
+        """One that was met only once may be a descent that stopped short."""
+        return sum(len(basin.members) > 1 for basin in self._searched_further[0])
+
+    @property
     def typical_positions(self) -> np.ndarray:
         """A few, in the basins that have most of the mass."""
         if self.basins:
