@@ -9,6 +9,7 @@ from numpyro_coarea.diagnostics.chains import MAX_R_HAT
 from numpyro_coarea.diagnostics.moves import Moves
 from numpyro_coarea.diagnostics.replay import Replay
 from numpyro_coarea.infer.kernel import FROZEN_AFTER
+from numpyro_coarea.infer.plan import Plan
 from numpyro_coarea.infer.prepare.problem import Problem
 from numpyro_coarea.infer.prepare.refusals import precision_hint
 from numpyro_coarea.infer.smc.annealing import Record
@@ -146,14 +147,19 @@ def stuck(draws: Replay, thinning: int, failures: dict[str, float]) -> list[Find
     return [Finding("stuck", message, advice + precision_hint())]
 
 
-def divergent(draws: Replay, counts: np.ndarray, moves: Moves, problem: Problem) -> list[Finding]:
+def divergent(
+    draws: Replay, counts: np.ndarray, moves: Moves, problem: Problem, plan: Plan | None
+) -> list[Finding]:
     """One step size cannot suit basins of different widths, which matters little to good jumps."""
-    jumps, total = moves.jumps, moves.num_local
-    if jumps and jumps.efficiency > 0.5 and jumps.out_of_reach < 0.05 and len(problem.seeds) > 1:
-        return []
     event = "diverged, so the chains may be missing a sharply curved part of the posterior."
     advice = "Raise `target_accept_prob`, or write hierarchical priors in non-centred form."
-    return _if_frequent(draws, counts[Failure.DIVERGENCE], total, "divergences", event, advice)
+    count, jumps = counts[Failure.DIVERGENCE], moves.jumps
+    found = _if_frequent(draws, count, moves.num_local, "divergences", event, advice)
+    are_good = jumps and jumps.efficiency > 0.5 and jumps.out_of_reach < 0.05
+    # The seeds cost a search, which a run from a chosen start must never make.
+    if found and are_good and plan and plan.is_searched and len(problem.seeds) > 1:
+        return []
+    return found
 
 
 def heavy_weights(draws: Replay, moves: Moves) -> list[Finding]:

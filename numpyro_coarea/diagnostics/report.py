@@ -91,7 +91,7 @@ def diagnose(mcmc: MCMC | CoCoSMC) -> Report:
         r_hat, ess = _mixing(draws, resolution)
         unhealthy = [
             *findings.stuck(draws, mcmc.thinning, failures),
-            *findings.divergent(draws, counts, moves, problem),
+            *findings.divergent(draws, counts, moves, problem, state.plan),
             *findings.heavy_weights(draws, moves),
             *findings.unmixed(draws, r_hat, ess),
         ]

@@ -8,6 +8,7 @@ from support import curve, normal, plane, run, slow_but
 
 from numpyro_coarea import ConstraintError, constraint, diagnose
 from numpyro_coarea.diagnostics import findings, scout
+from numpyro_coarea.infer.prepare.starts import StartSearch
 from numpyro_coarea.model.table import Site, SiteTable
 
 
@@ -75,6 +76,7 @@ def test_a_remote_start_on_the_same_branch_raises_no_alarm(monkeypatch):
 @pytest.mark.slow
 def test_a_chosen_start_keeps_the_solver_away_from_prior_draws(monkeypatch):
     monkeypatch.setattr(scout, "rival_starts", lambda *_: pytest.fail("it searched"))
+    monkeypatch.setattr(StartSearch, "attempts", lambda *_: pytest.fail("it searched"))
     assert diagnose(run(plane, draws=1000, init_params={"x": np.ones(3)})).ok
 
 
