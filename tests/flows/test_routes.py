@@ -162,4 +162,6 @@ def test_a_learned_prior_follows_plates(flow):
 
     base = np.array([[0.0, 0.0], [1.0, -1.0], [0.0, 0.0]])
     level = handlers.substitute(model, {"z": base})()["level"]
-    assert level[0] == level[2] != level[1]
+    # The lanes of a batched product may round differently.
+    np.testing.assert_allclose(level[0], level[2], rtol=1e-12)
+    assert abs(level[0] - level[1]) > 1e-3
