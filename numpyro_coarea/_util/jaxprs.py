@@ -1,25 +1,67 @@
 """Reading a traced program: the parts of its calls and loops, and what depends on what."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Sequence
+from itertools import compress
+from typing import Any, NamedTuple
 
 import jax
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import JaxprEqn, Literal, Var
 
-_CALLS = {
+_PLAIN_CALLS = {
     **dict.fromkeys(("jit", "remat2", "checkpoint"), "jaxpr"),
-    **dict.fromkeys(("closed_call", "custom_jvp_call", "custom_vjp_call"), "call_jaxpr"),
+    "closed_call": "call_jaxpr",
 }
+_CALLS = {**_PLAIN_CALLS, **dict.fromkeys(("custom_jvp_call", "custom_vjp_call"), "call_jaxpr")}
 
 
-def called(equation: JaxprEqn) -> Any:
-    """The program that an equation only calls, or None."""
-    return equation.params.get(_CALLS.get(equation.primitive.name, ""))
+class Closed(NamedTuple):
+    jaxpr: Any
+    consts: Sequence[Any]
+
+
+def called(equation: JaxprEqn, *, or_derived: bool = True) -> Any:
+    """The program that an equation only calls, or None. One may have a derivative of its own."""
+    calls = _CALLS if or_derived else _PLAIN_CALLS
+    return equation.params.get(calls.get(equation.primitive.name, ""))
 
 
 def opened(program: Any) -> tuple[Any, list[Any]]:
     """The jaxpr and its constants, whether it came closed or not."""
     return getattr(program, "jaxpr", program), getattr(program, "consts", [])
+
+
+def interpret(
+    program: Any, inputs: Sequence[Any], apply: Callable[[JaxprEqn, list[Any]], Sequence[Any]]
+) -> list[Any]:
+    """A program's outputs, with `apply` in place of each operation."""
+    jaxpr, consts = opened(program)
+    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *inputs], strict=True))
+
+    def read(atom: Any) -> Any:
+        return atom.val if isinstance(atom, Literal) else values[atom]
+
+    for equation in jaxpr.eqns:
+        results = apply(equation, [read(atom) for atom in equation.invars])
+        values.update(zip(equation.outvars, results, strict=True))
+    return [read(atom) for atom in jaxpr.outvars]
+
+
+def evaluate(equation: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
+    primitive = equation.primitive
+    with equation.ctx.manager:
+        results = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
+    return list(results) if primitive.multiple_results else [results]
+
+
+def inlined(program: Any) -> Any:
+    """The same program, with its plain calls written out."""
+
+    def apply(equation: JaxprEqn, operands: list[Any]) -> list[Any]:
+        inner = called(equation, or_derived=False)
+        return evaluate(equation, operands) if inner is None else interpret(inner, operands, apply)
+
+    inputs = (jax.ShapeDtypeStruct(shape_of(a), a.aval.dtype) for a in opened(program)[0].invars)
+    return jax.make_jaxpr(lambda *inputs: interpret(program, inputs, apply))(*inputs)
 
 
 def shape_of(atom: Any) -> tuple[int, ...]:
@@ -42,20 +84,44 @@ def carried(scan: JaxprEqn) -> slice:
     return slice(end - num_unstacked(scan.outvars, body.outvars), end)
 
 
-def dependent_outputs(program: Any, inputs: Sequence[bool]) -> list[bool]:
-    """Which outputs can depend on the marked inputs. A print or other effect links nothing."""
+def among(atoms: Sequence, marked: Collection[Var]) -> list[bool]:
+    return [isinstance(atom, Var) and atom in marked for atom in atoms]
+
+
+def dependent_atoms(program: Any, inputs: Sequence[bool]) -> set[Var]:
+    """What can depend on the marked inputs. A print or other effect links nothing."""
     jaxpr, _ = opened(program)
-    marked = {atom for atom, is_marked in zip(jaxpr.invars, inputs, strict=True) if is_marked}
-
-    def read(atoms: Sequence) -> list[bool]:
-        return [not isinstance(atom, Literal) and atom in marked for atom in atoms]
-
+    marked = set(compress(jaxpr.invars, inputs))
     for equation in jaxpr.eqns:
-        if any(operands := read(equation.invars)):
-            results = zip(equation.outvars, _through(equation, operands), strict=True)
-            marked |= {atom for atom, is_marked in results if is_marked}
+        if any(operands := among(equation.invars, marked)):
+            marked |= set(compress(equation.outvars, _through(equation, operands)))
             marked |= set(filter(is_reference, equation.invars))
-    return read(jaxpr.outvars)
+    return marked
+
+
+def dependent_outputs(program: Any, inputs: Sequence[bool]) -> list[bool]:
+    return among(opened(program)[0].outvars, dependent_atoms(program, inputs))
+
+
+def needed_atoms(program: Any, outputs: Sequence[bool]) -> set[Var]:
+    """What the marked outputs may depend on."""
+    jaxpr, _ = opened(program)
+    needed = {atom for atom in compress(jaxpr.outvars, outputs) if isinstance(atom, Var)}
+    for equation in reversed(jaxpr.eqns):
+        if any(among(equation.outvars, needed)):
+            needed |= {atom for atom in equation.invars if isinstance(atom, Var)}
+    return needed
+
+
+def settled_marks(body: Any, inputs: Sequence[bool], carry: slice) -> list[bool]:
+    """The marks on a loop's inputs, with every carry that some step makes depend on them."""
+    marks = list(inputs)
+    while True:
+        results = dependent_outputs(body, marks)
+        grown = [old or new for old, new in zip(marks[carry], results, strict=False)]
+        if grown == marks[carry]:
+            return marks
+        marks[carry] = grown
 
 
 def _through(equation: JaxprEqn, operands: list[bool]) -> list[bool]:
@@ -69,10 +135,6 @@ def _through(equation: JaxprEqn, operands: list[bool]) -> list[bool]:
         return list(map(any, zip(*branches, strict=True)))
     if name != "scan":
         return [True] * len(equation.outvars)
-    carry = carried(equation)
-    while True:
-        results = dependent_outputs(equation.params["jaxpr"], operands)
-        grown = [old or new for old, new in zip(operands[carry], results, strict=False)]
-        if grown == operands[carry]:
-            return grown + results[len(grown) :]
-        operands[carry] = grown
+    body, carry = equation.params["jaxpr"], carried(equation)
+    marks = settled_marks(body, operands, carry)
+    return marks[carry] + dependent_outputs(body, marks)[len(marks[carry]) :]

@@ -29,6 +29,7 @@ class _UnitMass(CoCoS):
         if options.get("proposal") == "atlas":
             raise ConstraintError(f"{type(self).__name__} makes local moves only: omit `proposal`.")
         super().__init__(model, adapt_mass_matrix=False, **options)
+        self._options = replace(self._options, may_cut=False)
 
 
 class Hausdorff(_UnitMass):

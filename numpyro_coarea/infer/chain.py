@@ -6,6 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.tree_util import register_pytree_node_class
 
 from numpyro_coarea._util.trees import select
 from numpyro_coarea.infer.plan import Plan
@@ -17,6 +18,22 @@ from numpyro_coarea.manifold.settle import is_current, rounding_at, settle, unse
 from numpyro_coarea.manifold.surface import Point, Surface
 from numpyro_coarea.manifold.transitions import Transition
 from numpyro_coarea.model.table import SiteTable
+
+
+@register_pytree_node_class
+class CutLatents(dict):
+    """The model's own latents. The states of its cut loops go with them, out of sight."""
+
+    def __init__(self, latents: dict[str, Array], states: Array) -> None:
+        super().__init__(latents)
+        self.states = states
+
+    def tree_flatten(self) -> tuple[tuple, None]:
+        return (dict(self), self.states), None
+
+    @classmethod
+    def tree_unflatten(cls, _: None, children: tuple) -> "CutLatents":
+        return cls(*children)
 
 
 class CoCoSState(NamedTuple):
@@ -96,7 +113,7 @@ class Chain:
         zero, count = jnp.zeros((), position.dtype), jnp.int32(0)
         return CoCoSState(
             i=count,
-            z=self.table.unflatten(surface.scale * surface.split(position)[0]),
+            z=self._sites(surface.scale * surface.split(position)[0], has_states=True),
             energy=zero,
             num_steps=count,
             accept_prob=zero,
@@ -162,7 +179,7 @@ class Chain:
         return state._replace(
             **move._replace(num_solves=move.num_solves + 1)._asdict(),
             i=i,
-            z=self.table.unflatten(surface.latents_of(move.point)),
+            z=self._sites(surface.latents_of(move.point), isinstance(state.z, CutLatents)),
             mean_accept_prob=state.mean_accept_prob + change,
             failure_counts=state.failure_counts
             + ((jnp.arange(len(Failure)) == move.failure) & is_kept),
@@ -172,11 +189,18 @@ class Chain:
 
     def stored_point(self, surface: Surface, state: CoCoSState) -> tuple[Point, Array]:
         """The cached point at the position that `z` gives, and whether that is another."""
-        latents = self.table.flatten(state.z)
-        cached, eta = surface.split(state.point.position)
+        own, (cached, eta) = self.table.own, surface.split(state.point.position)
+        states = getattr(state.z, "states", (surface.scale * cached)[own.num_latents :])
+        latents = jnp.concatenate([own.flatten(state.z), states])
         has_moved = jnp.any(latents != surface.scale * cached)
         position = jnp.concatenate([jnp.where(has_moved, latents / surface.scale, cached), eta])
         return state.point._replace(position=position), has_moved
+
+    def _sites(self, latents: Array, has_states: bool) -> dict[str, Array]:
+        """A `z` that the user has replaced is a plain dict, and stays one."""
+        own = self.table.own
+        sites, states = own.unflatten(latents), latents[own.num_latents :]
+        return CutLatents(sites, states) if has_states and len(states) else sites
 
     def _current_point(
         self, surface: Surface, start: Array, state: CoCoSState, is_stale: Array | bool

@@ -15,7 +15,7 @@ from numpyro.util import is_prng_key
 from numpyro_coarea._util.precision import full_precision
 from numpyro_coarea._util.tracing import is_traced, quick_jit
 from numpyro_coarea.errors import ConstraintError, warn
-from numpyro_coarea.infer.chain import Chain, CoCoSState
+from numpyro_coarea.infer.chain import Chain, CoCoSState, CutLatents
 from numpyro_coarea.infer.choice import Choice, choose, reason_not_to_choose
 from numpyro_coarea.infer.jumping import JumpingChain
 from numpyro_coarea.infer.options import DEFAULT_DEPTH, Options
@@ -24,13 +24,13 @@ from numpyro_coarea.infer.prepare.cache import ProblemCache
 from numpyro_coarea.infer.prepare.compiled import Request
 from numpyro_coarea.infer.prepare.problem import Problem
 from numpyro_coarea.infer.prepare.refusals import precision_hint
+from numpyro_coarea.infer.prepare.series import SeriesProblem
 from numpyro_coarea.infer.prepare.starts import flat_params
 from numpyro_coarea.manifold.adaptation import Schedule
 from numpyro_coarea.manifold.atlas.schedule import JumpState
 from numpyro_coarea.manifold.settle import unsettled
 from numpyro_coarea.manifold.surface import Surface
 from numpyro_coarea.model.bound import BoundModel
-from numpyro_coarea.model.program import trace_program
 from numpyro_coarea.model.table import SiteTable
 from numpyro_coarea.model.throws import explaining_throws
 
@@ -92,6 +92,7 @@ class CoCoS(MCMCKernel):
             num_steps=num_steps,
             max_tree_depth=max_tree_depth if is_given else int(DEFAULT_DEPTH),
             may_stop_early=not is_given,
+            may_cut=proposal != "atlas",
         )
         self._init_strategy = init_strategy
         self._prefer_forward = forward_mode_differentiation
@@ -131,7 +132,7 @@ class CoCoS(MCMCKernel):
         batch = () if is_prng_key(rng_key) else (len(rng_key),)
         first = jax.tree.map(lambda leaf: leaf[0], init_params) if batch else init_params
         problem = self._problems.problem_for(self._request(model_args, model_kwargs, first))
-        given = None if init_params is None else flat_params(problem.table, init_params, batch)
+        given = None if init_params is None else flat_params(problem.table.own, init_params, batch)
         position = (problem.starts_of_chains if batch else problem.start_of_chain)(rng_key, given)
 
         is_searched = init_params is None and problem.compiled.search.is_default
@@ -143,7 +144,8 @@ class CoCoS(MCMCKernel):
         position = surface.rescaled(choice.plan.position(table, position), scale)
         step_size = np.asarray(self._options.step_size, position.dtype)
         init = self._compiled_init(table, batch, choice.plan, choice.block)
-        shared = replace(surface, scale=scale), step_size, Schedule.of(num_warmup)
+        schedule = Schedule.of(num_warmup, is_early=isinstance(problem, SeriesProblem))
+        shared = replace(surface, scale=scale), step_size, schedule
         return init((*shared, choice.atlas, choice.stay), position, rng_key)
 
     def sample(self, state: CoCoSState, model_args: tuple, model_kwargs: dict | None) -> CoCoSState:
@@ -156,7 +158,7 @@ class CoCoS(MCMCKernel):
         surface = self._surface(problem)
         if request.model.identity != problem.request.model.identity:
             self._problems.has_compiled_for_any_data |= is_traced((model_args, model_kwargs))
-            program = trace_program(request.model, problem.table, takes_data=False)
+            program = problem.compiled.program_for(request.model, problem.table)
             surface = replace(surface, **program.bind(request.model))
         plan, table = state.plan or Plan(self._options.proposal), problem.table
         surface, start = plan.surface(table, surface), plan.position(table, problem.start)
@@ -165,7 +167,15 @@ class CoCoS(MCMCKernel):
         return step(surface, start, state)
 
     def postprocess_fn(self, model_args: tuple, model_kwargs: dict | None) -> Callable:
-        return self._request(model_args, model_kwargs, None).model.constrain
+        model = self._request(model_args, model_kwargs, None).model
+
+        def constrain(z: dict[str, Array]) -> dict[str, Array]:
+            problem = self._problems.problem
+            if not (isinstance(z, CutLatents) and isinstance(problem, SeriesProblem)):
+                return model.constrain(z)
+            return problem.series_for(model).constrain(z, z.states)
+
+        return constrain
 
     def get_diagnostics_str(self, state: CoCoSState) -> str:
         shown = state.num_steps, state.adapt_state.step_size, state.mean_accept_prob
@@ -191,7 +201,8 @@ class CoCoS(MCMCKernel):
 
     def _request(self, args: tuple, kwargs: dict | None, init_params: Any) -> Request:
         model = BoundModel.of(self._model, tuple(args), kwargs).as_sampled()
-        return Request(model, self._init_strategy, init_params, self._prefer_forward)
+        wishes = self._init_strategy, init_params, self._prefer_forward
+        return Request(model, *wishes, may_cut=self._options.may_cut)
 
     def _problem(self, args: tuple, kwargs: dict | None) -> Problem:
         return self._problems.problem_of_run(self._request(args, kwargs, None))
@@ -228,7 +239,7 @@ class CoCoS(MCMCKernel):
         axis = _AXIS if batch and batch[0] >= _MIN_POOLED_CHAINS else None
         may_stop_early = self._options.may_stop_early and not plan.has_long_tails
         options = replace(self._options, proposal=plan.local, may_stop_early=may_stop_early)
-        return Chain(table, options.transition(axis), options.adaptation(axis))
+        return Chain(table, options.transition(axis), options.adaptation(axis, table))
 
     def _compiled_init(
         self, table: SiteTable, batch: tuple[int, ...], plan: Plan, block: int

@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from numpyro_coarea._util.indices import Indices
+from numpyro_coarea._util.tracing import array_module
 from numpyro_coarea.errors import ConstraintError
 from numpyro_coarea.manifold.adaptation import Adaptation
 from numpyro_coarea.manifold.transitions import Hamiltonian, NoUTurn, RandomWalk, Transition
@@ -35,6 +37,7 @@ class Options:
     num_steps: int | None
     max_tree_depth: int
     may_stop_early: bool = True
+    may_cut: bool = False  # a kernel from an earlier release resumes on the surface that it knew
 
     def __post_init__(self) -> None:
         target, length, steps = self.target_accept_prob, self.trajectory_length, self.num_steps
@@ -76,7 +79,7 @@ class Options:
             return Hamiltonian(length, self.num_steps, self.is_split, axis_name)
         return RandomWalk()
 
-    def adaptation(self, axis_name: str | None) -> Adaptation:
+    def adaptation(self, axis_name: str | None, table: SiteTable) -> Adaptation:
         return Adaptation(
             target_acceptance=self.target_accept_prob or self.transition(None).target_acceptance,
             max_step_size=_MAX_SPLIT_STEP if self.is_split else np.inf,
@@ -84,22 +87,25 @@ class Options:
             adapt_scale=self.adapt_mass_matrix,
             adapt_length=self.adapt_mass_matrix and self.may_stop_early,
             axis_name=axis_name,
+            path=Indices(np.flatnonzero(table.is_path)),
         )
 
     def scale(self, table: SiteTable, from_prior: Any) -> Any:
         """The latents' first scale. With no adaptation and no matrix it is one, as in NUTS."""
         given = self.inverse_mass_matrix
         if given is None:
-            unit = np.ones(from_prior.shape, from_prior.dtype)
-            return from_prior if self.adapt_mass_matrix else unit
-        names = tuple(site.name for site in table.latents)
+            is_kept = table.is_path | self.adapt_mass_matrix
+            return array_module(from_prior).where(is_kept, from_prior, 1)
+        names, size = tuple(site.name for site in table.own.latents), table.own.num_latents
         diagonal = np.asarray(given.get(names, ()) if isinstance(given, dict) else given, float)
-        if diagonal.shape != from_prior.shape or not np.all((diagonal > 0) & (diagonal < np.inf)):
+        fits = diagonal.shape in ((size,), from_prior.shape)  # an earlier run's has the states too
+        if not fits or not np.all((diagonal > 0) & (diagonal < np.inf)):
             raise ConstraintError(
-                f"`inverse_mass_matrix` must be a diagonal: {table.num_latents} positive "
+                f"`inverse_mass_matrix` must be a diagonal: {size} positive "
                 f"numbers for the unconstrained values of {names}. It has shape {diagonal.shape}."
             )
-        return np.sqrt(diagonal).astype(from_prior.dtype)
+        scale = np.sqrt(diagonal).astype(from_prior.dtype)
+        return scale if len(scale) == len(from_prior) else np.r_[scale, from_prior[size:]]
 
 
 def _is_count(value: Any) -> bool:

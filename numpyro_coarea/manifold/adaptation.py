@@ -16,6 +16,7 @@ import numpy as np
 from jax import Array, lax
 
 from numpyro_coarea._util.deferred import blackjax
+from numpyro_coarea._util.indices import Indices
 from numpyro_coarea._util.trees import select
 from numpyro_coarea.manifold.failures import Failure
 from numpyro_coarea.manifold.surface import Point
@@ -23,6 +24,7 @@ from numpyro_coarea.manifold.transitions import Info, Tuning
 
 _MAX_WINDOWS = 32
 _GRADIENT_TRUST = 2.0
+PATH_MASS = 1 / 16  # of a whole path that moves by its own spread, where one shock has 1
 # On a unit Gaussian NUTS runs for up to a full turn, though a quarter turn gives a fresh draw. If
 # warm-up took no more than a turn on average, later trees stop at about a quarter. The mean alone
 # would miss a slow region, so long ones must be as rare as the turns that NUTS overlooks.
@@ -38,9 +40,11 @@ class Schedule(NamedTuple):
     num_warmup: Array
 
     @classmethod
-    def of(cls, num_warmup: int) -> "Schedule":
+    def of(cls, num_warmup: int, *, is_early: bool = False) -> "Schedule":
+        """A chain that starts at the bottom of its basin can learn its scales early."""
+        sizes = {"initial_buffer_size": 8, "first_window_size": 15} if is_early else {}
         with jax.core.eval_context():
-            stages = blackjax().adaptation.window_adaptation.build_schedule(num_warmup)
+            stages = blackjax().adaptation.window_adaptation.build_schedule(num_warmup, **sizes)
         is_slow, is_end = np.asarray(stages).reshape(-1, 2).T
         ends = np.flatnonzero(is_end) + 1
         first = np.append(np.flatnonzero(is_slow), num_warmup)[0] + 1
@@ -64,7 +68,10 @@ class AdaptState(NamedTuple):
 
 @dataclass(frozen=True)
 class Adaptation:
-    """Chains mapped along `axis_name` pool what they learn, and so share one step and one scale."""
+    """Chains mapped along `axis_name` pool what they learn, and so share one step and one scale.
+
+    The coordinates of a `path` follow from the others, and are given as little mass as will do.
+    """
 
     target_acceptance: float
     max_step_size: float = np.inf
@@ -72,6 +79,7 @@ class Adaptation:
     adapt_scale: bool = True
     adapt_length: bool = True
     axis_name: str | None = None
+    path: Indices | None = None
 
     def init(self, step_size: Array, scale: Array, schedule: Schedule) -> AdaptState:
         if self.adapt_step_size:
@@ -124,6 +132,10 @@ class Adaptation:
         spread = position / freedom
         curvature = jnp.where(gradient > 0, jnp.sqrt(position / gradient), spread)
         factor = jnp.clip(curvature, spread / _GRADIENT_TRUST**2, spread * _GRADIENT_TRUST**2)
+        if self.path is not None and len(path := self.path.values):
+            # Only a force on the path itself, as from an ordinary likelihood, calls for mass.
+            lightest = jnp.maximum(1, len(path) * position[path] / PATH_MASS)
+            factor = factor.at[path].set(jnp.minimum(lightest, 1 / gradient[path]))
         has_moved = (freedom > 100 * jnp.finfo(freedom.dtype).eps) & (position > 0)
         inverse_mass = state.inverse_mass_matrix * jnp.where(has_moved, factor, 1)
         limits = jnp.finfo(inverse_mass.dtype)

@@ -18,7 +18,7 @@ from numpyro_coarea.errors import ConstraintError
 from numpyro_coarea.model.enclosure import substitution_error, unweighted
 from numpyro_coarea.model.sites import TAG, Exact, unwrap
 from numpyro_coarea.model.throws import SolverThrew, catching_throws, throw_error
-from numpyro_coarea.model.traces import Message, Trace, is_hard, is_latent, transform_of
+from numpyro_coarea.model.traces import Message, Trace, draw_of, is_hard, is_latent, transform_of
 
 _MAX_ATTEMPTS = 48
 
@@ -103,11 +103,7 @@ class BoundModel:
         return self.trace(fill=fill)
 
     def constrain(self, params: Mapping[str, Array]) -> dict[str, Array]:
-        """A draw as `get_samples()` holds it: the latent and the deterministic sites."""
-        sites = self.trace_at(params).values()
-        return {
-            s["name"]: s["value"] for s in sites if is_latent(s) or s["type"] == "deterministic"
-        }
+        return draw_of(self.trace_at(params))
 
 
 class _reseed(handlers.seed):

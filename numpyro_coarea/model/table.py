@@ -28,12 +28,15 @@ from numpyro_coarea.model.traces import (
     transform_of,
 )
 
+_LOOP = "(loop)"
+
 
 @dataclass(frozen=True)
 class Site:
     name: str
     shape: tuple[int, ...]
     used: Indices | None = None  # a hard site's flat entries that are neither masked nor redundant
+    is_added: bool = False  # for a long series; the model does not have it
 
     @property
     def size(self) -> int:
@@ -101,6 +104,30 @@ class SiteTable:
         """Each hard row's site and flat entry."""
         return [(site.name, int(entry)) for site in self.hard for entry in _entries(site)]
 
+    @property
+    def own(self) -> "SiteTable":
+        """Without what `with_series` added."""
+        groups = self.latents, self.hard, self.lifted
+        latents, hard, lifted = (tuple(s for s in group if not s.is_added) for group in groups)
+        return SiteTable(latents, hard, lifted, self.dropped)
+
+    @property
+    def is_path(self) -> np.ndarray:
+        """Which latents follow from shocks: a cut loop's states, and a stepwise site's values."""
+        stepwise = {site.name for site in self.lifted if site.is_added}
+        marks = [site.is_added or site.name in stepwise for site in self.latents]
+        return np.repeat(marks, [site.size for site in self.latents])
+
+    def with_series(self, num_states: int, stepwise: list[str]) -> "SiteTable":
+        """With the states of cut loops and their joins, and the steps of these latent sites."""
+        shape, shapes = (num_states,), {site.name: site.shape for site in self.latents}
+        return replace(
+            self,
+            latents=(*self.latents, Site(_LOOP, shape, is_added=True)),
+            hard=(*self.hard, Site(_LOOP, shape, Indices(np.arange(num_states)), is_added=True)),
+            lifted=(*self.lifted, *(Site(name, shapes[name], is_added=True) for name in stepwise)),
+        )
+
     def without_rows(self, tolerances: Mapping[int, float]) -> "SiteTable":
         """`tolerances` are those of the rows to drop."""
         places = self.hard_places
@@ -132,7 +159,7 @@ class SiteTable:
 
     def site_names(self) -> str:
         """The subject of a sentence about all the rows."""
-        return "Site " + ", ".join(f"'{site.name}'" for site in self.hard + self.lifted)
+        return "Site " + ", ".join(f"'{site.name}'" for site in self.own.hard + self.own.lifted)
 
     def row_names(self, rows: Iterable[int], most: int = 6) -> str:
         """Rows as the user knows them, such as 'flow'[2]."""
@@ -160,7 +187,9 @@ def split_sites(vectors: Any, shapes: Mapping[str, tuple[int, ...]]) -> dict[str
 
 
 def _entry_name(sites: tuple[Site, ...], index: int) -> str:
-    return _place_name(*[(site, entry) for site in sites for entry in _entries(site)][index])
+    ends = np.cumsum([site.size for site in sites])
+    at = int(np.searchsorted(ends, index, side="right"))
+    return _place_name(sites[at], _entries(sites[at])[index - ends[at]])
 
 
 def _listed(names: list[str], count: int) -> str:

@@ -52,6 +52,12 @@ def unconstrained(trace: Trace) -> dict[str, Array]:
     return {s["name"]: transform_of(s).inv(jnp.asarray(s["value"])).astype(float) for s in sites}
 
 
+def draw_of(trace: Trace) -> dict[str, Array]:
+    """As `get_samples()` holds it: the latent and the deterministic sites."""
+    sites = (s for s in trace.values() if is_latent(s) or s["type"] == "deterministic")
+    return {site["name"]: site["value"] for site in sites}
+
+
 def log_prior(trace: Trace, params: Mapping[str, Array]) -> Array:
     """The density of `params`, which are the trace's latents unconstrained."""
     total = jnp.zeros(())

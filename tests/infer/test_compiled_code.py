@@ -1,5 +1,6 @@
 """What is compiled is kept for as long as it is right and of use, and nobody else's is touched."""
 
+import gc
 import subprocess
 import sys
 
@@ -31,6 +32,7 @@ def test_a_new_object_for_each_data_set_leaves_no_code_behind():
     counts = []
     for total in range(5):
         chains_of(CoCoS(plane, proposal="random_walk"), draws=2, warmup=0).run(KEY, total + 0.5)
+        gc.collect()  # garbage that awaits the collector is not left behind
         counts.append(len(jax.devices()[0].client.live_executables()))
     assert counts[4] <= counts[2]
 

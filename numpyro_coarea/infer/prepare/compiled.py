@@ -17,10 +17,10 @@ from numpyro_coarea.infer.prepare.starts import StartSearch
 from numpyro_coarea.infer.prepare.strategy import Traits, candidate_layouts, strategies, traits_of
 from numpyro_coarea.manifold import probes
 from numpyro_coarea.manifold.atlas.fitting import Fitter
-from numpyro_coarea.manifold.jacobian.layout import DenseLayout
+from numpyro_coarea.manifold.jacobian.layout import DenseLayout, Layout
 from numpyro_coarea.manifold.surface import Surface
 from numpyro_coarea.model.bound import BoundModel
-from numpyro_coarea.model.program import trace_program
+from numpyro_coarea.model.program import Program, trace_program
 from numpyro_coarea.model.table import SiteTable
 
 
@@ -34,31 +34,36 @@ class Request:
     prefer_forward: bool = False
     is_traced: bool = False  # whether the data are
     allows_points: bool = False  # whether a surface of isolated points will do
+    may_cut: bool = False  # whether long series may get coordinates and rows of their own
 
 
 class CompiledModel:
     """Everything that is traced or compiled for one table, and the surface that it acts on."""
 
     def __init__(self, request: Request, table: SiteTable, *, sparse: bool) -> None:
-        model, self.table = request.model, table
+        model = request.model
         # Only a dense program is reused for other data: an index array can change the structure.
-        self.program = trace_program(model, table, takes_data=False)
-        dtype = jax.numpy.result_type(float)
-        surface = Surface(
-            **self.program.bind(model),
-            scale=np.ones(table.num_latents, dtype),
-            rounding=np.zeros(table.num_rows, dtype),
-            layout=DenseLayout(table.num_rows, table.num_latents),
-            num_lifted=table.num_lifted,
-        )
-        self._layouts = candidate_layouts(surface, table, sparse=sparse and not request.is_traced)
-        if isinstance(self._layouts[0], DenseLayout) and not request.is_traced:
+        program = trace_program(model, table, takes_data=False)
+        surface = bare_surface(program.bind(model), table)
+        layouts = candidate_layouts(surface, table, sparse=sparse and not request.is_traced)
+        if isinstance(layouts[0], DenseLayout) and not request.is_traced:
             # A model that needs its arguments concrete fails here, and keeps them as constants.
             with suppress(Exception):
-                self.program = trace_program(model, table, takes_data=True)
-        self._surface = surface
+                program = trace_program(model, table, takes_data=True)
+        search = StartSearch(model, table, request.init_strategy)
+        self._set_up(request, table, program, layouts, search)
+
+    def _set_up(
+        self,
+        request: Request,
+        table: SiteTable,
+        program: Program,
+        layouts: list[Layout],
+        search: StartSearch,
+    ) -> None:
+        self.table, self.program, self._layouts, self.search = table, program, layouts, search
+        self._surface = bare_surface(program.bind(request.model), table)
         self._surface = next(self._strategies(request))
-        self.search = StartSearch(model, table, request.init_strategy)
         self.basins = BasinFinder()
         self._traits: Traits | None = None
         self._fitter: Fitter | None = None
@@ -73,6 +78,10 @@ class CompiledModel:
 
     def surface(self, request: Request) -> Surface:
         return replace(self._surface, **self.program.bind(request.model))
+
+    def program_for(self, model: BoundModel, table: SiteTable) -> Program:
+        """For other data of the same structure, which may be traced."""
+        return trace_program(model, table, takes_data=False)
 
     def data(self, request: Request) -> list[Any]:
         return request.model.arrays if self.program.takes_data else []
@@ -103,3 +112,15 @@ class CompiledModel:
 
     def _strategies(self, request: Request) -> Iterator[Surface]:
         return strategies(self.surface(request), self.table, self._layouts, request.prefer_forward)
+
+
+def bare_surface(functions: dict[str, Any], table: SiteTable) -> Surface:
+    """Before anything has been measured or chosen."""
+    dtype = jax.numpy.result_type(float)
+    return Surface(
+        **functions,
+        scale=np.ones(table.num_latents, dtype),
+        rounding=np.zeros(table.num_rows, dtype),
+        layout=DenseLayout(table.num_rows, table.num_latents),
+        num_lifted=table.num_lifted,
+    )

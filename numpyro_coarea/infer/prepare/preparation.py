@@ -17,7 +17,8 @@ from numpyro_coarea.infer.prepare import crossing, redundancy, refusals
 from numpyro_coarea.infer.prepare.compiled import CompiledModel, Request
 from numpyro_coarea.infer.prepare.measurements import Measurements
 from numpyro_coarea.infer.prepare.problem import Problem
-from numpyro_coarea.infer.prepare.scales import initial_scale, revised_scale
+from numpyro_coarea.infer.prepare.scales import initial_scale, revised_scale, series_scale
+from numpyro_coarea.infer.prepare.series import CompiledSeries, SeriesProblem, compiled_series
 from numpyro_coarea.infer.prepare.starts import flat_params
 from numpyro_coarea.manifold import probes
 from numpyro_coarea.manifold.probes import Line, Reading
@@ -44,7 +45,7 @@ def prepare(request: Request, reusable: CompiledModel | None = None) -> Problem:
     table = SiteTable.of(request.model.first_trace(request.init_strategy))
     try:
         if reusable is None or reusable.table != table:
-            reusable = CompiledModel(request, table, sparse=True)
+            reusable = _compiled(request, table)
         with catching_throws():
             problem = _examine(request, reusable)
     except _NEEDS_VALUES as error:
@@ -69,6 +70,10 @@ def unit_surface(model: BoundModel) -> Surface:
     return replace(surface, scale=jax.numpy.ones_like(surface.scale))
 
 
+def _compiled(request: Request, table: SiteTable) -> CompiledModel:
+    return compiled_series(request, table) or CompiledModel(request, table, sparse=True)
+
+
 def _examine(request: Request, compiled: CompiledModel) -> Problem:
     table, surface = compiled.table, compiled.surface(request)
     prior_draws = compiled.search.prior_draws(jax.random.key(0), compiled.data(request))
@@ -80,7 +85,7 @@ def _examine(request: Request, compiled: CompiledModel) -> Problem:
     lines = measured.lines(here)
     start, constant = _crossing_start(request, measured, start, lines, prior_draws)
     if constant:  # their rounding is all that the search saw of them, so it must begin again
-        return _examine(request, CompiledModel(request, table.without_rows(constant), sparse=True))
+        return _examine(request, _compiled(request, table.without_rows(constant).own))
     if other := _better_derivative(request, measured, lines):
         return _examine(request, other.compiled)
     surface = replace(surface, rounding=_rounding(request, table, surface, start, lines))
@@ -95,12 +100,14 @@ def _examine(request: Request, compiled: CompiledModel) -> Problem:
     kept = measured.compiled.table
     refusals.require_freedom(kept, request.allows_points, request.is_traced)
     position = _regular_position(measured, start)
-    return Problem(request, kept, measured.surface, position, compiled, surface)
+    kind = SeriesProblem if isinstance(compiled, CompiledSeries) else Problem
+    return kind(request, kept, measured.surface, position, compiled, surface)
 
 
 def _scale(table: SiteTable, surface: Surface, prior_draws: AnyArray) -> AnyArray:
     def judge(prior_draws: np.ndarray) -> np.ndarray:
-        scale = initial_scale(prior_draws)
+        is_series = table != table.own
+        scale = series_scale(table, prior_draws) if is_series else initial_scale(prior_draws)
         refusals.require_representable(table, scale, prior_draws.dtype)
         return scale
 
@@ -113,7 +120,7 @@ def _finite_start(
     """A point on the surface, or else the nearest finite miss, and the scale that it is in."""
     table, search, data = compiled.table, compiled.search, compiled.data(request)
     given = request.init_params
-    given = None if given is None else flat_params(table, given, ())
+    given = None if given is None else flat_params(table.own, given, ())
 
     def find(scale: AnyArray) -> Start:
         scaled, key = replace(surface, scale=scale), jax.random.key(0)
@@ -207,7 +214,7 @@ def _may_lack_rank(compiled: CompiledModel, start: Start, here: Reading) -> bool
 def _dense_model(request: Request, compiled: CompiledModel, start: Start) -> CompiledModel:
     """Only the dense factor can say which rows are at fault."""
     try:
-        return CompiledModel(request, compiled.table, sparse=False)
+        return CompiledModel(request, compiled.table.own, sparse=False)
     except ConstraintError as error:
         refusals.require_feasible(compiled.table, start)
         raise ConstraintError(

@@ -5,7 +5,10 @@ All are powers of two, so that changing between them rounds nothing.
 
 import numpy as np
 
+from numpyro_coarea.manifold.adaptation import PATH_MASS
 from numpyro_coarea.manifold.start import Start
+from numpyro_coarea.model.series.cutting import MIN_STEPS
+from numpyro_coarea.model.table import SiteTable
 
 _FAR_OFF = 64  # warm-up soon makes up a smaller factor
 
@@ -14,6 +17,24 @@ def initial_scale(prior_draws: np.ndarray) -> np.ndarray:
     """The prior's spread. A vague prior about zero says nothing: it gets 1."""
     low, high = _bulk(prior_draws)
     return _power_of_two(np.minimum(_spread(low, high), np.maximum(1, np.maximum(low, -high))))
+
+
+def series_scale(table: SiteTable, prior_draws: np.ndarray) -> np.ndarray:
+    """From a few draws. Entries of a site that differ only by chance get one scale."""
+    parts = []
+    for scale in table.unflatten(initial_scale(prior_draws)).values():
+        usual = _power_of_two(np.median(scale)) if scale.size >= MIN_STEPS else scale
+        parts.append(np.where((scale >= usual / 4) & (scale <= 2 * usual), usual, scale).ravel())
+    return np.concatenate(parts) * lightness(table, prior_draws.dtype)
+
+
+def lightness(table: SiteTable, dtype: np.dtype) -> np.ndarray:
+    """A factor on the scales of a path, so that all of it weighs less than one shock.
+
+    The metric is then the shocks' own, in which a shared latent drags the path at no extra cost.
+    """
+    is_path = table.is_path
+    return np.where(is_path, _power_of_two(np.sqrt(is_path.sum() / PATH_MASS)), 1).astype(dtype)
 
 
 def prior_spread(prior_draws: np.ndarray) -> np.ndarray:

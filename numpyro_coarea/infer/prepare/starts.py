@@ -38,6 +38,7 @@ class StartSearch:
 
     def __init__(self, model: BoundModel, table: SiteTable, strategy: Callable) -> None:
         strategy = strategy if isinstance(strategy, partial) else strategy()
+        self.strategy = strategy
         self.is_default = strategy.func is init_to_uniform and strategy.keywords == {"radius": 2}
         self.throws: list[SolverThrew] = []
         self._draw_prior = quick_jit(partial(_draw, model, table, from_prior))
@@ -113,6 +114,10 @@ def flat_params(table: SiteTable, params: Any, batch: tuple[int, ...]) -> Any:
     return module.concatenate([given[name].reshape(*batch, -1) for name in expected], axis=-1)
 
 
+def draw_latents(model: BoundModel, table: SiteTable, strategy: Callable, key: Array) -> Array:
+    return table.flatten(unconstrained(model.trace(key, strategy)))
+
+
 def _draw(
     model: BoundModel,
     table: SiteTable,
@@ -122,10 +127,7 @@ def _draw(
     turn: Array,
 ) -> tuple[Array, Array]:
     """Unconstrained latents from a strategy, and from NumPyro's box, by attempt and candidate."""
-
-    def draw(key: Array) -> Array:
-        return table.flatten(unconstrained(model.with_arrays(data).trace(key, strategy)))
-
+    draw = partial(draw_latents, model.with_arrays(data), table, strategy)
     key = jax.random.fold_in(key, 2**31 - 1 - turn)  # the chain uses the small numbers
     keys = jax.random.split(key, _ATTEMPTS * _CANDIDATES + 1)
     shape = (_ATTEMPTS, _CANDIDATES, table.num_latents)

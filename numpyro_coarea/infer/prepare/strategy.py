@@ -13,6 +13,7 @@ from numpyro_coarea._util.precision import full_precision
 from numpyro_coarea.errors import ConstraintError
 from numpyro_coarea.manifold.jacobian.derivatives import Mode, Modes, value_and_gradient
 from numpyro_coarea.manifold.jacobian.layout import DenseLayout, Layout
+from numpyro_coarea.manifold.jacobian.sparse_layout import SparseLayout
 from numpyro_coarea.manifold.jacobian.sparsity import sparsity_pattern
 from numpyro_coarea.manifold.jacobian.structure import sparse_layout
 from numpyro_coarea.manifold.surface import Surface
@@ -35,12 +36,8 @@ def candidate_layouts(surface: Surface, table: SiteTable, *, sparse: bool) -> li
     layouts: list[Layout] = [dense]
     cause = ""
     if sparse and min(surface.num_rows, surface.num_latents) >= _MIN_SPARSE:
-        # The noise is included because it enters a row too, multiplied by η.
-        pattern, filler = sparsity_pattern(
-            lambda x: surface.residual(jax.numpy.pad(x, (0, surface.num_lifted))), surface.scale
-        )
+        found, filler = layout_by_pattern(surface)
         cause = f" The operation that does most to link the rows is {filler}."
-        found = None if pattern is None else sparse_layout(pattern, surface.num_lifted)
         if found is not None and 3 * found.size(surface.num_lifted) < size:
             layouts.insert(0, found)
     layouts = [each for each in layouts if each.size(surface.num_lifted) <= MAX_FACTOR_SIZE]
@@ -52,6 +49,15 @@ def candidate_layouts(surface: Surface, table: SiteTable, *, sparse: bool) -> li
             f"(in a plate or along a grid) so that a block or banded factor applies.{cause}"
         )
     return layouts
+
+
+def layout_by_pattern(surface: Surface) -> tuple[SparseLayout | None, str]:
+    """And the primitive that does most to link the rows."""
+    # The noise is included because it enters a row too, multiplied by η.
+    pattern, filler = sparsity_pattern(
+        lambda x: surface.residual(jax.numpy.pad(x, (0, surface.num_lifted))), surface.scale
+    )
+    return None if pattern is None else sparse_layout(pattern, surface.num_lifted), filler
 
 
 def strategies(

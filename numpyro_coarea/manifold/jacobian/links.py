@@ -15,7 +15,7 @@ from jax import Array, lax
 from jax.extend.core import JaxprEqn
 from scipy import sparse
 
-from numpyro_coarea._util.jaxprs import shape_of
+from numpyro_coarea._util.jaxprs import evaluate, shape_of
 
 _MAX_LINKS = 20_000_000
 
@@ -95,6 +95,20 @@ def tiled(value: Any, count: int) -> Any:
     return _select(value, np.tile(np.arange(value.shape[0]), count)) if is_linked(value) else None
 
 
+def row(value: Any, index: int, count: int) -> Any:
+    """One of the `count` slices along a value's first axis."""
+    if not is_linked(value):
+        return None if value is None else lax.index_in_dim(value, index, keepdims=False)
+    size = value.shape[0] // count
+    return value[index * size : (index + 1) * size]
+
+
+def stacked(values: Sequence[Any], shape: tuple[int, ...], width: int) -> Any:
+    if any(map(is_linked, values)):
+        return sparse.vstack([as_links(each, shape, width) for each in values], format="csr")
+    return jnp.stack(values) if all(map(is_known, values)) else None
+
+
 def union(values: Iterable[Any]) -> Any:
     parts = list(filter(is_linked, values))
     return sum(parts[1:], start=parts[0]) if parts else None
@@ -102,11 +116,6 @@ def union(values: Iterable[Any]) -> Any:
 
 def as_links(value: Any, shape: tuple[int, ...], width: int) -> Links:
     return value if is_linked(value) else Links((math.prod(shape), width), dtype=bool)
-
-
-def evaluate(equation: JaxprEqn, operands: list[Any]) -> list[Any]:
-    results = equation.primitive.bind(*operands, **equation.params)
-    return results if equation.primitive.multiple_results else [results]
 
 
 def _separate_axes(equation: JaxprEqn) -> tuple[list[Sequence[int]], Sequence[int]]:

@@ -65,6 +65,10 @@ class SparseLayout:
     def preferred_modes(self) -> tuple[Mode, ...]:
         return ("forward",)
 
+    @property
+    def num_passes(self) -> int:
+        return self.owners.values.shape[1] + len(self.shared_rows)
+
     def size(self, num_lifted: int) -> int:
         border = len(self.shared_rows) + len(self.shared_columns)
         dense = border * (len(self.colours) + num_lifted)

@@ -12,14 +12,23 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from jax import Array
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import JaxprEqn
 from scipy import sparse
 
-from numpyro_coarea._util.jaxprs import called, carried, is_reference, opened, shape_of
+from numpyro_coarea._util.jaxprs import (
+    called,
+    carried,
+    evaluate,
+    interpret,
+    is_reference,
+    opened,
+    shape_of,
+)
 from numpyro_coarea.manifold.jacobian import links
 from numpyro_coarea.manifold.jacobian.links import Links, TooFull, is_known, is_linked
 
 _MAX_SWEEPS = 16  # of a loop's body, while the links of its carry still spread
+_MAX_UNROLLED = 64  # steps
 
 
 class Pattern(NamedTuple):
@@ -47,16 +56,7 @@ class _Reader:
         self.width, self.cause, self._growth = width, "none in particular", 1.0
 
     def run(self, program: Any, inputs: Sequence[Any]) -> list[Any]:
-        jaxpr, consts = opened(program)
-        values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *inputs], strict=True))
-
-        def read(atom: Any) -> Any:
-            return atom.val if isinstance(atom, Literal) else values[atom]
-
-        for equation in jaxpr.eqns:
-            results = self._apply(equation, [read(atom) for atom in equation.invars])
-            values.update(zip(equation.outvars, results, strict=True))
-        return [read(atom) for atom in jaxpr.outvars]
+        return interpret(program, inputs, self._apply)
 
     def as_links(self, value: Any, atom: Any) -> Links:
         return links.as_links(value, shape_of(atom), self.width)
@@ -66,7 +66,7 @@ class _Reader:
             return self.run(program, operands)
         is_pure = not equation.effects and not any(map(is_reference, equation.outvars))
         if is_pure and all(map(is_known, operands)):
-            return links.evaluate(equation, operands)
+            return evaluate(equation, operands)
         if not any(map(is_linked, operands)):
             return [None] * len(equation.outvars)
         name = equation.primitive.name
@@ -103,6 +103,9 @@ class _Reader:
 
     def _scan(self, equation: JaxprEqn, operands: list[Any]) -> list[Any]:
         body, length, carry = equation.params["jaxpr"], equation.params["length"], carried(equation)
+        counters = (each for each in operands[carry.start :] if is_known(each))
+        if 0 < length <= _MAX_UNROLLED and any(map(_is_index, counters)):
+            return self._step_through(equation, operands)
         series = zip(operands[carry.stop :], equation.invars[carry.stop :], strict=True)
         any_step = [links.merged(each, shape_of(atom), _later_axes(atom)) for each, atom in series]
         results = self._sweep(body, operands[: carry.stop] + any_step, carry, length)
@@ -124,6 +127,21 @@ class _Reader:
         inputs = operands[: carry.start] + [None] * count + operands[carry.stop :]
         return [None] * count + self.run(program, inputs)
 
+    def _step_through(self, equation: JaxprEqn, operands: list[Any]) -> list[Any]:
+        """A short scan that picks entries by a counter. Taken together, its steps may pick any."""
+        body, length, carry = equation.params["jaxpr"], equation.params["length"], carried(equation)
+        state, outputs = operands[carry], {}
+        for step in range(length)[:: -1 if equation.params["reverse"] else 1]:
+            series = [links.row(each, step, length) for each in operands[carry.stop :]]
+            results = self.run(body, operands[: carry.start] + state + series)
+            state, outputs[step] = results[: len(state)], results[len(state) :]
+        stacked = zip(*(outputs[step] for step in range(length)), strict=True)
+        atoms = opened(body)[0].outvars[len(state) :]
+        return state + [
+            links.stacked(steps, shape_of(atom), self.width)
+            for steps, atom in zip(stacked, atoms, strict=True)
+        ]
+
     def _sweep(self, body: Any, inputs: list[Any], carry: slice, length: float) -> list[Any]:
         """A loop's results, with the links of all its steps together."""
         state = [links.union([each]) for each in inputs[carry]]
@@ -137,6 +155,10 @@ class _Reader:
     def _blame(self, name: str, growth: float) -> None:
         if growth >= self._growth and growth > 1:
             self.cause, self._growth = f"`{name}`", growth
+
+
+def _is_index(value: Any) -> bool:
+    return jax.numpy.issubdtype(jax.typeof(value).dtype, np.integer)
 
 
 def _later_axes(atom: Any) -> range:

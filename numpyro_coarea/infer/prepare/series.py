@@ -1,0 +1,89 @@
+"""A model with long series: whether to cut it, and where its chains start."""
+
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+
+from numpyro_coarea.infer.prepare.basins import Basin
+from numpyro_coarea.infer.prepare.compiled import CompiledModel, Request, bare_surface
+from numpyro_coarea.infer.prepare.path_starts import SAME_DEPTH, PathSearch
+from numpyro_coarea.infer.prepare.problem import Problem
+from numpyro_coarea.infer.prepare.scales import lightness
+from numpyro_coarea.infer.prepare.strategy import MAX_FACTOR_SIZE, layout_by_pattern
+from numpyro_coarea.manifold.atlas.charts import FEW_ROWS
+from numpyro_coarea.manifold.jacobian.layout import DenseLayout
+from numpyro_coarea.manifold.jacobian.sparse_layout import SparseLayout
+from numpyro_coarea.manifold.start import Start
+from numpyro_coarea.model.bound import BoundModel
+from numpyro_coarea.model.program import Program
+from numpyro_coarea.model.series.cutting import MIN_STEPS
+from numpyro_coarea.model.series.program import Series
+from numpyro_coarea.model.table import SiteTable
+
+_FEW_LATENTS = 128  # with few rows too, charts and a search for basins serve better
+
+
+class CompiledSeries(CompiledModel):
+    """Its table has the coordinates and rows that `Series` adds."""
+
+    def __init__(self, request: Request, series: Series, layout: SparseLayout) -> None:
+        self.series = series
+        search = PathSearch(request.model, series, request.init_strategy)
+        self._set_up(request, series.table, series.program, [layout], search)
+
+    def program_for(self, model: BoundModel, table: SiteTable) -> Program:
+        return self.series.for_data(model).program
+
+
+def compiled_series(request: Request, table: SiteTable) -> CompiledSeries | None:
+    """None unless the model has a long series, and cutting it makes the factor cheaper."""
+    is_small = table.num_rows <= FEW_ROWS and table.num_latents <= _FEW_LATENTS
+    if not request.may_cut or request.is_traced or is_small or table.num_latents < MIN_STEPS:
+        return None
+    series = Series.of(request.model, table)
+    if series is None:
+        return None
+    surface = bare_surface(series.program.bind(request.model), series.table)
+    layout, _ = layout_by_pattern(surface)
+    if layout is None or (size := layout.size(surface.num_lifted)) > MAX_FACTOR_SIZE:
+        return None
+    dense = DenseLayout(table.num_rows, table.num_latents).size(table.num_lifted)
+    is_cheaper = size < dense and 2 * layout.num_passes < min(table.num_rows, table.num_latents)
+    if not (is_cheaper or series.stepwise):
+        return None
+    return CompiledSeries(request, series, layout)
+
+
+class SeriesProblem(Problem):
+    """Its basins are told apart by depth alone: grouping them would cost thousands of steps."""
+
+    compiled: CompiledSeries
+
+    def series_for(self, model: BoundModel) -> Series:
+        is_same = model.identity == self.request.model.identity
+        return self.compiled.series if is_same else self.compiled.series.for_data(model)
+
+    def rivals(self, has_jumps: bool) -> tuple[Start, list[Basin]]:
+        return _deepest(self._attempts(2)), []
+
+    def row_sizes_at(self, latents: np.ndarray, spread: np.ndarray) -> np.ndarray:
+        """Those at the start, for the model's own rows, and for moves of a path's own size."""
+        surface = self.search_surface
+        scale = surface.scale / lightness(self.table, surface.scale.dtype)
+        position = surface.rescaled(self.start, scale)
+        reading = self.compiled.probe(replace(surface, scale=scale), position, position)
+        return np.asarray(reading.row_sizes)
+
+    def _weighted_starts(self, given: Any) -> tuple[np.ndarray, np.ndarray] | None:
+        if given is not None or not self.compiled.search.is_default:
+            return None
+        with jax.core.eval_context():  # the chains' keys may be traced
+            starts = _deepest(self._attempts(1)).position
+        return starts, np.ones(len(starts))
+
+
+def _deepest(found: Start) -> Start:
+    is_deep = found.potential < found.potential.min() + SAME_DEPTH
+    return jax.tree.map(lambda leaf: leaf[is_deep], found)

@@ -1,0 +1,1 @@
+"""Long series: loops that are cut into pieces, and priors that go from step to step."""
