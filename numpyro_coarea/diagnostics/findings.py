@@ -65,7 +65,7 @@ def off_surface(draws: Replay, problem: Problem, tolerance: float) -> list[Findi
 
 def _violated_rows(draws: Replay, problem: Problem, tolerance: float) -> np.ndarray:
     """A residual is judged against its row's slope, which may be far steeper at some draws."""
-    table, latents = problem.compiled.table, np.concatenate(draws.latents)
+    table, latents = problem.compiled.table.own, np.concatenate(draws.latents)
     places = draws.table.hard_places
     tolerances = {row[:2]: row.tolerance for row in problem.table.dropped}
     excess = draws.largest_residuals - [tolerances.get(place, 0) for place in places]

@@ -17,7 +17,7 @@ def kinked_rows(problem: Problem, latents: np.ndarray) -> np.ndarray:
     Where it changes most, the line is halved again and again. A smooth change then goes to zero.
     """
     surface = problem.search_surface
-    centre = np.pad(latents / surface.scale, (0, surface.num_lifted)).astype(surface.scale.dtype)
+    centre = problem.position_near(latents)
     direction = generic_direction(len(centre)).astype(centre.dtype)
 
     def slopes(t: float) -> np.ndarray:

@@ -10,7 +10,9 @@ from jax import Array, lax
 from scipy import stats
 
 from numpyro_coarea.errors import ConstraintError
+from numpyro_coarea.infer.chain import CoCoSState
 from numpyro_coarea.infer.prepare.problem import Problem
+from numpyro_coarea.infer.prepare.series import SeriesProblem
 from numpyro_coarea.model.rows import read_rows
 from numpyro_coarea.model.table import SiteTable
 from numpyro_coarea.model.traces import unconstrained
@@ -42,7 +44,7 @@ class Replay:
 
 def replay(problem: Problem, samples: Mapping[str, Array]) -> Replay:
     """`samples` are grouped by chain."""
-    table = problem.table.with_all_rows()
+    table = problem.table.own.with_all_rows()
     names = [site.name for site in table.latents]
     if missing := [name for name in names if name not in samples]:
         raise ConstraintError(f"`diagnose` needs the draws of {missing}. Run again, keeping them.")
@@ -55,17 +57,30 @@ def replay(problem: Problem, samples: Mapping[str, Array]) -> Replay:
     shape = samples[names[0]].shape[:2]
     flat = {name: lax.collapse(samples[name], 0, 2) for name in names}
     latents, rows = jax.device_get(lax.map(evaluate, flat))
+    # A draw at the edge of its support has no finite preimage, but it still has a rank.
+    latents = np.clip(latents.astype(float), -1e100, 1e100).reshape(*shape, -1)
+    return _with_rows(table, latents, rows)
+
+
+def by_pieces(problem: SeriesProblem, draws: Replay, state: CoCoSState) -> Replay:
+    """The same draws, with the rows at each chain's last one as the pieces of its loops give them."""
+    scale = np.sqrt(np.atleast_2d(state.adapt_state.inverse_mass_matrix))
+    latents = scale * np.atleast_2d(state.point.position)[:, : scale.shape[1]]
+    rows = jax.device_get(lax.map(problem.compiled.series.rows, latents))
+    return _with_rows(draws.table, draws.latents, rows)
+
+
+def _with_rows(table: SiteTable, latents: np.ndarray, rows: dict[str, Any]) -> Replay:
     sites, largest, worst = {}, [np.zeros(0)], [np.zeros(0, int)]
     for site in table.hard:
         assert site.used is not None
-        residuals = np.abs(rows[site.name].residual).reshape(len(latents), -1)[:, site.used.values]
+        residuals = np.abs(rows[site.name].residual)
+        residuals = residuals.reshape(len(residuals), -1)[:, site.used.values]
         largest.append(residuals.max(axis=0))
         worst.append(residuals.argmax(axis=0))
         sites[site.name] = SiteSummary(site.size, float(largest[-1].max(initial=0)))
     for site in table.lifted:
         sites[site.name] = _lifted_summary(rows[site.name])
-    # A draw at the edge of its support has no finite preimage, but it still has a rank.
-    latents = np.clip(latents.astype(float), -1e100, 1e100).reshape(*shape, -1)
     return Replay(table, latents, np.concatenate(largest), np.concatenate(worst), sites)
 
 

@@ -12,12 +12,19 @@ from numpyro_coarea.diagnostics import findings
 from numpyro_coarea.diagnostics.findings import Finding
 from numpyro_coarea.diagnostics.kinks import kinked_rows
 from numpyro_coarea.diagnostics.moves import Moves, moves_of
-from numpyro_coarea.diagnostics.replay import Replay, SiteSummary, replay
+from numpyro_coarea.diagnostics.replay import Replay, SiteSummary, by_pieces, replay
 from numpyro_coarea.diagnostics.scout import unvisited_latent
 from numpyro_coarea.errors import ConstraintError
 from numpyro_coarea.infer.kernel import CoCoS
+from numpyro_coarea.infer.prepare.problem import Problem
+from numpyro_coarea.infer.prepare.series import SeriesProblem
 from numpyro_coarea.infer.smc.sampler import CoCoSMC
 from numpyro_coarea.manifold.failures import Failure
+
+_SENSITIVE = (
+    "A loop magnifies rounding, so running the model again at a draw, as Predictive and ArviZ's log "
+    "likelihood do, gives another path. The deterministic sites in get_samples() hold the right one."
+)
 
 
 @dataclass(frozen=True, repr=False)
@@ -32,6 +39,8 @@ class Report:
         ess: their smallest bulk effective sample size, or the effective number of ancestors.
         coarea_spread: the ratio of the 95% to the 5% quantile of √det G within a chain.
         moves: which moves the chains made and why, with the health of their `jumps`.
+        is_sensitive: whether a loop magnifies rounding so much that running the model again at a
+            draw misses the readings. `sites` then describes each chain's last draw, by pieces.
     """
 
     findings: tuple[Finding, ...]
@@ -41,6 +50,7 @@ class Report:
     ess: float
     coarea_spread: float
     moves: Moves | None = None
+    is_sensitive: bool = False
 
     @property
     def ok(self) -> bool:
@@ -61,6 +71,8 @@ class Report:
         ]
         if self.failures["non_finite"] > 0.01:
             lines.append("The posterior stops short where the model is not finite.")
+        if self.is_sensitive:
+            lines += textwrap.wrap(_SENSITIVE, 96)
         if self.moves is not None:
             lines += ["", str(self.moves)]
         return "\n".join(lines)
@@ -79,7 +91,12 @@ def diagnose(mcmc: MCMC | CoCoSMC) -> Report:
     problem = mcmc.sampler._problem(mcmc._args, mcmc._kwargs)
     tolerance = float(np.max(state.point.tolerance))
     scale = np.sqrt(np.atleast_2d(state.adapt_state.inverse_mass_matrix).max(axis=0))
-    draws = replay(problem, mcmc.get_samples(group_by_chain=True))
+    draws, is_sensitive = replay(problem, mcmc.get_samples(group_by_chain=True)), False
+    scale = scale[: draws.table.num_latents]
+    if isinstance(problem, SeriesProblem) and not _fits(draws, problem, tolerance):
+        pieces = by_pieces(problem, draws, state)
+        if is_sensitive := _fits(pieces, problem, tolerance):
+            draws = pieces
     counts = np.atleast_2d(state.failure_counts).sum(axis=0)
     failures, moves = _shares(counts), moves_of(state, mcmc.sampler._options.proposal)
     log_det = np.asarray(mcmc.get_extra_fields(group_by_chain=True)["half_log_det"])
@@ -109,7 +126,9 @@ def diagnose(mcmc: MCMC | CoCoSMC) -> Report:
         found = [*faults, *findings.kinked(problem, rows), *singular, *unhealthy]
         found = sorted([*found, *findings.unfitted(draws)], key=lambda f: f.kind != "branches")
     mixing = float(r_hat.max()), float(ess.min())
-    return Report(tuple(found), draws.sites, failures, *mixing, _spread(log_det), moves)
+    return Report(
+        tuple(found), draws.sites, failures, *mixing, _spread(log_det), moves, is_sensitive
+    )
 
 
 def _diagnose_particles(smc: CoCoSMC) -> Report:
@@ -123,6 +142,13 @@ def _diagnose_particles(smc: CoCoSMC) -> Report:
     ]
     failures, spread = _shares(record.failure_counts), _spread(record.half_log_det[None])
     return Report(tuple(found), draws.sites, failures, np.nan, record.effective_ancestors, spread)
+
+
+def _fits(draws: Replay, problem: Problem, tolerance: float) -> bool:
+    is_finite = all(np.isfinite(site.max_residual) for site in draws.sites.values())
+    return is_finite and not (
+        findings.off_surface(draws, problem, tolerance) or findings.unfitted(draws)
+    )
 
 
 def _stillest(draws: Replay) -> np.ndarray:

@@ -50,6 +50,8 @@ def unvisited_latent(
         is_moving = np.mean(np.any(np.diff(scout, axis=0) != 0, axis=1)) > 0.05
         if not (is_moving and (shares.max() >= _APART or is_cut_off)):
             continue
+        if problem.table.is_series:  # its start was as deep as any
+            return int(shares.argmax())
         # It may have strayed into a basin without mass.
         ends = [
             np.asarray(surface.lift(each), surface.scale.dtype) for each in (known[-1], scout[-1])
@@ -72,7 +74,8 @@ def rival_starts(
             problem.compiled.basins.locate(surface, end, basins)
         heavy = [basin for basin in basins if shortfall(basin, basins) < _NEGLIGIBLE]
         positions = np.reshape([p for each in heavy for p in each.starts], (-1, positions.shape[1]))
-    return positions[:, : surface.num_latents] * surface.scale, basins
+    latents = positions[:, : surface.num_latents] * surface.scale
+    return latents[:, : draws.table.num_latents], basins
 
 
 def _uncharted(problem: Problem, state: CoCoSState, starts: np.ndarray) -> np.ndarray:
@@ -118,12 +121,12 @@ def _chains(mcmc: MCMC, problem: Problem, starts: np.ndarray, length: int) -> li
     rows = str(jax.make_jaxpr(problem.surface.linearize)(problem.start))
     method = "sequential" if "callback" in rows else "vectorized"
     options = {"num_chains": count, "chain_method": method, "progress_bar": False}
-    state, scale = mcmc.last_state, problem.surface.scale
+    state, scale = mcmc.last_state, problem.first_scale
     if state.plan and state.plan.unlifted:
         scale = np.sqrt(np.atleast_2d(state.adapt_state.inverse_mass_matrix)[0])
     kernel = mcmc.sampler._moving_as(state, scale)
     chains = MCMC(kernel, num_warmup=_WARMUP, num_samples=length, **options)
-    params = problem.table.unflatten(starts if count > 1 else starts[0])
+    params = problem.table.own.unflatten(starts if count > 1 else starts[0])
     with suppress(SolverThrew), catching_throws():
         chains.run(jax.random.key(0), *model.args, init_params=params, **model.kwargs)
         latents = replay(problem, chains.get_samples(group_by_chain=True)).latents

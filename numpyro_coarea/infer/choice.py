@@ -15,7 +15,6 @@ from numpyro_coarea.infer.plan import Plan
 from numpyro_coarea.infer.prepare import lifting
 from numpyro_coarea.infer.prepare.lifting import Lifting
 from numpyro_coarea.infer.prepare.problem import Problem
-from numpyro_coarea.infer.prepare.series import SeriesProblem
 from numpyro_coarea.manifold.atlas.charts import FEW_ROWS, Atlas
 from numpyro_coarea.manifold.surface import AnyArray, Surface
 from numpyro_coarea.model.throws import SolverThrew, catching_throws, throw_error
@@ -47,7 +46,7 @@ class Choice(NamedTuple):
 def reason_not_to_choose(problem: Problem, options: Options, num_warmup: int) -> str | None:
     if options.proposal == "atlas":
         return None
-    if isinstance(problem, SeriesProblem):
+    if problem.table.is_series:
         return "the model has a long series, which is sampled by its shocks, in pieces"
     if not (options.adapt_step_size and options.adapt_mass_matrix):
         return "adaptation is switched off"

@@ -144,7 +144,7 @@ class CoCoS(MCMCKernel):
         position = surface.rescaled(choice.plan.position(table, position), scale)
         step_size = np.asarray(self._options.step_size, position.dtype)
         init = self._compiled_init(table, batch, choice.plan, choice.block)
-        schedule = Schedule.of(num_warmup, is_early=isinstance(problem, SeriesProblem))
+        schedule = Schedule.of(num_warmup, is_early=table.is_series)
         shared = replace(surface, scale=scale), step_size, schedule
         return init((*shared, choice.atlas, choice.stay), position, rng_key)
 
@@ -214,9 +214,9 @@ class CoCoS(MCMCKernel):
     def _choice(self, problem: Problem, num_warmup: int, is_searched: bool) -> Choice:
         options = self._options
         if not options.is_chosen:
-            return Choice(Plan(options.proposal), problem.surface.scale)
+            return Choice(Plan(options.proposal), problem.first_scale)
         if reason := reason_not_to_choose(problem, options, num_warmup):
-            return Choice(Plan("nuts", reason=reason), problem.surface.scale)
+            return Choice(Plan("nuts", reason=reason), problem.first_scale)
         # The chains' keys may be traced, though their data are not.
         with nullcontext() if problem.request.is_traced else jax.core.eval_context():
             if is_searched not in problem.choices:
@@ -239,7 +239,9 @@ class CoCoS(MCMCKernel):
         axis = _AXIS if batch and batch[0] >= _MIN_POOLED_CHAINS else None
         may_stop_early = self._options.may_stop_early and not plan.has_long_tails
         options = replace(self._options, proposal=plan.local, may_stop_early=may_stop_early)
-        return Chain(table, options.transition(axis), options.adaptation(axis, table))
+        return Chain(
+            table, options.transition(axis, table.is_series), options.adaptation(axis, table)
+        )
 
     def _compiled_init(
         self, table: SiteTable, batch: tuple[int, ...], plan: Plan, block: int

@@ -71,9 +71,9 @@ class Options:
         """Splitting pays only if the scales are right, so it goes with their adaptation."""
         return self.adapt_mass_matrix and self.proposal != "random_walk"
 
-    def transition(self, axis_name: str | None) -> Transition:
+    def transition(self, axis_name: str | None, is_series: bool = False) -> Transition:
         if self.proposal == "nuts":
-            return NoUTurn(self.max_tree_depth, self.is_split)
+            return NoUTurn(self.max_tree_depth, self.is_split, stops_at_return=is_series)
         if self.proposal == "hmc":
             length = self.trajectory_length or Hamiltonian.trajectory_length
             return Hamiltonian(length, self.num_steps, self.is_split, axis_name)

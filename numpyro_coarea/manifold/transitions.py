@@ -46,10 +46,15 @@ class Transition(Protocol):
 
 @dataclass(frozen=True)
 class NoUTurn:
-    """BlackJAX's tree builder on RATTLE. A failed step discards its half of the tree."""
+    """BlackJAX's tree builder on RATTLE. A failed step discards its half of the tree.
+
+    Among thousands of coordinates of one period, a doubling may pass from under half a turn to
+    over a whole one, and the next ones may too. `stops_at_return` ends such a tree.
+    """
 
     max_tree_depth: int = 10
     split: bool = False
+    stops_at_return: bool = False
     target_acceptance: ClassVar[float] = 0.8
     with_force: ClassVar[bool] = True
 
@@ -83,6 +88,10 @@ class NoUTurn:
         def should_stop(left: Array, right: Array, total: Array) -> Array:
             span = (total - (left + right) / 2)[:-1]
             has_turned = (inner(left[:-1], span) <= 0) | (inner(right[:-1], span) <= 0)
+            if self.stops_at_return:
+                speed = inner(left[:-1], left[:-1]) + inner(right[:-1], right[:-1])
+                is_near = 32 * inner(span, span) < (total[-1] - 1) ** 2 * speed
+                has_turned |= is_near & (8 * inner(left[:-1], right[:-1]) > speed)
             return has_turned | ((total[-1] - 1) * tuning.step_size >= tuning.long_enough)
 
         propose = blackjax().mcmc.nuts.iterative_nuts_proposal(

@@ -112,6 +112,10 @@ class SiteTable:
         return SiteTable(latents, hard, lifted, self.dropped)
 
     @property
+    def is_series(self) -> bool:
+        return any(site.is_added for site in self.latents)
+
+    @property
     def is_path(self) -> np.ndarray:
         """Which latents follow from shocks: a cut loop's states, and a stepwise site's values."""
         stepwise = {site.name for site in self.lifted if site.is_added}

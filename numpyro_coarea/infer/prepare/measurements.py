@@ -66,7 +66,8 @@ class Measurements:
         return fetch(self.compiled.residuals(self.surface, points))
 
     def _positions(self, prior_draws: AnyArray, count: int) -> AnyArray:
-        latents = prior_draws.reshape(-1, self.surface.num_latents)[:count] / self.surface.scale
+        draws = prior_draws.reshape(-1, self.surface.num_latents)
+        latents = draws[np.arange(count) % len(draws)] / self.surface.scale
         return array_module(latents).pad(latents, ((0, 0), (0, self.surface.num_lifted)))
 
 

@@ -5,6 +5,7 @@ path held still, whose pieces do not join, and mends the joins and the readings 
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from itertools import product
 from typing import Any
 
@@ -15,6 +16,7 @@ from jax import Array, lax
 from numpyro_coarea._util.progress import set_up_bar
 from numpyro_coarea._util.tracing import fetch, is_traced, quick_jit
 from numpyro_coarea._util.trees import stack
+from numpyro_coarea.infer.prepare.scales import lightness
 from numpyro_coarea.infer.prepare.starts import StartSearch, draw_latents
 from numpyro_coarea.manifold.descent import descend
 from numpyro_coarea.manifold.settle import unsettled
@@ -55,6 +57,7 @@ class PathSearch(StartSearch):
 
         self._draw_held, self._draw_near = quick_jit(draw_held), quick_jit(draw_near)
         self._descend = quick_jit(lambda s, start: descend(s, start, unsettled(s, start.position)))
+        self._table = series.table
         self._rounds: dict[tuple[int, bytes], Start] = {}
 
     def prior_draws(self, key: Array, data: list[Any], turn: int = 0) -> Any:
@@ -68,7 +71,7 @@ class PathSearch(StartSearch):
         found = []
         for jitter, first in product(_JITTERS, (0, 1)):
             candidates = fetch(self._draw_near(key, given, float(jitter)))[np.array([first, 1])]
-            found.append(self._attempt(surface, False, candidates / surface.scale))
+            found.append(self._path_from(surface, candidates, may_descend=False))
             if is_traced(found) or np.isfinite(found[-1].potential):
                 break
         return choose(stack(found), first=True)
@@ -81,11 +84,18 @@ class PathSearch(StartSearch):
             with set_up_bar("finding a path", _MAX_ATTEMPTS) as bar:
                 while len(found) < _MAX_ATTEMPTS and not _is_settled(found):
                     index, kind = divmod(len(found), 2)
-                    candidates = np.roll(kinds[kind], -index, axis=0) / surface.scale
-                    found.append(self._bottom(surface, self._attempt(surface, False, candidates)))
+                    candidates = np.roll(kinds[kind], -index, axis=0)
+                    found.append(self._path_from(surface, candidates, may_descend=True))
                     bar.update()
             self._rounds[name] = stack(found)
         return self._rounds[name]
+
+    def _path_from(self, surface: Surface, candidates: Any, *, may_descend: bool) -> Start:
+        light = replace(surface, scale=surface.scale * lightness(self._table, candidates.dtype))
+        start = self._attempt(light, False, candidates / light.scale)
+        start = self._bottom(light, start) if may_descend else start
+        position = light.rescaled(start.position, surface.scale)
+        return start._replace(position=position, bottom=position)
 
     def _bottom(self, surface: Surface, start: Start) -> Start:
         if not np.isfinite(start.potential):

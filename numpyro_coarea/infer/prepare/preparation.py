@@ -106,8 +106,7 @@ def _examine(request: Request, compiled: CompiledModel) -> Problem:
 
 def _scale(table: SiteTable, surface: Surface, prior_draws: AnyArray) -> AnyArray:
     def judge(prior_draws: np.ndarray) -> np.ndarray:
-        is_series = table != table.own
-        scale = series_scale(table, prior_draws) if is_series else initial_scale(prior_draws)
+        scale = series_scale(table, prior_draws) if table.is_series else initial_scale(prior_draws)
         refusals.require_representable(table, scale, prior_draws.dtype)
         return scale
 

@@ -37,6 +37,11 @@ class Problem:
     choices: dict[bool, Any] = field(default_factory=dict, init=False)  # the kernel's, of moves
     _rounds: list[Start] = field(default_factory=list, init=False)
 
+    @property
+    def first_scale(self) -> AnyArray:
+        """That of a chain, until warm-up learns a better one."""
+        return self.surface.scale
+
     @cached_property
     def basins(self) -> list[Basin]:
         """Those that a fixed set of attempts found, unless there is plainly just one."""
@@ -106,6 +111,11 @@ class Problem:
         for chain in np.flatnonzero((positions == self.start).all(axis=1)):  # needs more rounds
             positions[chain] = start(jax.tree.map(itemgetter(chain), inputs))
         return jax.numpy.asarray(positions)
+
+    def position_near(self, latents: np.ndarray) -> np.ndarray:
+        """A position of the search's surface, from the latents of a draw."""
+        surface = self.search_surface
+        return np.pad(latents / surface.scale, (0, surface.num_lifted)).astype(surface.scale.dtype)
 
     def row_sizes_at(self, latents: np.ndarray, spread: np.ndarray) -> np.ndarray:
         """The slopes of the search's rows, for moves that are at least as large as `spread`."""

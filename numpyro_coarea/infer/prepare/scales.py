@@ -25,7 +25,7 @@ def series_scale(table: SiteTable, prior_draws: np.ndarray) -> np.ndarray:
     for scale in table.unflatten(initial_scale(prior_draws)).values():
         usual = _power_of_two(np.median(scale)) if scale.size >= MIN_STEPS else scale
         parts.append(np.where((scale >= usual / 4) & (scale <= 2 * usual), usual, scale).ravel())
-    return np.concatenate(parts) * lightness(table, prior_draws.dtype)
+    return np.concatenate(parts)
 
 
 def lightness(table: SiteTable, dtype: np.dtype) -> np.ndarray:

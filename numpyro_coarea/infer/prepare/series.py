@@ -1,6 +1,5 @@
 """A model with long series: whether to cut it, and where its chains start."""
 
-from dataclasses import replace
 from typing import Any
 
 import jax
@@ -61,6 +60,10 @@ class SeriesProblem(Problem):
 
     compiled: CompiledSeries
 
+    @property
+    def first_scale(self) -> np.ndarray:
+        return self.surface.scale * lightness(self.table, self.surface.scale.dtype)
+
     def series_for(self, model: BoundModel) -> Series:
         is_same = model.identity == self.request.model.identity
         return self.compiled.series if is_same else self.compiled.series.for_data(model)
@@ -68,12 +71,13 @@ class SeriesProblem(Problem):
     def rivals(self, has_jumps: bool) -> tuple[Start, list[Basin]]:
         return _deepest(self._attempts(2)), []
 
+    def position_near(self, latents: np.ndarray) -> np.ndarray:
+        states = (self.start[: self.table.num_latents] * self.surface.scale)[len(latents) :]
+        return super().position_near(np.r_[latents, states])
+
     def row_sizes_at(self, latents: np.ndarray, spread: np.ndarray) -> np.ndarray:
-        """Those at the start, for the model's own rows, and for moves of a path's own size."""
-        surface = self.search_surface
-        scale = surface.scale / lightness(self.table, surface.scale.dtype)
-        position = surface.rescaled(self.start, scale)
-        reading = self.compiled.probe(replace(surface, scale=scale), position, position)
+        """Those at the start, since a draw does not hold the loops' states."""
+        reading = self.compiled.probe(self.search_surface, self.start, self.start)
         return np.asarray(reading.row_sizes)
 
     def _weighted_starts(self, given: Any) -> tuple[np.ndarray, np.ndarray] | None:
