@@ -21,10 +21,15 @@ class _UnitMass(CoCoS):
 
     def __init__(self, model: Callable, **options: Any) -> None:
         is_adapted = options.pop("adapt_mass_matrix", False)
-        if is_adapted or options.get("inverse_mass_matrix") is not None:
+        if (
+            is_adapted
+            or options.get("dense_mass")
+            or options.get("inverse_mass_matrix") is not None
+        ):
             raise ConstraintError(
                 f"The law that {type(self).__name__} samples changes with the mass matrix, which "
-                "must be the identity. Remove `adapt_mass_matrix` and `inverse_mass_matrix`."
+                "must be the identity. Remove `adapt_mass_matrix`, `dense_mass` and "
+                "`inverse_mass_matrix`."
             )
         if options.get("proposal") == "atlas":
             raise ConstraintError(f"{type(self).__name__} makes local moves only: omit `proposal`.")

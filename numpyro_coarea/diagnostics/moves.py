@@ -47,6 +47,7 @@ class Moves:
         unlifted: the noisy sites that were sampled as ordinary likelihoods.
         reason: why there were jumps, or none.
         longest_stay: the most iterations in a row that a chain spent at one point.
+        dense: the latent sites in each dense block of the mass matrix.
     """
 
     local: str
@@ -56,6 +57,7 @@ class Moves:
     reason: str
     longest_stay: int
     jumps: Jumps | None
+    dense: tuple[tuple[str, ...], ...] = ()
 
     def __str__(self) -> str:
         if (jumps := self.jumps) is None:
@@ -72,6 +74,7 @@ class Moves:
         if self.unlifted:
             names = ", ".join(map(repr, self.unlifted))
             sentences.append(f"Not lifted, since the noise is not small: {names}.")
+        sentences += [f"The mass is dense in {', '.join(map(repr, each))}." for each in self.dense]
         return textwrap.fill(" ".join(sentences), 96)
 
 
@@ -84,7 +87,7 @@ def moves_of(state: CoCoSState, proposal: str) -> Moves:
         num_local = np.where(state.jumps.is_sparse, iterations, state.jumps.tally.blocks)
         jumps = _jumps(state.jumps, state.atlas, int(iterations.sum()))
     counts = int(num_local.sum()), int(iterations.sum())
-    return Moves(plan.local, *counts, plan.unlifted, plan.reason, stay, jumps)
+    return Moves(plan.local, *counts, plan.unlifted, plan.reason, stay, jumps, plan.dense)
 
 
 def _jumps(state: JumpState, atlas: Atlas, num_iterations: int) -> Jumps:

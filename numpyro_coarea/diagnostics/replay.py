@@ -10,7 +10,7 @@ from jax import Array, lax
 from scipy import stats
 
 from numpyro_coarea.errors import ConstraintError
-from numpyro_coarea.infer.chain import CoCoSState
+from numpyro_coarea.infer.chain import CoCoSState, CutLatents
 from numpyro_coarea.infer.prepare.problem import Problem
 from numpyro_coarea.infer.prepare.series import SeriesProblem
 from numpyro_coarea.model.rows import read_rows
@@ -63,10 +63,12 @@ def replay(problem: Problem, samples: Mapping[str, Array]) -> Replay:
 
 
 def by_pieces(problem: SeriesProblem, draws: Replay, state: CoCoSState) -> Replay:
-    """The same draws, with the rows at each chain's last one as the pieces of its loops give them."""
-    scale = np.sqrt(np.atleast_2d(state.adapt_state.inverse_mass_matrix))
-    latents = scale * np.atleast_2d(state.point.position)[:, : scale.shape[1]]
-    rows = jax.device_get(lax.map(problem.compiled.series.rows, latents))
+    """The same draws, with the rows at each chain's last one as its loops' pieces give them."""
+    series, z = problem.compiled.series, state.z
+    if not isinstance(z, CutLatents):
+        return draws
+    z = z if np.ndim(state.i) else jax.tree.map(lambda leaf: leaf[None], z)
+    rows = jax.device_get(lax.map(lambda z: series.rows(z, z.states), z))
     return _with_rows(draws.table, draws.latents, rows)
 
 

@@ -22,8 +22,8 @@ from numpyro_coarea.infer.smc.sampler import CoCoSMC
 from numpyro_coarea.manifold.failures import Failure
 
 _SENSITIVE = (
-    "A loop magnifies rounding, so running the model again at a draw, as Predictive and ArviZ's log "
-    "likelihood do, gives another path. The deterministic sites in get_samples() hold the right one."
+    "A loop magnifies rounding, so running the model again at a draw, as Predictive and ArviZ's "
+    "log likelihood do, gives another path. The deterministic sites in get_samples() are right."
 )
 
 

@@ -110,10 +110,12 @@ class Chain:
     def init(
         self, surface: Surface, position: Array, step_size: Array, schedule: Schedule, key: Array
     ) -> CoCoSState:
+        """`position` is at the surface's scale, but takes no account of its mixing."""
         zero, count = jnp.zeros((), position.dtype), jnp.int32(0)
+        position = _unmixed(surface, position)
         return CoCoSState(
             i=count,
-            z=self._sites(surface.scale * surface.split(position)[0], has_states=True),
+            z=self._sites(surface.unscaled(surface.split(position)[0]), has_states=True),
             energy=zero,
             num_steps=count,
             accept_prob=zero,
@@ -122,7 +124,7 @@ class Chain:
             failure_counts=jnp.zeros(len(Failure), jnp.int32),
             num_solves=count,
             num_stuck=count,
-            adapt_state=self.adaptation.init(step_size, surface.scale, schedule),
+            adapt_state=self.adaptation.init(step_size, surface.scale, schedule, surface.mixing),
             point=jax.tree.map(jnp.asarray, unsettled(surface, position)),
             rounding=surface.rounding,
             rng_key=key,
@@ -138,8 +140,9 @@ class Chain:
         self, surface: Surface, start: Array, state: CoCoSState
     ) -> tuple[Surface, Array]:
         scale = jnp.sqrt(state.adapt_state.inverse_mass_matrix)
-        adapted = replace(surface, scale=scale, rounding=state.rounding)
-        return adapted, surface.rescaled(start, scale)
+        mixing = state.adapt_state.mixing
+        adapted = replace(surface, scale=scale, rounding=state.rounding, mixing=mixing)
+        return adapted, _unmixed(adapted, surface.rescaled(start, scale))
 
     def move(
         self, surface: Surface, start: Array, state: CoCoSState, is_stale: Array | bool = False
@@ -190,10 +193,12 @@ class Chain:
     def stored_point(self, surface: Surface, state: CoCoSState) -> tuple[Point, Array]:
         """The cached point at the position that `z` gives, and whether that is another."""
         own, (cached, eta) = self.table.own, surface.split(state.point.position)
-        states = getattr(state.z, "states", (surface.scale * cached)[own.num_latents :])
+        known = surface.unscaled(cached)
+        states = getattr(state.z, "states", known[own.num_latents :])
         latents = jnp.concatenate([own.flatten(state.z), states])
-        has_moved = jnp.any(latents != surface.scale * cached)
-        position = jnp.concatenate([jnp.where(has_moved, latents / surface.scale, cached), eta])
+        slack = surface.scale * surface.mixing.rounding(cached) if surface.mixing else 0
+        has_moved = jnp.any((latents != known) & ~(jnp.abs(latents - known) < slack))
+        position = jnp.concatenate([jnp.where(has_moved, surface.scaled(latents), cached), eta])
         return state.point._replace(position=position), has_moved
 
     def _sites(self, latents: Array, has_states: bool) -> dict[str, Array]:
@@ -215,3 +220,7 @@ class Chain:
         settled = settle(surface, point, is_stale, with_force=with_force, fallback=start)
         # A chain that cannot settle stands still, which `diagnose` reports. NaN is never a draw.
         return select(jnp.isnan(settled.position[0]), point, settled)
+
+
+def _unmixed(surface: Surface, position: Array) -> Array:
+    return surface.mixing.unmix(position) if surface.mixing else position

@@ -12,14 +12,14 @@ import numpy as np
 from numpyro_coarea.errors import ConstraintError
 from numpyro_coarea.infer.options import Options
 from numpyro_coarea.infer.plan import Plan
-from numpyro_coarea.infer.prepare import lifting
+from numpyro_coarea.infer.prepare import lifting, mass
 from numpyro_coarea.infer.prepare.lifting import Lifting
 from numpyro_coarea.infer.prepare.problem import Problem
 from numpyro_coarea.manifold.atlas.charts import FEW_ROWS, Atlas
 from numpyro_coarea.manifold.surface import AnyArray, Surface
 from numpyro_coarea.model.throws import SolverThrew, catching_throws, throw_error
 
-MIN_WARMUP = 50
+MIN_WARMUP, _DENSE_WARMUP = 50, 100
 # Coordinates and rows. Charts are dense, and each takes a determinant of the rows.
 LIMITS, FORCED_LIMITS = (512, FEW_ROWS), (1024, 256)
 _NEARLY_NORMAL, _SHORT_STAY = 2.5, 6.0  # proposals
@@ -30,6 +30,7 @@ _PAYING = "they give an effective draw for fewer solves than local moves do"
 _BRANCHES = "the search found several basins, which only jumps can weigh"
 _NOT_PAYING = "local moves give an effective draw for fewer solves"
 _TOO_LARGE = f"charts seldom pay past {LIMITS[0]} coordinates or {LIMITS[1]} rows"
+_DENSE = "a dense mass matrix was asked for"
 _THROWS = "the solver throws an error at some proposals"
 
 
@@ -55,6 +56,21 @@ def reason_not_to_choose(problem: Problem, options: Options, num_warmup: int) ->
     return "the data are traced by an outer jit" if problem.request.is_traced else None
 
 
+def with_dense_blocks(
+    choice: Choice, problem: Problem, options: Options, num_warmup: int
+) -> Choice:
+    """Charts are tied to a diagonal mass, and hold the correlations themselves."""
+    if choice.block:
+        return choice
+    blocks = mass.given_blocks(problem.table, options.dense_mass)
+    is_left = options.dense_mass is None and options.inverse_mass_matrix is None
+    is_learnt = options.adapt_mass_matrix and num_warmup >= _DENSE_WARMUP
+    if options.proposal == "auto" and is_left and is_learnt and not problem.request.is_traced:
+        surface = choice.plan.surface(problem.table, problem.surface)
+        blocks = mass.few_shared(problem.table, surface.layout)
+    return choice._replace(plan=replace(choice.plan, dense=blocks))
+
+
 def choose(problem: Problem, options: Options, is_searched: bool) -> Choice:
     """A start is often chosen because the solver hangs elsewhere, so it is the only seed."""
     is_forced, start = options.proposal == "atlas", problem.start[None]
@@ -63,6 +79,8 @@ def choose(problem: Problem, options: Options, is_searched: bool) -> Choice:
         positions = problem.typical_positions if is_searched else start
         ways.insert(0, lifting.cheapest_lifting(problem, positions))
     local, reason = ways[0], _TOO_LARGE
+    if options.dense_mass and not (is_searched and len(problem.seeds) > 1):
+        return Choice(replace(_local_plan(problem, local), reason=_DENSE), local.scale, local.cost)
     found: list[Choice] = []
     limits = FORCED_LIMITS if is_forced else LIMITS
     for way in ways if local.unlifted else ways[:1]:
@@ -93,8 +111,8 @@ def choose(problem: Problem, options: Options, is_searched: bool) -> Choice:
             "proposal='auto', which then makes local moves."
         )
     if found:
-        best, reason = min(found, key=_likely_cost), _NOT_PAYING
-        is_paying = best.cost < local.cost
+        best, reason = min(found, key=_likely_cost), _DENSE if options.dense_mass else _NOT_PAYING
+        is_paying = best.cost < local.cost and not options.dense_mass
         if is_paying or is_forced or _has_branches(problem, best):
             # Short trajectories will do where jumps carry the chain far.
             is_carried = is_paying and best.stay < _SHORT_STAY and not best.plan.has_long_tails

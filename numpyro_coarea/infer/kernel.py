@@ -1,6 +1,6 @@
 """CoCoS, the NumPyro face of the samplers in `manifold`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any, Literal
@@ -16,12 +16,13 @@ from numpyro_coarea._util.precision import full_precision
 from numpyro_coarea._util.tracing import is_traced, quick_jit
 from numpyro_coarea.errors import ConstraintError, warn
 from numpyro_coarea.infer.chain import Chain, CoCoSState, CutLatents
-from numpyro_coarea.infer.choice import Choice, choose, reason_not_to_choose
+from numpyro_coarea.infer.choice import Choice, choose, reason_not_to_choose, with_dense_blocks
 from numpyro_coarea.infer.jumping import JumpingChain
 from numpyro_coarea.infer.options import DEFAULT_DEPTH, Options
 from numpyro_coarea.infer.plan import Plan
 from numpyro_coarea.infer.prepare.cache import ProblemCache
 from numpyro_coarea.infer.prepare.compiled import Request
+from numpyro_coarea.infer.prepare.mass import parsed_dense_mass
 from numpyro_coarea.infer.prepare.problem import Problem
 from numpyro_coarea.infer.prepare.refusals import precision_hint
 from numpyro_coarea.infer.prepare.series import SeriesProblem
@@ -50,9 +51,12 @@ class CoCoS(MCMCKernel):
             moves, with every noisy site lifted.
         step_size: the first step size, or the only one if it is not adapted.
         inverse_mass_matrix: the first diagonal, over the unconstrained latents in the order of
-            their sorted names. By default it is taken from the prior.
+            their sorted names, or a dict of diagonals by tuples of names. For a dense block it may
+            be a matrix. By default it is taken from the prior.
+        dense_mass: True for a dense mass matrix, or a list of tuples of site names, each a dense
+            block. By default "auto" makes one block of a few small sites, unless it jumps.
         adapt_step_size: whether warm-up tunes the step size.
-        adapt_mass_matrix: whether warm-up tunes the diagonal.
+        adapt_mass_matrix: whether warm-up tunes the mass matrix.
         target_accept_prob: by default 0.8 for "nuts", 0.9 for "hmc" and 0.35 for "random_walk".
         trajectory_length: the mean length of an "hmc" trajectory.
         num_steps: a fixed number of steps for "hmc", in place of a jittered length. Their size is
@@ -70,6 +74,7 @@ class CoCoS(MCMCKernel):
         proposal: Literal["auto", "atlas", "nuts", "hmc", "random_walk"] = "auto",
         step_size: float = 1.0,
         inverse_mass_matrix: Any = None,
+        dense_mass: bool | Sequence[Sequence[str]] | None = None,
         adapt_step_size: bool = True,
         adapt_mass_matrix: bool = True,
         target_accept_prob: float | None = None,
@@ -92,6 +97,7 @@ class CoCoS(MCMCKernel):
             num_steps=num_steps,
             max_tree_depth=max_tree_depth if is_given else int(DEFAULT_DEPTH),
             may_stop_early=not is_given,
+            dense_mass=parsed_dense_mass(dense_mass),
             may_cut=proposal != "atlas",
         )
         self._init_strategy = init_strategy
@@ -140,12 +146,12 @@ class CoCoS(MCMCKernel):
         choice = choice._replace(plan=replace(choice.plan, is_searched=is_searched))
         surface = choice.plan.surface(table, self._surface(problem))
         # The search ran at the prior's scale, and the chain may have been given another.
-        scale = self._options.scale(table, choice.scale)
+        scale, mixing = self._options.mass(table, choice.plan.dense, choice.scale)
         position = surface.rescaled(choice.plan.position(table, position), scale)
         step_size = np.asarray(self._options.step_size, position.dtype)
         init = self._compiled_init(table, batch, choice.plan, choice.block)
         schedule = Schedule.of(num_warmup, is_early=table.is_series)
-        shared = replace(surface, scale=scale), step_size, schedule
+        shared = replace(surface, scale=scale, mixing=mixing), step_size, schedule
         return init((*shared, choice.atlas, choice.stay), position, rng_key)
 
     def sample(self, state: CoCoSState, model_args: tuple, model_kwargs: dict | None) -> CoCoSState:
@@ -201,8 +207,8 @@ class CoCoS(MCMCKernel):
 
     def _request(self, args: tuple, kwargs: dict | None, init_params: Any) -> Request:
         model = BoundModel.of(self._model, tuple(args), kwargs).as_sampled()
-        wishes = self._init_strategy, init_params, self._prefer_forward
-        return Request(model, *wishes, may_cut=self._options.may_cut)
+        wishes, options = (self._init_strategy, init_params, self._prefer_forward), self._options
+        return Request(model, *wishes, may_cut=options.may_cut, dense_mass=options.dense_mass)
 
     def _problem(self, args: tuple, kwargs: dict | None) -> Problem:
         return self._problems.problem_of_run(self._request(args, kwargs, None))
@@ -214,14 +220,16 @@ class CoCoS(MCMCKernel):
     def _choice(self, problem: Problem, num_warmup: int, is_searched: bool) -> Choice:
         options = self._options
         if not options.is_chosen:
-            return Choice(Plan(options.proposal), problem.first_scale)
-        if reason := reason_not_to_choose(problem, options, num_warmup):
-            return Choice(Plan("nuts", reason=reason), problem.first_scale)
-        # The chains' keys may be traced, though their data are not.
-        with nullcontext() if problem.request.is_traced else jax.core.eval_context():
-            if is_searched not in problem.choices:
-                problem.choices[is_searched] = choose(problem, options, is_searched)
-        return problem.choices[is_searched]
+            choice = Choice(Plan(options.proposal), problem.first_scale)
+        elif reason := reason_not_to_choose(problem, options, num_warmup):
+            choice = Choice(Plan("nuts", reason=reason), problem.first_scale)
+        else:
+            # The chains' keys may be traced, though their data are not.
+            with nullcontext() if problem.request.is_traced else jax.core.eval_context():
+                if is_searched not in problem.choices:
+                    problem.choices[is_searched] = choose(problem, options, is_searched)
+            choice = problem.choices[is_searched]
+        return with_dense_blocks(choice, problem, options, num_warmup)
 
     def _moving_as(self, state: CoCoSState, scale: np.ndarray) -> "CoCoS":
         """A kernel whose chains make the same moves as a finished run, through the same charts."""

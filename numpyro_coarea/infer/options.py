@@ -9,7 +9,9 @@ import numpy as np
 from numpyro_coarea._util.indices import Indices
 from numpyro_coarea._util.tracing import array_module
 from numpyro_coarea.errors import ConstraintError
+from numpyro_coarea.infer.prepare.mass import Blocks, first_mass
 from numpyro_coarea.manifold.adaptation import Adaptation
+from numpyro_coarea.manifold.mixing import Mixing
 from numpyro_coarea.manifold.transitions import Hamiltonian, NoUTurn, RandomWalk, Transition
 from numpyro_coarea.model.table import SiteTable
 
@@ -37,6 +39,7 @@ class Options:
     num_steps: int | None
     max_tree_depth: int
     may_stop_early: bool = True
+    dense_mass: bool | Blocks | None = False  # None leaves it to "auto"
     may_cut: bool = False  # a kernel from an earlier release resumes on the surface that it knew
 
     def __post_init__(self) -> None:
@@ -49,6 +52,10 @@ class Options:
             "trajectory_length": (
                 length is None or (self.proposal == "hmc" and 0 < length < np.inf),
                 "positive, and used with proposal='hmc'",
+            ),
+            "dense_mass": (
+                not self.dense_mass or self.proposal != "atlas",
+                "left out with proposal='atlas', whose charts hold the correlations",
             ),
             "num_steps": (
                 steps is None or (self.proposal == "hmc" and _is_count(steps) and length is None),
@@ -90,22 +97,12 @@ class Options:
             path=Indices(np.flatnonzero(table.is_path)),
         )
 
-    def scale(self, table: SiteTable, from_prior: Any) -> Any:
-        """The latents' first scale. With no adaptation and no matrix it is one, as in NUTS."""
-        given = self.inverse_mass_matrix
-        if given is None:
-            is_kept = table.is_path | self.adapt_mass_matrix
-            return array_module(from_prior).where(is_kept, from_prior, 1)
-        names, size = tuple(site.name for site in table.own.latents), table.own.num_latents
-        diagonal = np.asarray(given.get(names, ()) if isinstance(given, dict) else given, float)
-        fits = diagonal.shape in ((size,), from_prior.shape)  # an earlier run's has the states too
-        if not fits or not np.all((diagonal > 0) & (diagonal < np.inf)):
-            raise ConstraintError(
-                f"`inverse_mass_matrix` must be a diagonal: {size} positive "
-                f"numbers for the unconstrained values of {names}. It has shape {diagonal.shape}."
-            )
-        scale = np.sqrt(diagonal).astype(from_prior.dtype)
-        return scale if len(scale) == len(from_prior) else np.r_[scale, from_prior[size:]]
+    def mass(self, table: SiteTable, blocks: Blocks, from_prior: Any) -> tuple[Any, Mixing | None]:
+        """The latents' first scale and mixing. With no adaptation it is one, as in NUTS."""
+        scale = array_module(from_prior).where(
+            table.is_path | self.adapt_mass_matrix, from_prior, 1
+        )
+        return first_mass(table, blocks, self.inverse_mass_matrix, scale)
 
 
 def _is_count(value: Any) -> bool:

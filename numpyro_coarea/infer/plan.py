@@ -24,6 +24,7 @@ class Plan:
         has_long_tails: whether NUTS must be left to run out its trajectories.
         is_searched: False if the user chose the start, so that no other basin was looked for.
         reason: why there are jumps, or none.
+        dense: the latent sites in each dense block of the mass matrix.
     """
 
     local: str
@@ -33,6 +34,7 @@ class Plan:
     has_long_tails: bool = False
     is_searched: bool = True
     reason: str = "it was asked for"
+    dense: tuple[tuple[str, ...], ...] = ()
 
     def surface(self, table: SiteTable, lifted: Surface) -> Surface:
         if not self.unlifted:

@@ -17,8 +17,9 @@ from jax import Array, lax
 
 from numpyro_coarea._util.deferred import blackjax
 from numpyro_coarea._util.indices import Indices
-from numpyro_coarea._util.trees import select
+from numpyro_coarea._util.trees import select, stack
 from numpyro_coarea.manifold.failures import Failure
+from numpyro_coarea.manifold.mixing import Mixing, block_factor
 from numpyro_coarea.manifold.surface import Point
 from numpyro_coarea.manifold.transitions import Info, Tuning
 
@@ -60,6 +61,8 @@ class AdaptState(NamedTuple):
     lengths: Array  # of whole trajectories at this scale: their sum, their number, the long ones
     long_enough: Array
     schedule: Schedule
+    mixing: Mixing | None = None  # the dense blocks
+    block_moments: tuple = ()
 
     @property
     def tuning(self) -> Tuning:
@@ -81,11 +84,13 @@ class Adaptation:
     axis_name: str | None = None
     path: Indices | None = None
 
-    def init(self, step_size: Array, scale: Array, schedule: Schedule) -> AdaptState:
+    def init(
+        self, step_size: Array, scale: Array, schedule: Schedule, mixing: Mixing | None = None
+    ) -> AdaptState:
         if self.adapt_step_size:
             step_size = jnp.minimum(step_size, self.max_step_size)
         step_size = jnp.asarray(step_size, scale.dtype)
-        return self._restart(step_size, scale**2, schedule)
+        return self._restart(step_size, scale**2, schedule, mixing)
 
     def update(self, state: AdaptState, iteration: Array, point: Point, info: Info) -> AdaptState:
         """Learn from one warm-up iteration. If the scale changes, `point` is out of date."""
@@ -97,12 +102,19 @@ class Adaptation:
             return state
         size = len(state.inverse_mass_matrix)
         seen = jnp.concatenate([v[:size] for v in (point.position, point.gradient, info.momentum)])
-        is_collected = iteration >= state.schedule.first_collected
-        moments = select(is_collected, _welford()[1](state.moments, seen), state.moments)
-        is_window_end = jnp.any(iteration == state.schedule.window_ends)
-        return lax.cond(
-            is_window_end, self._close_window, lambda state: state, state._replace(moments=moments)
+        moments = _welford()[1](state.moments, seen)
+        in_blocks = jnp.stack([point.position, point.tangent_gradient, info.momentum])
+        block_moments = tuple(
+            jax.vmap(_welford(is_diagonal=False)[1])(each, in_blocks[:, block.values])
+            for each, block in zip(state.block_moments, _blocks(state.mixing), strict=True)
         )
+        is_collected = iteration >= state.schedule.first_collected
+        moments, block_moments = select(
+            is_collected, (moments, block_moments), (state.moments, state.block_moments)
+        )
+        state = state._replace(moments=moments, block_moments=block_moments)
+        is_window_end = jnp.any(iteration == state.schedule.window_ends)
+        return lax.cond(is_window_end, self._close_window, lambda state: state, state)
 
     def _update_length(self, state: AdaptState, iteration: Array, info: Info) -> AdaptState:
         length = info.num_steps * state.step_size
@@ -137,18 +149,48 @@ class Adaptation:
             lightest = jnp.maximum(1, len(path) * position[path] / PATH_MASS)
             factor = factor.at[path].set(jnp.minimum(lightest, 1 / gradient[path]))
         has_moved = (freedom > 100 * jnp.finfo(freedom.dtype).eps) & (position > 0)
-        inverse_mass = state.inverse_mass_matrix * jnp.where(has_moved, factor, 1)
-        limits = jnp.finfo(inverse_mass.dtype)
-        inverse_mass = jnp.clip(inverse_mass, limits.tiny, limits.max)
-        return self._restart(state.step_size, inverse_mass, state.schedule)._replace(
+        factor, mixing = self._with_blocks(state, jnp.where(has_moved, factor, 1))
+        limits = jnp.finfo(factor.dtype)
+        inverse_mass = jnp.clip(state.inverse_mass_matrix * factor, limits.tiny, limits.max)
+        return self._restart(state.step_size, inverse_mass, state.schedule, mixing)._replace(
             lengths=0 * state.lengths
         )
 
-    def _restart(self, step_size: Array, inverse_mass: Array, schedule: Schedule) -> AdaptState:
+    def _with_blocks(self, state: AdaptState, factor: Array) -> tuple[Array, Mixing | None]:
+        """The factor on the diagonal, with the blocks' own parts of it, and their correlations."""
+        if (mixing := state.mixing) is None:
+            return factor, None
+        count, roots = state.moments.sample_size, []
+        for old, block, moments in zip(
+            mixing.factors, mixing.blocks, state.block_moments, strict=True
+        ):
+            root = old @ block_factor(
+                self._pool(moments.m2 / (count - 1)), count, _GRADIENT_TRUST**2
+            )
+            lengths = jnp.linalg.norm(root, axis=1)
+            factor = factor.at[block.values].set(lengths**2)
+            roots.append(root / lengths[:, None])
+        return factor, Mixing(tuple(roots), mixing.blocks)
+
+    def _restart(
+        self, step_size: Array, inverse_mass: Array, schedule: Schedule, mixing: Mixing | None
+    ) -> AdaptState:
         averaging = self._dual_averaging()[0](step_size)
-        fresh = (averaging, _welford()[0](3 * len(inverse_mass)), np.zeros(3), np.inf)
-        typed = jax.tree.map(lambda leaf: jnp.asarray(leaf, inverse_mass.dtype), fresh)
-        return AdaptState(step_size, inverse_mass, *typed, schedule)  # type: ignore[call-arg]
+        blocks = tuple(
+            stack([_welford(is_diagonal=False)[0](len(block))] * 3) for block in _blocks(mixing)
+        )
+        fresh = (
+            averaging,
+            _welford()[0](3 * len(inverse_mass)),
+            np.zeros(3),
+            np.inf,
+            mixing,
+            blocks,
+        )
+        *typed, mixing, blocks = jax.tree.map(
+            lambda leaf: jnp.asarray(leaf, inverse_mass.dtype), fresh
+        )
+        return AdaptState._make([step_size, inverse_mass, *typed, schedule, mixing, blocks])
 
     def _dual_averaging(self) -> tuple[Callable, Callable, Callable]:
         return blackjax().adaptation.step_size.dual_averaging_adaptation(self.target_acceptance)
@@ -157,5 +199,9 @@ class Adaptation:
         return value if self.axis_name is None else lax.pmean(value, self.axis_name)
 
 
-def _welford() -> tuple[Callable, Callable, Callable]:
-    return blackjax().adaptation.mass_matrix.welford_algorithm(is_diagonal_matrix=True)
+def _welford(*, is_diagonal: bool = True) -> tuple[Callable, Callable, Callable]:
+    return blackjax().adaptation.mass_matrix.welford_algorithm(is_diagonal_matrix=is_diagonal)
+
+
+def _blocks(mixing: Mixing | None) -> tuple[Indices, ...]:
+    return mixing.blocks if mixing else ()

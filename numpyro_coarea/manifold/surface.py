@@ -18,6 +18,7 @@ from numpyro_coarea._util.tracing import array_module
 from numpyro_coarea.manifold.jacobian.derivatives import Modes, value_and_gradient
 from numpyro_coarea.manifold.jacobian.factors import Factor
 from numpyro_coarea.manifold.jacobian.layout import Layout
+from numpyro_coarea.manifold.mixing import Mixing
 
 # JAX's under a trace, and NumPy's during set-up on the host.
 AnyArray: TypeAlias = Any
@@ -57,12 +58,13 @@ class Surface:
     Attributes:
         potential_fn: (x, η) to U and the noise.
         rows_fn: x to r and the noise.
-        scale: the latents' unit of length: the square root of the inverse mass.
+        scale: the latents' unit of length: the square root of the inverse mass's diagonal.
         rounding: the error with which each row is evaluated.
         coarea: False drops the log-determinant, and gives the wrong law on purpose.
         dropped_fn: x to further rows that r implies, at least on some branches, and how far from
             zero rounding may put them.
         is_guarded: whether a solver in the potential may throw when its failure is differentiated.
+        mixing: the inverse mass's dense blocks, if it has any.
     """
 
     potential_fn: Callable[[Array, Array], tuple[Array, Array]]
@@ -75,6 +77,7 @@ class Surface:
     coarea: bool = field(default=True, metadata={"static": True})
     dropped_fn: Callable[[Array], tuple[Array, Array]] | None = None
     is_guarded: bool = field(default=False, metadata={"static": True})
+    mixing: Mixing | None = None
 
     @property
     def num_latents(self) -> int:
@@ -95,22 +98,29 @@ class Surface:
     def split(self, position: Array) -> tuple[Array, Array]:
         return position[: self.num_latents], position[self.num_latents :]
 
+    def scaled(self, latents: Array) -> Array:
+        """The part of a position that the latents make."""
+        return self.mixing.unmix(latents / self.scale) if self.mixing else latents / self.scale
+
+    def unscaled(self, coordinates: Array) -> Array:
+        return self.scale * (self.mixing.mix(coordinates) if self.mixing else coordinates)
+
     def rescaled(self, position: AnyArray, scale: AnyArray) -> AnyArray:
-        """The same position, for a surface at another scale."""
+        """The same position, for a surface at another scale. Neither may have a mixing."""
         pad = array_module((self.scale, scale)).pad
         return position * pad(self.scale / scale, (0, self.num_lifted), constant_values=1)
 
     def lift(self, latents: Array) -> Array:
         """The position of unscaled latents, with the noise that satisfies the lifted rows."""
         residual, noise = self.rows_fn(latents)
-        return jnp.concatenate([latents / self.scale, -residual[self.num_hard :] / noise])
+        return jnp.concatenate([self.scaled(latents), -residual[self.num_hard :] / noise])
 
     def residual(self, position: Array) -> Array:
         return self._rows(*self.split(position))[0]
 
     def plain_potential(self, position: Array) -> tuple[Array, Array]:
         latents, eta = self.split(position)
-        return self.potential_fn(self.scale * latents, eta)
+        return self.potential_fn(self.unscaled(latents), eta)
 
     def is_safe(self, position: Array) -> Array:
         """Whether derivatives may be taken here, given that the rows are finite."""
@@ -176,7 +186,7 @@ class Surface:
         return jax.vmap(point.factor.correction)(jnp.eye(self.num_rows, dtype=point.position.dtype))
 
     def latents_of(self, point: Point) -> Array:
-        return self.scale * self.split(point.position)[0]
+        return self.unscaled(self.split(point.position)[0])
 
     def keeps_dropped_rows(self, latents: Array, tolerance: Array | float) -> Array:
         """Whether they are as near zero as they may be, this near the surface, at these latents."""
@@ -197,7 +207,7 @@ class Surface:
         return jnp.maximum(FINEST_TOLERANCE, 4 * jnp.sqrt(jnp.sum(grain**2 + 4 * blur**2)))
 
     def _rows(self, latents: Array, eta: Array) -> tuple[Array, Array]:
-        residual, noise = self.rows_fn(self.scale * latents)
+        residual, noise = self.rows_fn(self.unscaled(latents))
         if self.num_lifted:
             residual = residual + jnp.pad(noise * eta, (self.num_hard, 0))
         return residual, noise

@@ -13,6 +13,7 @@ from numpyro.infer import init_to_uniform
 
 from numpyro_coarea._util.tracing import quick_jit
 from numpyro_coarea.infer.prepare.basins import BasinFinder
+from numpyro_coarea.infer.prepare.mass import Blocks, full_mixing, given_blocks
 from numpyro_coarea.infer.prepare.starts import StartSearch
 from numpyro_coarea.infer.prepare.strategy import Traits, candidate_layouts, strategies, traits_of
 from numpyro_coarea.manifold import probes
@@ -35,6 +36,7 @@ class Request:
     is_traced: bool = False  # whether the data are
     allows_points: bool = False  # whether a surface of isolated points will do
     may_cut: bool = False  # whether long series may get coordinates and rows of their own
+    dense_mass: bool | Blocks | None = None
 
 
 class CompiledModel:
@@ -44,7 +46,7 @@ class CompiledModel:
         model = request.model
         # Only a dense program is reused for other data: an index array can change the structure.
         program = trace_program(model, table, takes_data=False)
-        surface = bare_surface(program.bind(model), table)
+        surface = patterned_surface(request, program, table)
         layouts = candidate_layouts(surface, table, sparse=sparse and not request.is_traced)
         if isinstance(layouts[0], DenseLayout) and not request.is_traced:
             # A model that needs its arguments concrete fails here, and keeps them as constants.
@@ -62,7 +64,7 @@ class CompiledModel:
         search: StartSearch,
     ) -> None:
         self.table, self.program, self._layouts, self.search = table, program, layouts, search
-        self._surface = bare_surface(program.bind(request.model), table)
+        self._surface = _bare_surface(program.bind(request.model), table)
         self._surface = next(self._strategies(request))
         self.basins = BasinFinder()
         self._traits: Traits | None = None
@@ -114,7 +116,7 @@ class CompiledModel:
         return strategies(self.surface(request), self.table, self._layouts, request.prefer_forward)
 
 
-def bare_surface(functions: dict[str, Any], table: SiteTable) -> Surface:
+def _bare_surface(functions: dict[str, Any], table: SiteTable) -> Surface:
     """Before anything has been measured or chosen."""
     dtype = jax.numpy.result_type(float)
     return Surface(
@@ -124,3 +126,9 @@ def bare_surface(functions: dict[str, Any], table: SiteTable) -> Surface:
         layout=DenseLayout(table.num_rows, table.num_latents),
         num_lifted=table.num_lifted,
     )
+
+
+def patterned_surface(request: Request, program: Program, table: SiteTable) -> Surface:
+    """One whose Jacobian has every entry that the chain's may have."""
+    mixing = full_mixing(table, given_blocks(table, request.dense_mass))
+    return replace(_bare_surface(program.bind(request.model), table), mixing=mixing)

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from numpyro_coarea.infer.prepare.basins import Basin
-from numpyro_coarea.infer.prepare.compiled import CompiledModel, Request, bare_surface
+from numpyro_coarea.infer.prepare.compiled import CompiledModel, Request, patterned_surface
 from numpyro_coarea.infer.prepare.path_starts import SAME_DEPTH, PathSearch
 from numpyro_coarea.infer.prepare.problem import Problem
 from numpyro_coarea.infer.prepare.scales import lightness
@@ -22,6 +22,7 @@ from numpyro_coarea.model.series.program import Series
 from numpyro_coarea.model.table import SiteTable
 
 _FEW_LATENTS = 128  # with few rows too, charts and a search for basins serve better
+_MIN_BAND = 2
 
 
 class CompiledSeries(CompiledModel):
@@ -44,8 +45,8 @@ def compiled_series(request: Request, table: SiteTable) -> CompiledSeries | None
     series = Series.of(request.model, table)
     if series is None:
         return None
-    surface = bare_surface(series.program.bind(request.model), series.table)
-    layout, _ = layout_by_pattern(surface)
+    surface = patterned_surface(request, series.program, series.table)
+    layout, _ = layout_by_pattern(surface, _MIN_BAND)
     if layout is None or (size := layout.size(surface.num_lifted)) > MAX_FACTOR_SIZE:
         return None
     dense = DenseLayout(table.num_rows, table.num_latents).size(table.num_lifted)

@@ -15,7 +15,7 @@ from numpyro_coarea.manifold.jacobian.derivatives import Mode, Modes, value_and_
 from numpyro_coarea.manifold.jacobian.layout import DenseLayout, Layout
 from numpyro_coarea.manifold.jacobian.sparse_layout import SparseLayout
 from numpyro_coarea.manifold.jacobian.sparsity import sparsity_pattern
-from numpyro_coarea.manifold.jacobian.structure import sparse_layout
+from numpyro_coarea.manifold.jacobian.structure import MIN_BAND, sparse_layout
 from numpyro_coarea.manifold.surface import Surface
 from numpyro_coarea.model.table import SiteTable
 from numpyro_coarea.model.throws import gist
@@ -51,13 +51,15 @@ def candidate_layouts(surface: Surface, table: SiteTable, *, sparse: bool) -> li
     return layouts
 
 
-def layout_by_pattern(surface: Surface) -> tuple[SparseLayout | None, str]:
+def layout_by_pattern(
+    surface: Surface, min_band: int = MIN_BAND
+) -> tuple[SparseLayout | None, str]:
     """And the primitive that does most to link the rows."""
     # The noise is included because it enters a row too, multiplied by η.
     pattern, filler = sparsity_pattern(
         lambda x: surface.residual(jax.numpy.pad(x, (0, surface.num_lifted))), surface.scale
     )
-    return None if pattern is None else sparse_layout(pattern, surface.num_lifted), filler
+    return None if pattern is None else sparse_layout(pattern, surface.num_lifted, min_band), filler
 
 
 def strategies(

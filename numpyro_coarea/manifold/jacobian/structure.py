@@ -9,11 +9,13 @@ from numpyro_coarea.manifold.jacobian.sparse_layout import Core, SparseLayout
 
 _MAX_BORDER = 256
 _MAX_WIDTH = 256  # rows in a block or a band, and entries in a row of the core
-_MIN_BAND = 8  # narrower blocks only make the scan longer
+MIN_BAND = 8  # narrower blocks make the scan longer, but the factor smaller
 _MAX_ENTRIES = 50_000_000
 
 
-def sparse_layout(pattern: sparse.csr_array, num_lifted: int) -> SparseLayout | None:
+def sparse_layout(
+    pattern: sparse.csr_array, num_lifted: int, min_band: int = MIN_BAND
+) -> SparseLayout | None:
     """The smallest layout over a few ideas of which rows and columns count as dense."""
     per_row, per_column = pattern.sum(axis=1), pattern.sum(axis=0)
     borders = {
@@ -21,7 +23,7 @@ def sparse_layout(pattern: sparse.csr_array, num_lifted: int) -> SparseLayout | 
         for limit in (8, 24, _MAX_WIDTH)
     }
     layouts = [
-        _layout(pattern, num_lifted, np.array(rows, int), np.array(columns, int))
+        _layout(pattern, num_lifted, np.array(rows, int), np.array(columns, int), min_band)
         for rows, columns in sorted(borders)
         if len(rows) + len(columns) <= _MAX_BORDER
     ]
@@ -29,7 +31,11 @@ def sparse_layout(pattern: sparse.csr_array, num_lifted: int) -> SparseLayout | 
 
 
 def _layout(
-    pattern: sparse.csr_array, num_lifted: int, shared_rows: np.ndarray, shared_columns: np.ndarray
+    pattern: sparse.csr_array,
+    num_lifted: int,
+    shared_rows: np.ndarray,
+    shared_columns: np.ndarray,
+    min_band: int,
 ) -> SparseLayout | None:
     num_rows, num_latents = pattern.shape
     is_local = np.isin(np.arange(num_latents), shared_columns, invert=True)
@@ -61,6 +67,7 @@ def _layout(
             np.concatenate([row * num_colours + colours[column], owners.size + noise_index[noisy]]),
             shape=(len(core_rows), num_latents + num_noisy),
             source_of_one=owners.size + num_noisy,
+            min_band=min_band,
         )
 
     lifted, damped = core(num_lifted), core(num_rows)
@@ -81,7 +88,12 @@ def _colour(pattern: sparse.csr_array) -> np.ndarray:
 
 
 def _core(
-    row: np.ndarray, column: np.ndarray, source: np.ndarray, shape: tuple, source_of_one: int
+    row: np.ndarray,
+    column: np.ndarray,
+    source: np.ndarray,
+    shape: tuple,
+    source_of_one: int,
+    min_band: int,
 ) -> Core | None:
     """Arrange the entries (row, column, source) in independent blocks, or else along a band."""
     pattern = sparse.csr_array((np.ones(len(row), bool), (row, column)), shape=shape)
@@ -91,7 +103,7 @@ def _core(
     is_banded = sizes.max() > _MAX_WIDTH // 4 or sizes.max() > 4 * sizes.mean() + 4
     if is_banded:
         place = np.argsort(csgraph.reverse_cuthill_mckee(gram, symmetric_mode=True))
-        height = max(np.abs(np.subtract(*place[np.array(gram.nonzero())])).max(), _MIN_BAND)
+        height = max(np.abs(np.subtract(*place[np.array(gram.nonzero())])).max(), min_band)
         group_of_row, place_of_row = np.divmod(place, height)
     else:
         height, place_of_row = sizes.max(), _place_within(group_of_row)

@@ -82,11 +82,11 @@ class Series:
 
     def constrain(self, params: dict[str, Array], states: Array) -> dict[str, Array]:
         """A draw. Run as one loop, a chaotic path would drift away from its readings."""
-        return self._read(jnp.concatenate([self._own.flatten(params), states]))[0]
+        return self._read(params, states)[0]
 
-    def rows(self, latents: Array) -> dict[str, SiteRows]:
-        """Those of the model's own sites, at latents that end with the states."""
-        return self._read(latents)[1]
+    def rows(self, params: dict[str, Array], states: Array) -> dict[str, SiteRows]:
+        """Those of the model's own sites."""
+        return self._read(params, states)[1]
 
     def simulated(self, latents: Array) -> Array:
         """The model's own latents, with the states that its loops pass through."""
@@ -100,12 +100,15 @@ class Series:
         states = self._simulation[0](latents)
         return jnp.concatenate([latents, *(_held(each, 0).ravel() for each in states)])
 
+    def _read(self, params: dict[str, Array], states: Array) -> tuple[dict, dict]:
+        return self._sites(jnp.concatenate([self._own.flatten(params), states]))
+
     @cached_property
-    def _read(self) -> Callable[[Array], tuple[dict, dict]]:
-        def read(latents: Array) -> tuple[dict, dict]:
+    def _sites(self) -> Callable[[Array], tuple[dict, dict]]:
+        def sites(latents: Array) -> tuple[dict, dict]:
             return self._evaluate(latents, jnp.zeros(self.table.num_lifted))[1]
 
-        return _pruned(read, flat(self.table.num_latents))
+        return _pruned(sites, flat(self.table.num_latents))
 
     def _cut(self, cutter: Cutter, latents: Array, eta: Array) -> tuple:
         outputs = cutter.run(self._whole, [latents, eta], [True, False], self._is_row)
