@@ -17,7 +17,7 @@ from numpyro_coarea.model.series.loop import Loop
 
 MIN_STEPS = 32
 _MIN_PIECES = 8
-_LATENTS_PER_STATE = 2
+_LATENTS_PER_STATE = 4
 _RUNNING = {"cumsum": (jnp.add, 0), "cumprod": (jnp.multiply, 1)}
 
 
