@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from benchmarks.speed import cold_start, peers, report, scaling
+from benchmarks.speed import cold_start, peers, report, scaling, series
 
 STUDIES = {
     study.__name__: study
@@ -16,6 +16,8 @@ STUDIES = {
         peers.real,
         scaling.modes,
         scaling.rows,
+        series.series,
+        series.noisy_series,
         cold_start.cold,
     )
 }

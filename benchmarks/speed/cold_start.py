@@ -55,7 +55,7 @@ def _seconds(seed: int, num_samples: int) -> float:
     mcmc.run(jax.random.key(seed), case.y)
     draws = np.asarray(mcmc.get_samples(group_by_chain=True)["theta"])
     seconds = time.process_time() - began
-    return seconds * max(1, ESS / Run(draws, seconds, 0, 0).ess)
+    return seconds * max(1, ESS / Run(draws, seconds).ess)
 
 
 if __name__ == "__main__":

@@ -20,9 +20,7 @@ def run_mici(
     num_warmup: int = 500,
 ) -> Run:
     """Mici cannot find a start, so it is given a feasible one for free."""
-    began = time.process_time()
     system = _system(lambda theta: forward(theta) - observed, start)
-    compile_seconds = time.process_time() - began
     integrator = mici.integrators.ConstrainedLeapfrogIntegrator(system)
     sampler = mici.samplers.DynamicMultinomialHMC(system, integrator, np.random.default_rng(seed))
     options = {"n_worker": 1, "display_progress": False}
@@ -31,7 +29,7 @@ def run_mici(
     _, traces, _ = sampler.sample_chains(0, num_samples, warm, adapters=[], **options)
     seconds = time.process_time() - warmed
     draws = np.asarray(traces["pos"])
-    return Run(draws, seconds, setup_seconds=warmed - began, compile_seconds=compile_seconds)
+    return Run(draws, seconds)
 
 
 def _system(residual: Callable, example: np.ndarray) -> mici.systems.System:

@@ -1,6 +1,8 @@
 """Effective draws per CPU second, with compilation and warm-up kept apart."""
 
 import multiprocessing
+import resource
+import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -22,8 +24,7 @@ class Measurement(NamedTuple):
 class Run(NamedTuple):
     draws: np.ndarray  # (chain, draw, coordinate)
     seconds: float  # of sampling alone
-    setup_seconds: float  # the start, compilation and warm-up
-    compile_seconds: float
+    start_seconds: float = np.nan  # before the first iteration: set-up and compilation
     num_steps: float = np.nan  # each takes one Jacobian, or one gradient
     num_solves: float = np.nan
 
@@ -46,7 +47,8 @@ class Timer:
     ) -> None:
         self.kernel, self.args, self.num_chains, self.chunk = kernel, args, num_chains, chunk
         self.loop: Any = None
-        self.compile_seconds = 0.0
+        self.start_seconds = np.nan
+        self.state: Any = None  # the last
 
     def run(self, seed: int, num_chunks: int) -> Run:
         """Warm up for one chunk, and then draw."""
@@ -56,17 +58,17 @@ class Timer:
         state = self.kernel.init(keys, self.chunk, None, self.args, {})
         if self.loop is None:
             self.loop = jax.jit(self._advance).lower(state).compile()
-            self.compile_seconds = time.process_time() - began
+            self.start_seconds = time.process_time() - began
         state, _ = jax.block_until_ready(self.loop(state))
         warmed, chunks = time.process_time(), []
         for _ in range(num_chunks):
             state, chunk = self.loop(state)
             chunks.append(chunk)
         jax.block_until_ready(chunks)
-        seconds = time.process_time() - warmed
+        seconds, self.state = time.process_time() - warmed, state
         draws, steps, solves = (np.concatenate(part) for part in zip(*chunks, strict=True))
         draws = draws.reshape(len(draws), self.num_chains, -1).swapaxes(0, 1)
-        return Run(draws, seconds, warmed - began, self.compile_seconds, steps.sum(), solves.sum())
+        return Run(draws, seconds, self.start_seconds, steps.sum(), solves.sum())
 
     def _advance(self, state: Any) -> tuple[Any, tuple]:
         def step(state: Any, _: None) -> tuple[Any, tuple]:
@@ -82,3 +84,9 @@ def in_a_new_process(fn: Callable, *args: Any) -> Any:
     """So that nothing is compiled or allocated beforehand."""
     with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as pool:
         return pool.submit(fn, *args).result()
+
+
+def peak_memory() -> int:
+    """Of this process, in bytes."""
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak * (1 if sys.platform == "darwin" else 1024)

@@ -1,7 +1,5 @@
 """How the cost grows with the modes of a field, and with the number of rows."""
 
-import resource
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -11,7 +9,7 @@ import numpyro
 import numpyro.distributions as dist
 
 from benchmarks.reproduce import instances
-from benchmarks.speed.rates import Measurement, Run, Timer, in_a_new_process
+from benchmarks.speed.rates import Measurement, Run, Timer, in_a_new_process, peak_memory
 from numpyro_coarea import CoCoS, constraint, problems
 
 
@@ -53,12 +51,11 @@ def _cost(build: Callable, size: int, proposal: Any, seeds: Sequence[int]) -> _C
     timer = Timer(CoCoS(build(size), proposal=proposal), (), chunk=150)
     runs = [timer.run(seed, 1) for seed in seeds]
     held = timer.loop.memory_analysis()
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return _Cost(
         np.array([run.seconds / run.num_steps for run in runs]),
         np.array([run.rate for run in runs]),
         held.temp_size_in_bytes + held.argument_size_in_bytes,
-        peak * (1 if sys.platform == "darwin" else 1024),
+        peak_memory(),
     )
 
 

@@ -40,7 +40,8 @@ class CompiledSeries(CompiledModel):
 def compiled_series(request: Request, table: SiteTable) -> CompiledSeries | None:
     """None unless the model has a long series, and cutting it makes the factor cheaper."""
     is_small = table.num_rows <= FEW_ROWS and table.num_latents <= _FEW_LATENTS
-    if not request.may_cut or request.is_traced or is_small or table.num_latents < MIN_STEPS:
+    has_room = table.num_latents >= max(MIN_STEPS, table.num_hard + 1)
+    if not request.may_cut or request.is_traced or is_small or not has_room:
         return None
     series = Series.of(request.model, table)
     if series is None:
