@@ -102,7 +102,7 @@ def test_a_linear_model_agrees_with_its_kalman_likelihood(model, noise):
     rng = np.random.default_rng(0)
     y = np.array(oscillator_path(0.3, 0.5, rng.normal(size=3 * 2030)))
     y += (noise or 0) * rng.normal(size=len(y))
-    y[500:520], y[100::200] = np.nan, np.nan
+    y[520:540], y[100::200] = np.nan, np.nan
     assert np.isfinite(y).sum() == 2000
     grid = np.reshape(np.meshgrid(np.linspace(0.2, 0.4, 61), np.linspace(0.42, 0.58, 61)), (2, -1))
     weights = jax.nn.softmax(jax.vmap(partial(kalman_log_likelihood, y, noise or 0))(*grid))

@@ -105,13 +105,13 @@ def multiplied(rate, v):
     return jnp.cumprod(1 + 0.05 * jnp.exp(rate) * v)[:, None]
 
 
-def many_series(over):
+def many_series(over, count, length):
     def model():
         shared = normal("shared")
-        with numpyro.plate("series", 6):
+        with numpyro.plate("series", count):
             rates = numpyro.sample("rate", dist.Normal(shared, 0.1))
-        paths = over(lambda pair: by_scan(*pair), (rates, normal("v", 6, 120)))
-        with numpyro.handlers.mask(mask=np.arange(6 * 40).reshape(6, 40) % 7 > 0):
+        paths = over(lambda pair: by_scan(*pair), (rates, normal("v", count, 3 * length)))
+        with numpyro.handlers.mask(mask=np.arange(count * length).reshape(count, -1) % 7 > 0):
             constraint("y", paths[:, 2::3, 0], obs=0.1)
 
     return model
@@ -170,8 +170,8 @@ PATHS = [
     multiplied,
 ]
 LOOPS = {path.__name__: simulated(path) for path in PATHS} | {
-    "vmap": many_series(lambda fn, inputs: jax.vmap(fn)(inputs)),
-    "map": many_series(lax.map),
+    "vmap": many_series(lambda fn, inputs: jax.vmap(fn)(inputs), 30, 34),
+    "map": many_series(lax.map, 6, 40),
     "hard sites": sites_in_the_loop(None),
     "noisy sites": sites_in_the_loop(0.1),
     "handler": ManifoldConstraint(recorded, {"y": np.zeros(STEPS // 3)}),

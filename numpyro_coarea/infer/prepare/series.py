@@ -87,7 +87,7 @@ class SeriesProblem(Problem):
             return None
         with jax.core.eval_context():  # the chains' keys may be traced
             starts = _deepest(self._attempts(1)).position
-        return starts, np.ones(len(starts))
+        return (starts, np.ones(len(starts))) if len(starts) else (self.start[None], np.ones(1))
 
 
 def _deepest(found: Start) -> Start:

@@ -20,12 +20,14 @@ from numpyro_coarea._util.jaxprs import shape_of
 from numpyro_coarea.model.series.buffers import Buffer, as_buffer, written
 
 _MAX_HISTORY = 20_000_000  # numbers
+_MANY_SERIES, _MAX_COPIED = 16, 8  # numbers in a state; constants for each of them
 
 Carries = dict[int, Any]
 
 
 class States(NamedTuple):
     starts: Carries  # of every piece but the first
+    copies: dict[int, Array]  # of constants, for the same pieces
     writes: list[list[Array]]  # by buffer; none for one that is never read
 
 
@@ -42,6 +44,9 @@ class Loop:
 
     Only the `recurrent` carries need states. A `fixed` one depends on no latent, as a counter
     does, and a `lagged` one only on the inputs of a few steps before.
+
+    Many series that run side by side may each have parameters of their own. As constants, each
+    would be a dense column, so they are `copied` from piece to piece.
     """
 
     def __init__(self, scan: JaxprEqn, is_moving: Sequence[bool]) -> None:
@@ -65,10 +70,15 @@ class Loop:
         while free := self._free_of(self._recurrent):
             self._lagged += free
             self._recurrent = [j for j in self._recurrent if j not in free]
-
-    @property
-    def width(self) -> int:
-        return self._size(self._recurrent)
+        carried = self._size(self._recurrent)
+        self._copied = {
+            i: size
+            for i, atom in enumerate(body.invars[: self._carry.start])
+            if self._is_moving[i] and _is_float(atom) and carried >= _MANY_SERIES
+            if _MANY_SERIES <= (size := math.prod(shape_of(atom))) <= _MAX_COPIED * carried
+            if size < self.length or self.length not in shape_of(atom)  # or else it holds shocks
+        }
+        self.width = carried + sum(self._copied.values())
 
     @property
     def is_map(self) -> bool:
@@ -90,7 +100,9 @@ class Loop:
 
         _, (before, writes) = lax.scan(step, first, series, self.length)
         starts = jax.tree.map(lambda history: history[stride::stride], before)
-        return States(starts, self._if_read(writes))
+        count = math.ceil(self.length / stride) - 1
+        copies = {i: jnp.broadcast_to(consts[i], (count, *consts[i].shape)) for i in self._copied}
+        return States(starts, copies, self._if_read(writes))
 
     def pieces(self, stride: int, operands: list[Any], states: States) -> tuple[list[Any], States]:
         """The scan's results, and the joins."""
@@ -105,27 +117,29 @@ class Loop:
             after = each_step(_Inputs(history, series, reads))[0][j]
             history[j], last[j] = _after(first[j], after[:-1]), after[-1]
 
-        def step(carries: Carries, inputs: _Inputs) -> tuple[Carries, Any]:
+        def step(consts: list[Any], carries: Carries, inputs: _Inputs) -> tuple[Carries, Any]:
             after, results, writes = self._step(consts, carries, inputs)
             return _only(after, self._recurrent), (_only(after, self._recurrent), results, writes)
 
-        def piece(start: Carries, inputs: _Inputs) -> tuple[Carries, Any]:
+        def piece(start: Carries, copies: dict, inputs: _Inputs) -> tuple[Carries, Any]:
+            own = [copies.get(i, const) for i, const in enumerate(consts)]
             if stride > 1:
-                return lax.scan(step, start, inputs, stride)
-            end, results = step(start, jax.tree.map(lambda leaf: leaf[0], inputs))
+                return lax.scan(partial(step, own), start, inputs, stride)
+            end, results = step(own, start, jax.tree.map(lambda leaf: leaf[0], inputs))
             return end, jax.tree.map(lambda leaf: leaf[None], results)
 
         count = math.ceil(self.length / stride)
         inputs = jax.tree.map(partial(_grouped, count, stride), _Inputs(history, series, reads))
         starts = {j: _after(first[j], states.starts[j]) for j in self._recurrent}
-        ends, by_piece = jax.vmap(piece, axis_size=count)(starts, inputs)
+        copies = {i: _after(consts[i], states.copies[i]) for i in self._copied}
+        ends, by_piece = jax.vmap(piece, axis_size=count)(starts, copies, inputs)
         after, results, writes = jax.tree.map(
             lambda a: lax.collapse(a, 0, 2)[: self.length], by_piece
         )
         last |= {j: after[j][-1] for j in self._recurrent}
         for buffer, new in zip(self._buffers, writes, strict=True):
             last[buffer.carry] = buffer.look_up(last[buffer.carry], first[buffer.carry], new)
-        reached = States({j: end[:-1] for j, end in ends.items()}, self._if_read(writes))
+        reached = States(*jax.tree.map(lambda a: a[:-1], (ends, copies)), self._if_read(writes))
         results = [*(last[j] for j in sorted(last)), *map(self._in_order, results)]
         return results, jax.tree.map(jnp.subtract, reached, states)
 
