@@ -24,6 +24,7 @@ from numpyro_coarea.manifold.surface import Point
 from numpyro_coarea.manifold.transitions import Info, Tuning
 
 _MAX_WINDOWS = 32
+_EARLY_WINDOWS = {"initial_buffer_size": 8, "first_window_size": 15, "final_buffer_size": 30}
 _GRADIENT_TRUST = 2.0
 PATH_MASS = 1 / 16  # of a whole path that moves by its own spread, where one shock has 1
 # On a unit Gaussian NUTS runs for up to a full turn, though a quarter turn gives a fresh draw. If
@@ -43,7 +44,7 @@ class Schedule(NamedTuple):
     @classmethod
     def of(cls, num_warmup: int, *, is_early: bool = False) -> "Schedule":
         """A chain that starts at the bottom of its basin can learn its scales early."""
-        sizes = {"initial_buffer_size": 8, "first_window_size": 15} if is_early else {}
+        sizes = _EARLY_WINDOWS if is_early else {}
         with jax.core.eval_context():
             stages = blackjax().adaptation.window_adaptation.build_schedule(num_warmup, **sizes)
         is_slow, is_end = np.asarray(stages).reshape(-1, 2).T

@@ -5,6 +5,7 @@ path held still, whose pieces do not join, and mends the joins and the readings 
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from itertools import product
 from typing import Any
@@ -16,9 +17,9 @@ from jax import Array, lax
 from numpyro_coarea._util.progress import set_up_bar
 from numpyro_coarea._util.tracing import fetch, is_traced, quick_jit
 from numpyro_coarea._util.trees import stack
-from numpyro_coarea.infer.prepare.scales import lightness
+from numpyro_coarea.infer.prepare.scales import path_metric
 from numpyro_coarea.infer.prepare.starts import StartSearch, draw_latents
-from numpyro_coarea.manifold.descent import descend
+from numpyro_coarea.manifold.descent import curvatures, descend
 from numpyro_coarea.manifold.settle import unsettled
 from numpyro_coarea.manifold.start import Start, choose
 from numpyro_coarea.manifold.surface import Surface
@@ -57,7 +58,8 @@ class PathSearch(StartSearch):
 
         self._draw_held, self._draw_near = quick_jit(draw_held), quick_jit(draw_near)
         self._descend = quick_jit(lambda s, start: descend(s, start, unsettled(s, start.position)))
-        self._table = series.table
+        self._curvatures, self._table = quick_jit(curvatures), series.table
+        self._metric: np.ndarray | None = None  # of the descents, whose depths depend on it
         self._rounds: dict[tuple[int, bytes], Start] = {}
 
     def prior_draws(self, key: Array, data: list[Any], turn: int = 0) -> Any:
@@ -71,7 +73,7 @@ class PathSearch(StartSearch):
         found = []
         for jitter, first in product(_JITTERS, (0, 1)):
             candidates = fetch(self._draw_near(key, given, float(jitter)))[np.array([first, 1])]
-            found.append(self._path_from(surface, candidates, may_descend=False))
+            found.append(self._restored(surface, candidates))
             if is_traced(found) or np.isfinite(found[-1].potential):
                 break
         return choose(stack(found), first=True)
@@ -85,27 +87,39 @@ class PathSearch(StartSearch):
                 while len(found) < _MAX_ATTEMPTS and not _is_settled(found):
                     index, kind = divmod(len(found), 2)
                     candidates = np.roll(kinds[kind], -index, axis=0)
-                    found.append(self._path_from(surface, candidates, may_descend=True))
+                    found.append(self._bottom(surface, self._restored(surface, candidates)))
                     bar.update()
             self._rounds[name] = stack(found)
         return self._rounds[name]
 
-    def _path_from(self, surface: Surface, candidates: Any, *, may_descend: bool) -> Start:
-        light = replace(surface, scale=surface.scale * lightness(self._table, candidates.dtype))
-        start = self._attempt(light, False, candidates / light.scale)
-        start = self._bottom(light, start) if may_descend else start
-        position = light.rescaled(start.position, surface.scale)
-        return start._replace(position=position, bottom=position)
+    def metric_at(self, surface: Surface, position: np.ndarray) -> np.ndarray:
+        stiffness = 0.0
+        with suppress(SolverThrew), catching_throws(), jax.core.eval_context():
+            stiffness = fetch(self._curvatures(surface, position))
+        return path_metric(self._table, surface.scale, stiffness)
+
+    def _restored(self, surface: Surface, candidates: Any) -> Start:
+        light = replace(surface, scale=path_metric(self._table, surface.scale))
+        return _rescaled(self._attempt(light, False, candidates / light.scale), light, surface)
 
     def _bottom(self, surface: Surface, start: Start) -> Start:
         if not np.isfinite(start.potential):
             return start
+        if self._metric is None:
+            self._metric = self.metric_at(surface, start.position)
+        light = replace(surface, scale=self._metric)
         try:
             with catching_throws():
-                return fetch(self._descend(surface, start))
+                bottom = fetch(self._descend(light, _rescaled(start, surface, light)))
         except SolverThrew as error:
             self.throws.append(error)
             return start
+        return _rescaled(bottom, light, surface)
+
+
+def _rescaled(start: Start, old: Surface, new: Surface) -> Start:
+    position = old.rescaled(start.position, new.scale)
+    return start._replace(position=position, bottom=position)
 
 
 def _is_settled(found: list[Start]) -> bool:

@@ -3,6 +3,8 @@
 All are powers of two, so that changing between them rounds nothing.
 """
 
+from typing import Any
+
 import numpy as np
 
 from numpyro_coarea.manifold.adaptation import PATH_MASS
@@ -28,13 +30,15 @@ def series_scale(table: SiteTable, prior_draws: np.ndarray) -> np.ndarray:
     return np.concatenate(parts)
 
 
-def lightness(table: SiteTable, dtype: np.dtype) -> np.ndarray:
-    """A factor on the scales of a path, so that all of it weighs less than one shock.
+def path_metric(table: SiteTable, scale: np.ndarray, curvatures: Any = 0.0) -> np.ndarray:
+    """Scales at which all of a path weighs less than one shock, unless U itself is that stiff.
 
     The metric is then the shocks' own, in which a shared latent drags the path at no extra cost.
+    `curvatures` are U's, in units of `scale`.
     """
-    is_path = table.is_path
-    return np.where(is_path, _power_of_two(np.sqrt(is_path.sum() / PATH_MASS)), 1).astype(dtype)
+    lightest = np.where(table.is_path, np.sqrt(table.is_path.sum() / PATH_MASS), 1)
+    factor = np.fmax(np.nan_to_num(curvatures, posinf=0), lightest**-2) ** -0.5
+    return scale * _power_of_two(factor).astype(scale.dtype)
 
 
 def prior_spread(prior_draws: np.ndarray) -> np.ndarray:

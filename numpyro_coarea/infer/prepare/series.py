@@ -1,5 +1,6 @@
 """A model with long series: whether to cut it, and where its chains start."""
 
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -9,7 +10,6 @@ from numpyro_coarea.infer.prepare.basins import Basin
 from numpyro_coarea.infer.prepare.compiled import CompiledModel, Request, patterned_surface
 from numpyro_coarea.infer.prepare.path_starts import SAME_DEPTH, PathSearch
 from numpyro_coarea.infer.prepare.problem import Problem
-from numpyro_coarea.infer.prepare.scales import lightness
 from numpyro_coarea.infer.prepare.strategy import MAX_FACTOR_SIZE, layout_by_pattern
 from numpyro_coarea.manifold.atlas.charts import FEW_ROWS
 from numpyro_coarea.manifold.jacobian.layout import DenseLayout
@@ -27,6 +27,8 @@ _MIN_BAND = 2
 
 class CompiledSeries(CompiledModel):
     """Its table has the coordinates and rows that `Series` adds."""
+
+    search: PathSearch
 
     def __init__(self, request: Request, series: Series, layout: SparseLayout) -> None:
         self.series = series
@@ -62,9 +64,9 @@ class SeriesProblem(Problem):
 
     compiled: CompiledSeries
 
-    @property
+    @cached_property
     def first_scale(self) -> np.ndarray:
-        return self.surface.scale * lightness(self.table, self.surface.scale.dtype)
+        return self.compiled.search.metric_at(self.surface, self.start)
 
     def series_for(self, model: BoundModel) -> Series:
         is_same = model.identity == self.request.model.identity
