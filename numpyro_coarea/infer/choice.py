@@ -14,7 +14,9 @@ from numpyro_coarea.infer.options import Options
 from numpyro_coarea.infer.plan import Plan
 from numpyro_coarea.infer.prepare import lifting, mass
 from numpyro_coarea.infer.prepare.lifting import Lifting
+from numpyro_coarea.infer.prepare.loose_series import is_loosely_read
 from numpyro_coarea.infer.prepare.problem import Problem
+from numpyro_coarea.infer.prepare.series import SeriesProblem
 from numpyro_coarea.manifold.atlas.charts import FEW_ROWS, Atlas
 from numpyro_coarea.manifold.surface import AnyArray, Surface
 from numpyro_coarea.model.throws import SolverThrew, catching_throws, throw_error
@@ -31,6 +33,7 @@ _BRANCHES = "the search found several basins, which only jumps can weigh"
 _NOT_PAYING = "local moves give an effective draw for fewer solves"
 _TOO_LARGE = f"charts seldom pay past {LIMITS[0]} coordinates or {LIMITS[1]} rows"
 _DENSE = "a dense mass matrix was asked for"
+_SERIES = "the model has a long series, which is sampled by its shocks, in pieces"
 _THROWS = "the solver throws an error at some proposals"
 
 
@@ -47,8 +50,6 @@ class Choice(NamedTuple):
 def reason_not_to_choose(problem: Problem, options: Options, num_warmup: int) -> str | None:
     if options.proposal == "atlas":
         return None
-    if problem.table.is_series:
-        return "the model has a long series, which is sampled by its shocks, in pieces"
     if not (options.adapt_step_size and options.adapt_mass_matrix):
         return "adaptation is switched off"
     if num_warmup < MIN_WARMUP:
@@ -62,6 +63,7 @@ def with_dense_blocks(
     """Charts are tied to a diagonal mass, and hold the correlations themselves."""
     if choice.block:
         return choice
+    problem = problem.unlifted() if choice.plan.unlifted else problem
     blocks = mass.given_blocks(problem.table, options.dense_mass)
     is_left = options.dense_mass is None and options.inverse_mass_matrix is None
     is_learnt = options.adapt_mass_matrix and num_warmup >= _DENSE_WARMUP
@@ -73,6 +75,8 @@ def with_dense_blocks(
 
 def choose(problem: Problem, options: Options, is_searched: bool) -> Choice:
     """A start is often chosen because the solver hangs elsewhere, so it is the only seed."""
+    if isinstance(problem, SeriesProblem):
+        return _for_series(problem)
     is_forced, start = options.proposal == "atlas", problem.start[None]
     ways = [lifting.all_lifted(problem)]
     if problem.table.lifted and not problem.request.is_traced:
@@ -120,6 +124,14 @@ def choose(problem: Problem, options: Options, is_searched: bool) -> Choice:
             reason = Plan.reason if is_forced else _PAYING if is_paying else _BRANCHES
             return best._replace(plan=replace(best.plan, local=kind, reason=reason))
     return Choice(replace(_local_plan(problem, local), reason=reason), local.scale, local.cost)
+
+
+def _for_series(problem: SeriesProblem) -> Choice:
+    if not is_loosely_read(problem):
+        return Choice(Plan("nuts", reason=_SERIES), problem.first_scale)
+    whole, may_throw = problem.unlifted(), problem.compiled.traits(problem.surface).has_callbacks
+    names = tuple(sorted(site.name for site in whole.table.lifted))
+    return Choice(Plan("nuts", names, may_throw=may_throw, reason=_TOO_LARGE), whole.surface.scale)
 
 
 def _has_branches(problem: Problem, choice: Choice) -> bool:

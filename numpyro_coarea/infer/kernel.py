@@ -29,6 +29,8 @@ from numpyro_coarea.infer.prepare.series import SeriesProblem
 from numpyro_coarea.infer.prepare.starts import flat_params
 from numpyro_coarea.manifold.adaptation import Schedule
 from numpyro_coarea.manifold.atlas.schedule import JumpState
+from numpyro_coarea.manifold.jacobian.factors import Dense
+from numpyro_coarea.manifold.jacobian.layout import DenseLayout
 from numpyro_coarea.manifold.settle import unsettled
 from numpyro_coarea.manifold.surface import Surface
 from numpyro_coarea.model.bound import BoundModel
@@ -142,7 +144,9 @@ class CoCoS(MCMCKernel):
         position = (problem.starts_of_chains if batch else problem.start_of_chain)(rng_key, given)
 
         is_searched = init_params is None and problem.compiled.search.is_default
-        choice, table = self._choice(problem, num_warmup, is_searched), problem.table
+        choice = self._choice(problem, num_warmup, is_searched)
+        problem = problem.unlifted() if choice.plan.unlifted else problem
+        table = problem.table
         choice = choice._replace(plan=replace(choice.plan, is_searched=is_searched))
         surface = choice.plan.surface(table, self._surface(problem))
         # The search ran at the prior's scale, and the chain may have been given another.
@@ -161,13 +165,17 @@ class CoCoS(MCMCKernel):
         is_other = request.model.identity != problem.request.model.identity
         if is_other and not is_traced((model_args, model_kwargs)):  # its structure may be another
             problem = self._problems.problem_for(request)
-        surface = self._surface(problem)
+        plan = state.plan or Plan(self._options.proposal)
+        problem = problem.unlifted() if plan.unlifted else problem
+        surface, table = self._surface(problem), problem.table
         if request.model.identity != problem.request.model.identity:
             self._problems.has_compiled_for_any_data |= is_traced((model_args, model_kwargs))
             program = problem.compiled.program_for(request.model, problem.table)
             surface = replace(surface, **program.bind(request.model))
-        plan, table = state.plan or Plan(self._options.proposal), problem.table
         surface, start = plan.surface(table, surface), plan.position(table, problem.start)
+        if state.plan is None and type(state.point.factor) is Dense:
+            # An earlier release may have seen no structure where this one does.
+            surface = replace(surface, layout=DenseLayout(surface.num_rows, surface.num_latents))
         _require_same_shape(state, table, surface, start)
         step = self._compiled_step(table, state.i.shape, plan, state.jumps is not None)
         return step(surface, start, state)

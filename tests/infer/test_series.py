@@ -97,23 +97,27 @@ def kalman_log_likelihood(y, noise, damping, s):
 
 
 @slow
-@pytest.mark.parametrize(("model", "noise"), [(oscillator, None), (oscillator_by_states, 0.01)])
+@pytest.mark.parametrize(
+    ("model", "noise"), [(oscillator, None), (oscillator_by_states, 0.01), (oscillator, 1.0)]
+)
 def test_a_linear_model_agrees_with_its_kalman_likelihood(model, noise):
     rng = np.random.default_rng(0)
     y = np.array(oscillator_path(0.3, 0.5, rng.normal(size=3 * 2030)))
     y += (noise or 0) * rng.normal(size=len(y))
     y[520:540], y[100::200] = np.nan, np.nan
     assert np.isfinite(y).sum() == 2000
-    grid = np.reshape(np.meshgrid(np.linspace(0.2, 0.4, 61), np.linspace(0.42, 0.58, 61)), (2, -1))
+    grid = np.reshape(np.meshgrid(np.linspace(0.2, 0.5, 101), np.linspace(0.35, 0.7, 101)), (2, -1))
     weights = jax.nn.softmax(jax.vmap(partial(kalman_log_likelihood, y, noise or 0))(*grid))
-    assert weights[np.isin(grid, [0.2, 0.4, 0.42, 0.58]).any(axis=0)].sum() < 1e-6
+    assert weights[np.isin(grid[0], [0.2, 0.5]) | np.isin(grid[1], [0.35, 0.7])].sum() < 1e-5
 
-    mcmc = run(model, y, noise, draws=500, warmup=100)
+    is_loose = noise == 1
+    mcmc = run(model, y, noise, draws=2000 if is_loose else 500, warmup=300 if is_loose else 100)
     draws = draws_of(mcmc)
     for name, values in zip(("damping", "s"), grid, strict=True):
         mean = values @ weights
         assert_moments(draws[name], mean, np.sqrt((values - mean) ** 2 @ weights))
-    assert mcmc.get_extra_fields()["num_steps"].mean() < 8
+    assert mcmc.last_state.plan.unlifted == ("y",) * is_loose
+    assert diagnose(mcmc).ok if is_loose else mcmc.get_extra_fields()["num_steps"].mean() < 8
 
 
 @slow

@@ -42,6 +42,10 @@ class Problem:
         """That of a chain, until warm-up learns a better one."""
         return self.surface.scale
 
+    def unlifted(self) -> "Problem":
+        """The one whose noisy sites a plan turns back into likelihoods."""
+        return self
+
     @cached_property
     def basins(self) -> list[Basin]:
         """Those that a fixed set of attempts found, unless there is plainly just one."""

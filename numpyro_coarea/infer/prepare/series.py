@@ -1,5 +1,6 @@
 """A model with long series: whether to cut it, and where its chains start."""
 
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -22,7 +23,6 @@ from numpyro_coarea.model.series.program import Series
 from numpyro_coarea.model.table import SiteTable
 
 _FEW_LATENTS = 128  # with few rows too, charts and a search for basins serve better
-_MIN_BAND = 2
 
 
 class CompiledSeries(CompiledModel):
@@ -36,6 +36,8 @@ class CompiledSeries(CompiledModel):
         self._set_up(request, series.table, series.program, [layout], search)
 
     def program_for(self, model: BoundModel, table: SiteTable) -> Program:
+        if not table.is_series:
+            return super().program_for(model, table)
         return self.series.for_data(model).program
 
 
@@ -49,7 +51,7 @@ def compiled_series(request: Request, table: SiteTable) -> CompiledSeries | None
     if series is None:
         return None
     surface = patterned_surface(request, series.program, series.table)
-    layout, _ = layout_by_pattern(surface, _MIN_BAND)
+    layout, _ = layout_by_pattern(surface, is_series=True)
     if layout is None or (size := layout.size(surface.num_lifted)) > MAX_FACTOR_SIZE:
         return None
     dense = DenseLayout(table.num_rows, table.num_latents).size(table.num_lifted)
@@ -67,6 +69,19 @@ class SeriesProblem(Problem):
     @cached_property
     def first_scale(self) -> np.ndarray:
         return self.compiled.search.metric_at(self.surface, self.start)
+
+    def unlifted(self) -> Problem:
+        return self._whole
+
+    @cached_property
+    def _whole(self) -> Problem:
+        """With its loops as they were written. Its Jacobian must never be taken."""
+        own, cut = self.table.own, self.surface
+        program = self.compiled.program_for(self.request.model, own)
+        whole = patterned_surface(self.request, program, own)
+        surface = replace(whole, scale=cut.scale[: own.num_latents], mixing=None)
+        start = np.delete(self.start, np.s_[own.num_latents : cut.num_latents])
+        return Problem(self.request, own, surface, start, self.compiled, self.search_surface)
 
     def series_for(self, model: BoundModel) -> Series:
         is_same = model.identity == self.request.model.identity

@@ -52,13 +52,16 @@ def candidate_layouts(surface: Surface, table: SiteTable, *, sparse: bool) -> li
 
 
 def layout_by_pattern(
-    surface: Surface, min_band: int = MIN_BAND
+    surface: Surface, *, is_series: bool = False
 ) -> tuple[SparseLayout | None, str]:
     """And the primitive that does most to link the rows."""
     # The noise is included because it enters a row too, multiplied by η.
     pattern, filler = sparsity_pattern(
-        lambda x: surface.residual(jax.numpy.pad(x, (0, surface.num_lifted))), surface.scale
+        lambda x: surface.residual(jax.numpy.pad(x, (0, surface.num_lifted))),
+        surface.scale,
+        is_fine=is_series,
     )
+    min_band = 1 if is_series else MIN_BAND
     return None if pattern is None else sparse_layout(pattern, surface.num_lifted, min_band), filler
 
 

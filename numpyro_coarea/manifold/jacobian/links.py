@@ -109,6 +109,12 @@ def stacked(values: Sequence[Any], shape: tuple[int, ...], width: int) -> Any:
     return jnp.stack(values) if all(map(is_known, values)) else None
 
 
+def chosen(which: Any, cases: Sequence[Any], shape: tuple[int, ...], width: int) -> Links:
+    size = math.prod(shape)
+    places = size * np.broadcast_to(which, shape).ravel().astype(int) + np.arange(size)
+    return _select(stacked(cases, shape, width), places)
+
+
 def union(values: Iterable[Any]) -> Any:
     parts = list(filter(is_linked, values))
     return sum(parts[1:], start=parts[0]) if parts else None

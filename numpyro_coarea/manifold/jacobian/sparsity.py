@@ -36,12 +36,13 @@ class Pattern(NamedTuple):
     cause: str  # the primitive that did most to fill it
 
 
-def sparsity_pattern(fn: Callable[[Array], Array], x: Array) -> Pattern:
+def sparsity_pattern(fn: Callable[[Array], Array], x: Array, *, is_fine: bool = False) -> Pattern:
+    """A fine one follows counters and masks too. Stored runs hold factors of the other kind."""
     try:
         program = jax.make_jaxpr(lambda x, tangent: jax.jvp(fn, (x,), (tangent,))[1])(x, x)
     except Exception:  # a solver may refuse in any way; reverse mode is tried later
         return Pattern(None, "one with no forward-mode derivative")
-    reader = _Reader(len(x))
+    reader = _Reader(len(x), is_fine)
     try:
         (result,) = reader.run(program, [None, sparse.eye_array(len(x), dtype=bool, format="csr")])
     except TooFull:
@@ -52,7 +53,8 @@ def sparsity_pattern(fn: Callable[[Array], Array], x: Array) -> Pattern:
 class _Reader:
     """Runs a program on links, on concrete arrays, and on None for other values."""
 
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, is_fine: bool) -> None:
+        self._is_fine = is_fine
         self.width, self.cause, self._growth = width, "none in particular", 1.0
 
     def run(self, program: Any, inputs: Sequence[Any]) -> list[Any]:
@@ -85,6 +87,10 @@ class _Reader:
         if name == "cond":
             branches = (self.run(each, operands[1:]) for each in params["branches"])
             return [links.union(each) for each in zip(*branches, strict=True)]
+        if name == "select_n" and self._is_fine and is_known(operands[0]):
+            return [
+                links.chosen(operands[0], operands[1:], shape_of(equation.outvars[0]), self.width)
+            ]
         if name == "scan":
             return self._scan(equation, operands)
         if name == "while":
@@ -104,7 +110,7 @@ class _Reader:
     def _scan(self, equation: JaxprEqn, operands: list[Any]) -> list[Any]:
         body, length, carry = equation.params["jaxpr"], equation.params["length"], carried(equation)
         counters = (each for each in operands[carry.start :] if is_known(each))
-        if 0 < length <= _MAX_UNROLLED and any(map(_is_index, counters)):
+        if self._is_fine and 0 < length <= _MAX_UNROLLED and any(map(_is_index, counters)):
             return self._step_through(equation, operands)
         series = zip(operands[carry.stop :], equation.invars[carry.stop :], strict=True)
         any_step = [links.merged(each, shape_of(atom), _later_axes(atom)) for each, atom in series]
@@ -128,7 +134,7 @@ class _Reader:
         return [None] * count + self.run(program, inputs)
 
     def _step_through(self, equation: JaxprEqn, operands: list[Any]) -> list[Any]:
-        """A short scan that picks entries by a counter. Taken together, its steps may pick any."""
+        """A short scan that picks entries by a counter or a mask. Merged, its steps pick any."""
         body, length, carry = equation.params["jaxpr"], equation.params["length"], carried(equation)
         state, outputs = operands[carry], {}
         for step in range(length)[:: -1 if equation.params["reverse"] else 1]:
@@ -158,7 +164,9 @@ class _Reader:
 
 
 def _is_index(value: Any) -> bool:
-    return jax.numpy.issubdtype(jax.typeof(value).dtype, np.integer)
+    return (
+        jax.numpy.issubdtype(jax.typeof(value).dtype, np.integer) or jax.typeof(value).dtype == bool
+    )
 
 
 def _later_axes(atom: Any) -> range:
