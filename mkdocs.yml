@@ -14,6 +14,7 @@ nav:
   - Jumps through an atlas: atlas.md
   - Troubleshooting: troubleshooting.md
   - Branches and the evidence: branches.md
+  - Long time series: series.md
   - Large problems: scale.md
   - Forward models: pde.md
   - Inverse problems: inverse-problems.md
