@@ -33,7 +33,7 @@ def descend(surface: Surface, start: Start, blank: Point) -> Start:
     no_memory = quasi_newton.init(start.position)
 
     def improve(state: _Descent) -> _Descent:
-        here, is_first = state.here.point, state.turns == 0
+        here, is_first = state.here.point, jnp.equal(state.turns, 0)
         direction = state.here.direction
         share = jnp.minimum(state.share, state.reach / jnp.max(jnp.abs(direction)))
         move = -share * direction - here.factor.correction(here.residual)

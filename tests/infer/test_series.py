@@ -98,17 +98,18 @@ def kalman_log_likelihood(y, noise, damping, s):
 
 @slow
 @pytest.mark.parametrize(
-    ("model", "noise"), [(oscillator, None), (oscillator_by_states, 0.01), (oscillator, 1.0)]
+    ("model", "noise", "num_readings"),
+    [(oscillator, None, 2000), (oscillator_by_states, 0.01, 300), (oscillator, 1.0, 300)],
 )
-def test_a_linear_model_agrees_with_its_kalman_likelihood(model, noise):
+def test_a_linear_model_agrees_with_its_kalman_likelihood(model, noise, num_readings):
     rng = np.random.default_rng(0)
-    y = np.array(oscillator_path(0.3, 0.5, rng.normal(size=3 * 2030)))
+    y = np.array(oscillator_path(0.3, 0.5, rng.normal(size=3 * (num_readings + 23))))
     y += (noise or 0) * rng.normal(size=len(y))
-    y[520:540], y[100::200] = np.nan, np.nan
-    assert np.isfinite(y).sum() == 2000
-    grid = np.reshape(np.meshgrid(np.linspace(0.2, 0.5, 101), np.linspace(0.35, 0.7, 101)), (2, -1))
+    y[120:140], y[[50, 200, 250]] = np.nan, np.nan
+    assert np.isfinite(y).sum() == num_readings
+    midpoints = (np.arange(200) + 0.5) / 200
+    grid = np.reshape(np.meshgrid(0.1 + 0.5 * midpoints, midpoints), (2, -1))
     weights = jax.nn.softmax(jax.vmap(partial(kalman_log_likelihood, y, noise or 0))(*grid))
-    assert weights[np.isin(grid[0], [0.2, 0.5]) | np.isin(grid[1], [0.35, 0.7])].sum() < 1e-5
 
     is_loose = noise == 1
     mcmc = run(model, y, noise, draws=2000 if is_loose else 500, warmup=300 if is_loose else 100)

@@ -55,7 +55,7 @@ def few_shared(table: SiteTable, layout: Layout) -> Blocks:
     if isinstance(layout, SparseLayout):
         shared = layout.shared_columns.values
         sites = [site for site in sites if np.isin(_places(table, [site.name]), shared).all()]
-    sites = sites[: np.sum(np.cumsum([site.size for site in sites]) <= _FEW)]
+    sites = sites[: np.count_nonzero(np.cumsum([site.size for site in sites]) <= _FEW)]
     is_several = sum(site.size for site in sites) > 1
     return (tuple(site.name for site in sites),) if is_several else ()
 

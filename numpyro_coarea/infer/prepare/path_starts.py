@@ -22,7 +22,7 @@ from numpyro_coarea.infer.prepare.starts import StartSearch, draw_latents
 from numpyro_coarea.manifold.descent import curvatures, descend
 from numpyro_coarea.manifold.settle import unsettled
 from numpyro_coarea.manifold.start import Start, choose
-from numpyro_coarea.manifold.surface import Surface
+from numpyro_coarea.manifold.surface import AnyArray, Surface
 from numpyro_coarea.model.bound import BoundModel
 from numpyro_coarea.model.prior import from_prior
 from numpyro_coarea.model.series.program import Series
@@ -82,7 +82,8 @@ class PathSearch(StartSearch):
         """Until the deepest bottom has been met twice. The key is always the same."""
         name = turn, surface.scale.tobytes()
         if name not in self._rounds:
-            kinds, found = fetch(self._draw_held(key, turn)), []
+            kinds = fetch(self._draw_held(key, turn))
+            found: list[Start] = []
             with set_up_bar("finding a path", _MAX_ATTEMPTS) as bar:
                 while len(found) < _MAX_ATTEMPTS and not _is_settled(found):
                     index, kind = divmod(len(found), 2)
@@ -92,7 +93,7 @@ class PathSearch(StartSearch):
             self._rounds[name] = stack(found)
         return self._rounds[name]
 
-    def metric_at(self, surface: Surface, position: np.ndarray) -> np.ndarray:
+    def metric_at(self, surface: Surface, position: AnyArray) -> np.ndarray:
         stiffness = 0.0
         with suppress(SolverThrew), catching_throws(), jax.core.eval_context():
             stiffness = fetch(self._curvatures(surface, position))

@@ -31,7 +31,7 @@ class Problem:
     request: Request
     table: SiteTable  # without its redundant rows
     surface: Surface
-    start: Array
+    start: AnyArray
     compiled: CompiledModel  # for the search, which keeps all the rows that are not constant
     search_surface: Surface
     choices: dict[bool, Any] = field(default_factory=dict, init=False)  # the kernel's, of moves

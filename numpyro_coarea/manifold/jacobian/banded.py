@@ -113,7 +113,7 @@ def _half_log_det_jvp(
     """It is ⟨G⁻¹J, dJ⟩, which needs only the band of G⁻¹ (Takahashi, Fagan and Chen, 1973)."""
     own, ahead, inverses, transfers = primals
 
-    def backward(following: Array, block: tuple[Array, Array]) -> tuple[Array, tuple[Array, ...]]:
+    def backward(following: Array, block: tuple[Array, Array]) -> tuple[Array, Any]:
         transfer, alone = block
         beside = -transfer @ following
         diagonal = alone - beside @ transfer.T

@@ -85,7 +85,10 @@ class Cutter:
         states, structure = jax.tree.flatten(self._states(partial(loop.states, stride), operands))
 
         def pieces(*inputs: Any) -> list[Any]:
-            own, cut = inputs[: len(operands)], structure.unflatten(inputs[len(operands) :])
+            own, cut = (
+                inputs[: len(operands)],
+                jax.tree.unflatten(structure, inputs[len(operands) :]),
+            )
             results, joins = loop.pieces(stride, list(own), cut)
             return [*results, *jax.tree.leaves(joins)]
 

@@ -139,7 +139,8 @@ class Loop:
         last |= {j: after[j][-1] for j in self._recurrent}
         for buffer, new in zip(self._buffers, writes, strict=True):
             last[buffer.carry] = buffer.look_up(last[buffer.carry], first[buffer.carry], new)
-        reached = States(*jax.tree.map(lambda a: a[:-1], (ends, copies)), self._if_read(writes))
+        ends, copies = jax.tree.map(lambda a: a[:-1], (ends, copies))
+        reached = States(ends, copies, self._if_read(writes))
         results = [*(last[j] for j in sorted(last)), *map(self._in_order, results)]
         return results, jax.tree.map(jnp.subtract, reached, states)
 
@@ -147,7 +148,8 @@ class Loop:
         self, consts: list[Any], carries: Carries, inputs: _Inputs
     ) -> tuple[Carries, Any, Any]:
         """The next carries, the results and the writes. A carry that is left out is not needed."""
-        reads, writes = {}, {}
+        reads: dict[JaxprEqn, Array] = {}
+        writes = {}
         for buffer, values in zip(self._buffers, inputs.reads, strict=False):
             reads |= dict(zip(buffer.reads, values, strict=True))
 

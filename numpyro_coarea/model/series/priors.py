@@ -40,7 +40,7 @@ def stepwise_sites(model: BoundModel, table: SiteTable) -> dict[str, int]:
     """The long ones whose steps depend on the path, each with the axis of its time."""
     axes: dict[str, int] = {}
 
-    def laws(params: dict[str, Array]) -> dict[str, Array]:
+    def laws(params: dict[str, Array]) -> dict[str, Any]:
         trace = model.trace_at(params)
         for site in table.latents:
             axis, steps = _time_axis(trace[site.name]), read_steps(trace[site.name])

@@ -112,7 +112,7 @@ class Series:
 
     def _cut(self, cutter: Cutter, latents: Array, eta: Array) -> tuple:
         outputs = cutter.run(self._whole, [latents, eta], [True, False], self._is_row)
-        return self._structure.unflatten(outputs)
+        return jax.tree.unflatten(self._structure, outputs)
 
     def _evaluate(self, latents: Array, eta: Array) -> tuple[Values, tuple[dict, dict]]:
         own = self._own
@@ -138,7 +138,7 @@ def _pruned(fn: Callable[[Array], Any], like: Any) -> Callable[[Array], Any]:
     traced, shapes = jax.make_jaxpr(fn, return_shape=True)(like)
     jaxpr, _ = dce_jaxpr(traced.jaxpr, [True] * len(traced.out_avals), instantiate=True)
     structure = jax.tree.structure(shapes)
-    return lambda x: structure.unflatten(jax.core.eval_jaxpr(jaxpr, traced.consts, x))
+    return lambda x: jax.tree.unflatten(structure, jax.core.eval_jaxpr(jaxpr, traced.consts, x))
 
 
 def _held(path: Array, axis: int) -> Array:
