@@ -3,6 +3,7 @@
 from numpyro_coarea import _released as _released  # lets old pickles find their classes
 from numpyro_coarea.diagnostics.report import diagnose
 from numpyro_coarea.errors import ConstraintError, ConstraintWarning
+from numpyro_coarea.infer.checkpoints import run_with_checkpoints
 from numpyro_coarea.infer.distributed import run_distributed
 from numpyro_coarea.infer.kernel import CoCoS
 from numpyro_coarea.infer.smc.sampler import CoCoSMC
@@ -17,4 +18,5 @@ __all__ = [
     "constraint",
     "diagnose",
     "run_distributed",
+    "run_with_checkpoints",
 ]

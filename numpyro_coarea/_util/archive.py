@@ -30,10 +30,15 @@ def write(path: PathLike, kind: str, version: int, header: dict, arrays: dict[st
                 os.fsync(file.fileno())
             draft.replace(path)
     except OSError as error:
-        raise ConstraintError(
-            f"Cannot write the {kind} to {path} ({error.strerror}). Name a file in a folder that "
-            "exists and has room."
-        ) from error
+        raise _unwritable(path, kind, error) from error
+
+
+def require_writable(path: Path, kind: str) -> None:
+    """Before long work is done for it."""
+    try:
+        tempfile.TemporaryFile(dir=path.parent).close()
+    except OSError as error:
+        raise _unwritable(path, kind, error) from error
 
 
 def read(path: PathLike, kind: str, version: int) -> tuple[dict, dict[str, np.ndarray]]:
@@ -64,7 +69,7 @@ def read(path: PathLike, kind: str, version: int) -> tuple[dict, dict[str, np.nd
 def damaged(path: PathLike, kind: str, cause: Exception) -> ConstraintError:
     return ConstraintError(
         f"{path} is damaged, or is not a {kind} file of numpyro_coarea ({type(cause).__name__}: "
-        f"{cause}). Restore it from a copy, or train again."
+        f"{cause}). Restore it from a copy, or make it anew."
     )
 
 
@@ -83,6 +88,13 @@ def filled(skeleton: Any, arrays: dict[str, np.ndarray]) -> Any:
         return array
 
     return jax.tree.map_with_path(leaf, skeleton)
+
+
+def _unwritable(path: Path, kind: str, error: OSError) -> ConstraintError:
+    return ConstraintError(
+        f"Cannot write the {kind} to {path} ({error.strerror}). Name a file in a folder that "
+        "exists and has room."
+    )
 
 
 def _name(path: Any) -> str:

@@ -1,6 +1,6 @@
 """Reading a traced program: the parts of its calls and loops, and what depends on what."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from itertools import compress
 from typing import Any, NamedTuple
 
@@ -28,6 +28,20 @@ def called(equation: JaxprEqn, *, or_derived: bool = True) -> Any:
 def opened(program: Any) -> tuple[Any, list[Any]]:
     """The jaxpr and its constants, whether it came closed or not."""
     return getattr(program, "jaxpr", program), getattr(program, "consts", [])
+
+
+def parts(equation: JaxprEqn) -> list[Any]:
+    """The programs inside an equation."""
+    values = (v if type(v) is tuple else (v,) for v in equation.params.values())
+    return [each for group in values for each in group if hasattr(opened(each)[0], "eqns")]
+
+
+def equations(program: Any) -> Iterator[JaxprEqn]:
+    """All of them, however deep."""
+    for equation in opened(program)[0].eqns:
+        yield equation
+        for part in parts(equation):
+            yield from equations(part)
 
 
 def interpret(

@@ -8,6 +8,7 @@ from scipy import stats
 from numpyro_coarea.diagnostics.chains import MAX_R_HAT
 from numpyro_coarea.diagnostics.moves import Moves
 from numpyro_coarea.diagnostics.replay import Replay
+from numpyro_coarea.external.calls import Calls
 from numpyro_coarea.infer.kernel import FROZEN_AFTER
 from numpyro_coarea.infer.plan import Plan
 from numpyro_coarea.infer.prepare.problem import Problem
@@ -189,6 +190,24 @@ def cut_short(draws: Replay, counts: np.ndarray) -> list[Finding]:
         "jnp.sqrt(jnp.where(x > 0, x, 1))."
     )
     return _if_frequent(draws, counts[Failure.JACOBIAN], counts.sum(), "jacobian", event, advice)
+
+
+def solver_failed(calls: tuple[Calls, ...]) -> list[Finding]:
+    advice = (
+        "That is right only if such inputs are impossible. Otherwise make the solver more robust. "
+        "If they are, say so in the prior."
+    )
+    return [
+        Finding(
+            "solver",
+            f"The solver '{each.name}' failed at {each.rejections:,} proposals, which were "
+            "rejected, so the posterior leaves out the region where it fails. The first failure "
+            f"was in {each.first_failure}.",
+            advice,
+        )
+        for each in calls
+        if each.rejections
+    ]
 
 
 def unmixed(draws: Replay, r_hat: np.ndarray, ess: np.ndarray) -> list[Finding]:

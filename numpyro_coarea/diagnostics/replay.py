@@ -1,7 +1,8 @@
 """The model run again at the kept draws: a check that shares nothing with the sampler's caches."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -16,6 +17,8 @@ from numpyro_coarea.infer.prepare.series import SeriesProblem
 from numpyro_coarea.model.rows import read_rows
 from numpyro_coarea.model.table import SiteTable
 from numpyro_coarea.model.traces import unconstrained
+
+_COSTLY_DRAWS = 48  # at which the rows of a costly model are read
 
 
 @dataclass(frozen=True)
@@ -56,10 +59,21 @@ def replay(problem: Problem, samples: Mapping[str, Array]) -> Replay:
 
     shape = samples[names[0]].shape[:2]
     flat = {name: lax.collapse(samples[name], 0, 2) for name in names}
-    latents, rows = jax.device_get(lax.map(evaluate, flat))
+    count, replayed = shape[0] * shape[1], None
+    if problem.surface.is_costly:  # compiled apart, the latents need no solve
+        replayed = np.unique(np.linspace(0, count - 1, _COSTLY_DRAWS).astype(int))
+        over = jax.vmap if problem.surface.has_workers else partial(partial, lax.map)
+        latents = jax.jit(partial(lax.map, lambda draw: evaluate(draw)[0]))(flat)
+        rows = jax.jit(over(lambda draw: evaluate(draw)[1]))(
+            {k: v[replayed] for k, v in flat.items()}
+        )
+    else:
+        latents, rows = lax.map(evaluate, flat)
+    latents, rows = jax.device_get((latents, rows))
     # A draw at the edge of its support has no finite preimage, but it still has a rank.
     latents = np.clip(latents.astype(float), -1e100, 1e100).reshape(*shape, -1)
-    return _with_rows(table, latents, rows)
+    draws = _with_rows(table, latents, rows)
+    return draws if replayed is None else replace(draws, worst_draws=replayed[draws.worst_draws])
 
 
 def by_pieces(problem: SeriesProblem, draws: Replay, state: CoCoSState) -> Replay:

@@ -1,7 +1,7 @@
 """`diagnose`: can this run be trusted, and if not, what should be done about it."""
 
 import textwrap
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -15,6 +15,7 @@ from numpyro_coarea.diagnostics.moves import Moves, moves_of
 from numpyro_coarea.diagnostics.replay import Replay, SiteSummary, by_pieces, replay
 from numpyro_coarea.diagnostics.scout import unvisited_latent
 from numpyro_coarea.errors import ConstraintError
+from numpyro_coarea.external.calls import Calls
 from numpyro_coarea.infer.kernel import CoCoS
 from numpyro_coarea.infer.prepare.problem import Problem
 from numpyro_coarea.infer.prepare.series import SeriesProblem
@@ -41,6 +42,8 @@ class Report:
         moves: which moves the chains made and why, with the health of their `jumps`.
         is_sensitive: whether a loop magnifies rounding so much that running the model again at a
             draw misses the readings. `sites` then describes each chain's last draw, by pieces.
+        calls: what each `ExternalModel` has been asked to do, this report's own calls included.
+        is_scouted: False if no search was made for branches that the run may have missed.
     """
 
     findings: tuple[Finding, ...]
@@ -51,6 +54,8 @@ class Report:
     coarea_spread: float
     moves: Moves | None = None
     is_sensitive: bool = False
+    calls: tuple[Calls, ...] = ()
+    is_scouted: bool = True
 
     @property
     def ok(self) -> bool:
@@ -73,13 +78,26 @@ class Report:
             lines.append("The posterior stops short where the model is not finite.")
         if self.is_sensitive:
             lines += textwrap.wrap(_SENSITIVE, 96)
+        for calls in self.calls:
+            lines += textwrap.wrap(_of_solver(calls), 96)
+        if not self.is_scouted:
+            lines.append("No further branch was looked for. diagnose(mcmc, scout=True) does that.")
         if self.moves is not None:
             lines += ["", str(self.moves)]
         return "\n".join(lines)
 
 
-def diagnose(mcmc: MCMC | CoCoSMC) -> Report:
-    """Check a finished run of `CoCoS` or `CoCoSMC`."""
+def diagnose(mcmc: MCMC | CoCoSMC, *, scout: bool | None = None) -> Report:
+    """Check a finished run of `CoCoS` or `CoCoSMC`.
+
+    Args:
+        mcmc: the run.
+        scout: whether to look for branches that no chain visited, by fresh searches and short
+            chains. By default it does, unless the model calls an `ExternalModel`.
+
+    Returns:
+        A `Report`, with `ok` and the `findings`. Print it to read it.
+    """
     if isinstance(mcmc, CoCoSMC):
         return _diagnose_particles(mcmc)
     if not isinstance(getattr(mcmc, "sampler", None), CoCoS):
@@ -101,6 +119,7 @@ def diagnose(mcmc: MCMC | CoCoSMC) -> Report:
     failures, moves = _shares(counts), moves_of(state, mcmc.sampler._options.proposal)
     log_det = np.asarray(mcmc.get_extra_fields(group_by_chain=True)["half_log_det"])
 
+    is_scouted = not problem.surface.is_costly if scout is None else scout
     found = findings.lost(draws)
     r_hat = ess = np.full(1, np.nan)
     if not found:
@@ -118,7 +137,7 @@ def diagnose(mcmc: MCMC | CoCoSMC) -> Report:
             *findings.cut_short(draws, counts),
         ]
         singular = findings.singular(draws, log_det) if unhealthy else []
-        if not unhealthy and not faults:
+        if is_scouted and not unhealthy and not faults:
             latent = unvisited_latent(mcmc, problem, draws, resolution, ess.min())
             unhealthy = findings.unvisited(draws, latent)
         rows = kinked_rows(problem, _stillest(draws)) if unhealthy else np.zeros(0)
@@ -126,9 +145,10 @@ def diagnose(mcmc: MCMC | CoCoSMC) -> Report:
         found = [*faults, *findings.kinked(problem, rows), *singular, *unhealthy]
         found = sorted([*found, *findings.unfitted(draws)], key=lambda f: f.kind != "branches")
     mixing = float(r_hat.max()), float(ess.min())
-    return Report(
+    report = Report(
         tuple(found), draws.sites, failures, *mixing, _spread(log_det), moves, is_sensitive
     )
+    return _with_calls(replace(report, is_scouted=is_scouted), problem)
 
 
 def _diagnose_particles(smc: CoCoSMC) -> Report:
@@ -141,7 +161,22 @@ def _diagnose_particles(smc: CoCoSMC) -> Report:
         *findings.degenerate(draws, record),
     ]
     failures, spread = _shares(record.failure_counts), _spread(record.half_log_det[None])
-    return Report(tuple(found), draws.sites, failures, np.nan, record.effective_ancestors, spread)
+    report = Report(tuple(found), draws.sites, failures, np.nan, record.effective_ancestors, spread)
+    return _with_calls(report, problem)
+
+
+def _with_calls(report: Report, problem: Problem) -> Report:
+    calls = tuple(solver.calls for solver in problem.compiled.solvers)
+    return replace(report, findings=(*findings.solver_failed(calls), *report.findings), calls=calls)
+
+
+def _of_solver(calls: Calls) -> str:
+    text = f"Solver '{calls.name}': {calls}."
+    if calls.is_differenced:
+        text += " Its Jacobians are finite differences: the posterior is exact only to their error."
+    if calls.failures and not calls.rejections:
+        text += f" It failed only during set-up, first in {calls.first_failure}."
+    return text
 
 
 def _fits(draws: Replay, problem: Problem, tolerance: float) -> bool:

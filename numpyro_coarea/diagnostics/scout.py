@@ -118,8 +118,8 @@ def _chains(mcmc: MCMC, problem: Problem, starts: np.ndarray, length: int) -> li
     """
     model, count = problem.request.model, len(starts)
     # Side by side they compile once, but a solver behind a callback may not allow that.
-    rows = str(jax.make_jaxpr(problem.surface.linearize)(problem.start))
-    method = "sequential" if "callback" in rows else "vectorized"
+    is_serial = problem.compiled.traits(problem.surface).has_callbacks
+    method = "sequential" if is_serial and not problem.surface.has_workers else "vectorized"
     options = {"num_chains": count, "chain_method": method, "progress_bar": False}
     state, scale = mcmc.last_state, problem.first_scale
     if state.plan and state.plan.unlifted:

@@ -18,6 +18,7 @@ from numpyro_coarea.infer.prepare.loose_series import is_loosely_read
 from numpyro_coarea.infer.prepare.problem import Problem
 from numpyro_coarea.infer.prepare.series import SeriesProblem
 from numpyro_coarea.manifold.atlas.charts import FEW_ROWS, Atlas
+from numpyro_coarea.manifold.atlas.schedule import WIDE_BLOCK
 from numpyro_coarea.manifold.surface import AnyArray, Surface
 from numpyro_coarea.model.throws import SolverThrew, catching_throws, throw_error
 
@@ -157,15 +158,18 @@ def _with_jumps(
     seeds = surface.rescaled(plan.position(problem.table, seeds), way.scale)
     surface = replace(surface, scale=way.scale)
     fit = fitter.fit(jax.random.key(0), surface, seeds, may_give_up=not is_forced)
-    is_cheap = fitter.is_batched and not surface.num_rows
+    is_cheap = fitter.is_batched and not (surface.num_rows or surface.is_costly)
     block = _PLAIN_BLOCK if is_cheap and fit.stay > _NEARLY_NORMAL else _BLOCK
-    cost = fit.stay * _proposal_cost(surface, fit.solves) if fit.stay < block else np.inf
+    is_useful = fit.stay < block
+    cost = fit.stay * _proposal_cost(surface, fit.solves) if is_useful else np.inf
     # Where solves fail there are folds, and corners beyond them that no weight has seen.
     stay = max(fit.stay, 4) if fit.unsolved > 0.02 else fit.stay
     # No chart reaches the end of a long tail, so NUTS must go there: at every draw, if it is heavy.
     if fit.kurtosis > _LONG_TAILS:
         plan = replace(plan, has_long_tails=True)
         stay = max(stay, 1.5 * block / (1 if fit.kurtosis > _HEAVY_TAILS else 4))
+    elif surface.has_workers and is_useful:
+        block = WIDE_BLOCK
     return Choice(plan, way.scale, cost, fit.atlas, block, stay, fit.num_basins)
 
 

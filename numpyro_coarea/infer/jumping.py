@@ -10,10 +10,14 @@ from jax import Array
 from numpyro_coarea._util.trees import select, update_if
 from numpyro_coarea.infer.chain import Chain, CoCoSState, Move
 from numpyro_coarea.manifold.atlas.jumps import jump
-from numpyro_coarea.manifold.atlas.schedule import SPARSE_PERIOD, JumpState
+from numpyro_coarea.manifold.atlas.schedule import JumpState
 from numpyro_coarea.manifold.failures import Failure, first_failure
 from numpyro_coarea.manifold.settle import is_nearly_current
 from numpyro_coarea.manifold.surface import Surface
+
+# Iterations of warm-up in which a chain moves, if it jumps and its solver is costly. The charts
+# have found the posterior, and only the local moves between blocks remain to be tuned.
+COSTLY_WARMUP = 40
 
 
 @dataclass(frozen=True)
@@ -23,17 +27,31 @@ class JumpingChain:
     axis_name: str | None
 
     def step(self, surface: Surface, start: Array, state: CoCoSState) -> CoCoSState:
+        if not surface.is_costly:
+            return self._step(surface, start, state)
+        is_moving = state.i >= state.adapt_state.schedule.num_warmup - COSTLY_WARMUP
+        idle = state._replace(i=state.i + 1, atlas=None)
+        # Chains side by side share their atlas, so it stays out of the branch.
+        moved = update_if(
+            is_moving, lambda _: self._step(surface, start, state)._replace(atlas=None), idle
+        )
+        return moved._replace(atlas=state.atlas)
+
+    def _step(self, surface: Surface, start: Array, state: CoCoSState) -> CoCoSState:
         assert state.jumps is not None
         surface, start = self.chain.as_adapted(surface, start, state)
         jumps, i, num_warmup = state.jumps, state.i + 1, state.adapt_state.schedule.num_warmup
         is_warmup = i <= num_warmup
         point, has_moved = self.chain.stored_point(surface, state)
+        has_block, tested = (i > 1) & ~is_warmup & ~jumps.is_sparse, point
+        if surface.is_costly:  # its solver remembers the point at which the block began
+            tested = select(has_block, jumps.read(jnp.int32(0), jnp.int32(0), point)[0], point)
         # The block's other points, and the charts, then belong to a posterior that is gone.
-        is_outdated = has_moved | ~is_nearly_current(surface, point)
-        jumps = jumps._replace(is_sparse=jumps.is_sparse | (is_outdated & (i > 1) & ~is_warmup))
+        is_outdated = has_moved | ~is_nearly_current(surface, tested)
+        jumps = jumps._replace(is_sparse=jumps.is_sparse | (is_outdated & has_block))
         is_sparse = is_warmup | jumps.is_sparse
         stride = jnp.where(is_sparse, jumps.size, jumps.stride)
-        period = jnp.where(is_sparse, SPARSE_PERIOD, jumps.size // stride)
+        period = jnp.where(is_sparse, jumps.sparse_period, jumps.size // stride)
         # Local moves fall on the iterations that thinning keeps, so their divergences are seen.
         slot = (i - num_warmup) % period
         is_due = (slot == 0) | (i == num_warmup + 1)

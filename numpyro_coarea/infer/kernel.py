@@ -12,12 +12,14 @@ from numpyro.infer import init_to_uniform
 from numpyro.infer.mcmc import MCMCKernel
 from numpyro.util import is_prng_key
 
+from numpyro_coarea._util.lanes import sparing_dead_lanes
 from numpyro_coarea._util.precision import full_precision
 from numpyro_coarea._util.tracing import is_traced, quick_jit
 from numpyro_coarea.errors import ConstraintError, warn
+from numpyro_coarea.external.solver import setting_up
 from numpyro_coarea.infer.chain import Chain, CoCoSState, CutLatents
 from numpyro_coarea.infer.choice import Choice, choose, reason_not_to_choose, with_dense_blocks
-from numpyro_coarea.infer.jumping import JumpingChain
+from numpyro_coarea.infer.jumping import COSTLY_WARMUP, JumpingChain
 from numpyro_coarea.infer.options import DEFAULT_DEPTH, Options
 from numpyro_coarea.infer.plan import Plan
 from numpyro_coarea.infer.prepare.cache import ProblemCache
@@ -140,6 +142,12 @@ class CoCoS(MCMCKernel):
         batch = () if is_prng_key(rng_key) else (len(rng_key),)
         first = jax.tree.map(lambda leaf: leaf[0], init_params) if batch else init_params
         problem = self._problems.problem_for(self._request(model_args, model_kwargs, first))
+        with setting_up(problem.compiled.solvers):
+            return self._init(problem, rng_key, num_warmup, init_params, batch)
+
+    def _init(
+        self, problem: Problem, rng_key: Array, num_warmup: int, init_params: Any, batch: tuple
+    ) -> CoCoSState:
         given = None if init_params is None else flat_params(problem.table.own, init_params, batch)
         position = (problem.starts_of_chains if batch else problem.start_of_chain)(rng_key, given)
 
@@ -154,7 +162,8 @@ class CoCoS(MCMCKernel):
         position = surface.rescaled(choice.plan.position(table, position), scale)
         step_size = np.asarray(self._options.step_size, position.dtype)
         init = self._compiled_init(table, batch, choice.plan, choice.block)
-        schedule = Schedule.of(num_warmup, is_early=table.is_series)
+        num_idle = max(num_warmup - COSTLY_WARMUP, 0) if choice.block and surface.is_costly else 0
+        schedule = Schedule.of(num_warmup, is_early=table.is_series, num_idle=num_idle)
         shared = replace(surface, scale=scale, mixing=mixing), step_size, schedule
         return init((*shared, choice.atlas, choice.stay), position, rng_key)
 
@@ -177,7 +186,8 @@ class CoCoS(MCMCKernel):
             # An earlier release may have seen no structure where this one does.
             surface = replace(surface, layout=DenseLayout(surface.num_rows, surface.num_latents))
         _require_same_shape(state, table, surface, start)
-        step = self._compiled_step(table, state.i.shape, plan, state.jumps is not None)
+        has_jumps = state.jumps is not None
+        step = self._compiled_step(table, state.i.shape, plan, has_jumps, surface.is_costly)
         return step(surface, start, state)
 
     def postprocess_fn(self, model_args: tuple, model_kwargs: dict | None) -> Callable:
@@ -200,7 +210,9 @@ class CoCoS(MCMCKernel):
                 f"A CoCoS chain has not moved for {stuck} iterations. Call "
                 f"numpyro_coarea.diagnose(mcmc) for the cause.{precision_hint(size.dtype)}"
             )
-        return f"{steps} steps of size {size:.2e}. acc. prob={accepted:.2f}"
+        text = f"{steps} steps of size {size:.2e}. acc. prob={accepted:.2f}"
+        solvers = self._problems.problem.compiled.solvers if self._problems.problem else ()
+        return ". ".join([text, *(str(solver.calls) for solver in solvers)])
 
     def __getstate__(self) -> dict[str, Any]:
         return {k: v for k, v in self.__dict__.items() if k not in ("_problems", "_functions")}
@@ -216,7 +228,13 @@ class CoCoS(MCMCKernel):
     def _request(self, args: tuple, kwargs: dict | None, init_params: Any) -> Request:
         model = BoundModel.of(self._model, tuple(args), kwargs).as_sampled()
         wishes, options = (self._init_strategy, init_params, self._prefer_forward), self._options
-        return Request(model, *wishes, may_cut=options.may_cut, dense_mass=options.dense_mass)
+        return Request(
+            model,
+            *wishes,
+            may_cut=options.may_cut,
+            dense_mass=options.dense_mass,
+            compares_starts=options.is_chosen,
+        )
 
     def _problem(self, args: tuple, kwargs: dict | None) -> Problem:
         return self._problems.problem_of_run(self._request(args, kwargs, None))
@@ -275,13 +293,14 @@ class CoCoS(MCMCKernel):
         return self._functions.setdefault(("init", table, batch, plan, block), compiled)
 
     def _compiled_step(
-        self, table: SiteTable, batch: tuple[int, ...], plan: Plan, has_jumps: bool
+        self, table: SiteTable, batch: tuple[int, ...], plan: Plan, has_jumps: bool, is_costly: bool
     ) -> Callable:
         chain = self._chain(table, batch, plan)
         step: Callable = chain.step
         if has_jumps:
             step = JumpingChain(chain, plan.is_batched, _AXIS if batch else None).step
         if batch:
+            step = sparing_dead_lanes(step) if is_costly else step
             step = jax.vmap(step, (None, None, _CHAIN_AXES), _CHAIN_AXES, axis_name=_AXIS)
         compiled = jax.jit(full_precision(explaining_throws(step, table.site_names())))
         return self._functions.setdefault(("step", table, batch, plan, has_jumps), compiled)

@@ -42,14 +42,17 @@ class Schedule(NamedTuple):
     num_warmup: Array
 
     @classmethod
-    def of(cls, num_warmup: int, *, is_early: bool = False) -> "Schedule":
-        """A chain that starts at the bottom of its basin can learn its scales early."""
-        sizes = _EARLY_WINDOWS if is_early else {}
+    def of(cls, num_warmup: int, *, is_early: bool = False, num_idle: int = 0) -> "Schedule":
+        """A chain that starts at the bottom of its basin can learn its scales early.
+
+        The first `num_idle` iterations do nothing.
+        """
+        sizes, length = _EARLY_WINDOWS if is_early else {}, num_warmup - num_idle
         with jax.core.eval_context():
-            stages = blackjax().adaptation.window_adaptation.build_schedule(num_warmup, **sizes)
+            stages = blackjax().adaptation.window_adaptation.build_schedule(length, **sizes)
         is_slow, is_end = np.asarray(stages).reshape(-1, 2).T
-        ends = np.flatnonzero(is_end) + 1
-        first = np.append(np.flatnonzero(is_slow), num_warmup)[0] + 1
+        ends = np.flatnonzero(is_end) + 1 + num_idle
+        first = np.append(np.flatnonzero(is_slow), length)[0] + 1 + num_idle
         padded = np.pad(ends, (0, _MAX_WINDOWS - len(ends)))
         return cls(*jax.device_put([np.int32(part) for part in (first, padded, num_warmup)]))
 

@@ -14,6 +14,7 @@ import numpy as np
 from jax import Array
 from jax.tree_util import register_dataclass
 
+from numpyro_coarea._util.lanes import sparing_dead_lanes
 from numpyro_coarea._util.tracing import array_module
 from numpyro_coarea.manifold.jacobian.derivatives import Modes, value_and_gradient
 from numpyro_coarea.manifold.jacobian.factors import Factor
@@ -65,6 +66,8 @@ class Surface:
             zero rounding may put them.
         is_guarded: whether a solver in the potential may throw when its failure is differentiated.
         mixing: the inverse mass's dense blocks, if it has any.
+        is_costly: whether the model calls a solver outside JAX, so that every call counts.
+        has_workers: whether such calls may be made in batches, which an executor can share out.
     """
 
     potential_fn: Callable[[Array, Array], tuple[Array, Array]]
@@ -78,6 +81,8 @@ class Surface:
     dropped_fn: Callable[[Array], tuple[Array, Array]] | None = None
     is_guarded: bool = field(default=False, metadata={"static": True})
     mixing: Mixing | None = None
+    is_costly: bool = field(default=False, metadata={"static": True})
+    has_workers: bool = field(default=False, metadata={"static": True})
 
     @property
     def num_latents(self) -> int:
@@ -94,6 +99,10 @@ class Surface:
     @property
     def dimension(self) -> int:
         return self.num_latents - self.num_hard
+
+    def for_vmap(self, fn: Callable) -> Callable:
+        """`fn`, which evaluates this surface, with no costly call in a lane that has finished."""
+        return sparing_dead_lanes(fn) if self.is_costly else fn
 
     def split(self, position: Array) -> tuple[Array, Array]:
         return position[: self.num_latents], position[self.num_latents :]

@@ -7,6 +7,7 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 import numpyro
 import numpyro.distributions as dist
 from jax import Array
@@ -102,6 +103,14 @@ class BoundModel:
 
         return self.trace(fill=fill)
 
+    def arrays_at(self, params: Mapping[str, Array]) -> dict[str, list[np.ndarray]]:
+        """Every site's value and distribution at one point, by which a change can be noticed."""
+        return {
+            name: list(map(np.asarray, jax.tree.leaves(_contents(site))))
+            for name, site in self.trace_at(params).items()
+            if site["type"] in ("sample", "deterministic")
+        }
+
     def constrain(self, params: Mapping[str, Array]) -> dict[str, Array]:
         return draw_of(self.trace_at(params))
 
@@ -139,6 +148,10 @@ def _simulate(name: str, fn: dist.Distribution, value: Any) -> tuple[None, Array
     with unweighted():
         standard = numpyro.sample(f"{name}_decentered", dist.Normal().expand(shape))
     return None, base.loc + base.scale * standard
+
+
+def _contents(site: Message) -> Any:
+    return (site["value"], site["fn"]) if site["type"] == "sample" else site["value"]
 
 
 def _identify(leaf: Any) -> Hashable:

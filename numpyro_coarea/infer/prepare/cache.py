@@ -121,14 +121,7 @@ class ProblemCache:
 def _digest(model: BoundModel, params: dict[str, Any]) -> bytes | None:
     """A hash of every value and distribution in the model at one point, or None if it fails."""
     try:
-        trace = model.trace_at(params)
+        arrays = jax.tree.leaves(model.arrays_at(params))
     except Exception:
         return None
-    digest = hashlib.sha256()
-    for site in trace.values():
-        if site["type"] == "sample":
-            for leaf in jax.tree.leaves((site["value"], site["fn"])):
-                digest.update(np.asarray(leaf).tobytes())
-        elif site["type"] == "deterministic":
-            digest.update(b"".join(np.asarray(v).tobytes() for v in jax.tree.leaves(site["value"])))
-    return digest.digest()
+    return hashlib.sha256(b"".join(array.tobytes() for array in arrays)).digest()

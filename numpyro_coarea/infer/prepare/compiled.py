@@ -11,7 +11,10 @@ import numpy as np
 from jax import lax
 from numpyro.infer import init_to_uniform
 
+from numpyro_coarea._util.jaxprs import equations
 from numpyro_coarea._util.tracing import quick_jit
+from numpyro_coarea.external.primitives import solvers_in
+from numpyro_coarea.external.solver import Solver
 from numpyro_coarea.infer.prepare.basins import BasinFinder
 from numpyro_coarea.infer.prepare.mass import Blocks, full_mixing, given_blocks
 from numpyro_coarea.infer.prepare.starts import StartSearch
@@ -21,7 +24,7 @@ from numpyro_coarea.manifold.atlas.fitting import Fitter
 from numpyro_coarea.manifold.jacobian.layout import DenseLayout, Layout
 from numpyro_coarea.manifold.surface import Surface
 from numpyro_coarea.model.bound import BoundModel
-from numpyro_coarea.model.program import Program, trace_program
+from numpyro_coarea.model.program import Program, flat, trace_program
 from numpyro_coarea.model.table import SiteTable
 
 
@@ -37,6 +40,7 @@ class Request:
     allows_points: bool = False  # whether a surface of isolated points will do
     may_cut: bool = False  # whether long series may get coordinates and rows of their own
     dense_mass: bool | Blocks | None = None
+    compares_starts: bool = True  # whether to, even if the solver is costly
 
 
 class CompiledModel:
@@ -64,15 +68,15 @@ class CompiledModel:
         search: StartSearch,
     ) -> None:
         self.table, self.program, self._layouts, self.search = table, program, layouts, search
-        self._surface = _bare_surface(program.bind(request.model), table)
+        self._surface, self.solvers = _with_solvers(
+            _bare_surface(program.bind(request.model), table)
+        )
         self._surface = next(self._strategies(request))
         self.basins = BasinFinder()
         self._traits: Traits | None = None
         self._fitter: Fitter | None = None
         self.probe = quick_jit(probes.probe, like_sampler=True)
-        self.residuals = quick_jit(
-            lambda surface, points: lax.map(surface.residual, points), like_sampler=True
-        )
+        self.residuals = quick_jit(_residuals, like_sampler=True)
 
     @property
     def is_dense(self) -> bool:
@@ -93,7 +97,8 @@ class CompiledModel:
         return self._traits
 
     def fitter(self, surface: Surface) -> Fitter:
-        self._fitter = self._fitter or Fitter(is_batched=self.traits(surface).is_worth_batching)
+        is_batched = surface.has_workers or self.traits(surface).is_worth_batching
+        self._fitter = self._fitter or Fitter(is_batched=is_batched)
         return self._fitter
 
     def free(self) -> None:
@@ -126,6 +131,25 @@ def _bare_surface(functions: dict[str, Any], table: SiteTable) -> Surface:
         layout=DenseLayout(table.num_rows, table.num_latents),
         num_lifted=table.num_lifted,
     )
+
+
+def _with_solvers(surface: Surface) -> tuple[Surface, tuple[Solver, ...]]:
+    """A callback of the user's own may not allow batches."""
+
+    def evaluate(position: Any) -> tuple:
+        return surface.residual(position), surface.plain_potential(position)
+
+    program = jax.make_jaxpr(evaluate)(flat(surface.num_latents + surface.num_lifted))
+    if not (solvers := solvers_in(program)):
+        return surface, ()
+    has_others = any("callback" in each.primitive.name for each in equations(program))
+    return replace(surface, is_costly=True, has_workers=not has_others), solvers
+
+
+def _residuals(surface: Surface, points: Any) -> Any:
+    if surface.has_workers:
+        return jax.vmap(surface.residual)(points)
+    return lax.map(surface.residual, points)
 
 
 def patterned_surface(request: Request, program: Program, table: SiteTable) -> Surface:

@@ -8,11 +8,13 @@ from typing import Any
 import numpy as np
 
 from numpyro_coarea._util.batching import each
-from numpyro_coarea._util.tracing import array_module, fetch, only_if
+from numpyro_coarea._util.tracing import array_module, fetch, is_traced, only_if
 from numpyro_coarea.infer.prepare.compiled import CompiledModel
-from numpyro_coarea.manifold.probes import Line, Reading, generic_direction, stencil
+from numpyro_coarea.manifold.probes import Line, Reading, generic_direction, slope_errors, stencil
 from numpyro_coarea.manifold.surface import AnyArray, Surface
 from numpyro_coarea.model.throws import SolverThrew, catching_throws
+
+_SURE = 1e-4  # a Jacobian's relative error on one line, which spares a costly solver the other
 
 
 @dataclass(frozen=True)
@@ -26,12 +28,14 @@ class Measurements:
 
     def lines(self, here: Reading) -> list[Line]:
         """One through the start, and one nearby in case the start lies on a kink."""
-        nearby = self.position + 0.05 * self._direction()
         moves = stencil(self._direction())
-        return [
-            Line(self._residuals(centre + moves), reading._replace(entries=None))
-            for centre, reading in ((self.position, here), (nearby, self.reading(nearby)))
-        ]
+        first = Line(self._residuals(self.position + moves), here._replace(entries=None))
+        may_spare = self.surface.is_costly and not is_traced(first)
+        if may_spare and np.isfinite(first.residuals).all() and slope_errors([first]).max() < _SURE:
+            return [first]
+        nearby = self.position + 0.05 * self._direction()
+        reading = self.reading(nearby)._replace(entries=None)
+        return [first, Line(self._residuals(nearby + moves), reading)]
 
     def residuals_elsewhere(self, here: Reading, prior_draws: AnyArray) -> AnyArray:
         """Along the normal, towards the origin, along other lines and at draws of the prior."""

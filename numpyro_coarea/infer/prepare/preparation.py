@@ -13,6 +13,7 @@ import numpy as np
 
 from numpyro_coarea._util.tracing import on_host, only_if
 from numpyro_coarea.errors import ConstraintError, warn
+from numpyro_coarea.external.solver import setting_up
 from numpyro_coarea.infer.prepare import crossing, redundancy, refusals
 from numpyro_coarea.infer.prepare.compiled import CompiledModel, Request
 from numpyro_coarea.infer.prepare.measurements import Measurements
@@ -46,7 +47,7 @@ def prepare(request: Request, reusable: CompiledModel | None = None) -> Problem:
     try:
         if reusable is None or reusable.table != table:
             reusable = _compiled(request, table)
-        with catching_throws():
+        with catching_throws(), setting_up(reusable.solvers):
             problem = _examine(request, reusable)
     except _NEEDS_VALUES as error:
         raise ConstraintError(
@@ -134,7 +135,7 @@ def _finite_start(
     if search.throws:
         message = f"{throw_error(table.site_names(), search.throws[0])} Until then, a throw "
         warn(message + "during sampling will end the run.")
-    start = _checked(start, partial(refusals.require_finite, table))
+    start = _checked(start, partial(refusals.require_finite, table, compiled.solvers))
     return replace(surface, scale=scale), start
 
 
@@ -158,6 +159,8 @@ def _better_derivative(
     request: Request, measured: Measurements, lines: list[Line]
 ) -> Measurements | None:
     """Another way to take the Jacobian, if this one fails its check: JAX itself may be at fault."""
+    if measured.surface.is_costly:  # another mode would only hide the user's mistake
+        return None
     if request.is_traced or (error := probes.slope_errors(lines).max()) <= refusals.DOUBTFUL_SLOPE:
         return None
     for compiled in measured.compiled.with_other_derivatives(request):

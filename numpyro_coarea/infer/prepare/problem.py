@@ -172,10 +172,16 @@ class Problem:
         """None unless some starts are better than others in ways that the search cannot see."""
         if given is not None or not self.compiled.search.is_default or self.request.is_traced:
             return None
+        is_costly = self.surface.is_costly
+        if is_costly and not self.request.compares_starts:
+            return None
+        if is_costly and not self.basins:  # these have been paid for
+            starts = self._lowest(self._attempts(2).position)
+            return starts, np.ones(len(starts))
         gaps = [shortfall(basin, self.basins) for basin in self.basins]
         counts = [len(basin.starts) for basin in self.basins]
         are_all_good = counts == [len(basin.members) for basin in self.basins]
-        if max(gaps, default=0) < _SAME_MASS and are_all_good:
+        if max(gaps, default=0) < _SAME_MASS and are_all_good and not is_costly:
             return None
         starts = np.concatenate([basin.starts for basin in self.basins])
         return starts, np.repeat(np.exp(-np.array(gaps)) / counts, counts)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from numpyro_coarea.errors import ConstraintError, warn
+from numpyro_coarea.external.solver import Solver
 from numpyro_coarea.manifold.probes import Reading
 from numpyro_coarea.manifold.start import Start
 from numpyro_coarea.manifold.surface import COARSEST_TOLERANCE
@@ -27,15 +28,20 @@ def require_representable(table: SiteTable, scale: np.ndarray, dtype: np.dtype) 
         )
 
 
-def require_finite(table: SiteTable, start: Start) -> None:
+def require_finite(table: SiteTable, solvers: Collection[Solver], start: Start) -> None:
     if np.isfinite(start.distance):
         return
+    failures = "".join(
+        f" The solver '{each}' first failed in {each.calls.first_failure}."
+        for each in solvers
+        if each.calls.failures
+    )
     culprit = "its value, or the model's log density,"
     if np.isfinite(start.residual).all():
         culprit = "its gradient"
     raise ConstraintError(
-        f"{table.site_names()}: {culprit} is NaN or infinite at every start that was tried. "
-        "Check the model's other inputs for NaN, or give a point where it works with "
+        f"{table.site_names()}: {culprit} is NaN or infinite at every start that was tried."
+        f"{failures} Check the model's other inputs for NaN, or give a point where it works with "
         f"init_strategy=init_to_value(values=...).{precision_hint(start.distance.dtype)}"
     )
 

@@ -23,7 +23,7 @@ from numpyro_coarea.model.throws import SolverThrew, catching_throws, explaining
 from numpyro_coarea.model.traces import unconstrained
 
 _ATTEMPTS = 8  # in a round
-_PLAIN_ROUNDS = 6
+_PLAIN_ROUNDS, _COSTLY_ROUNDS = 6, 3
 _CANDIDATES = 16  # in an attempt, which uses the first at which the model is finite
 _RADII = (1.0, 0.1, 4.0, 0.01, 30.0)  # of later rounds, relative to NumPyro's box
 _JITTERS = np.array([0, 1e-3, 1e-2, 0.05, 0.15, 0.5, 1, 2])  # around a start that the user chose
@@ -34,6 +34,7 @@ class StartSearch:
 
     By default, attempts begin in turn from NumPyro's uniform box and from the prior, and descend to
     the typical set. A start that the user chose is only projected, and jittered if that fails.
+    With a costly solver, `find` only projects too, and stops at the first attempt that succeeds.
     """
 
     def __init__(self, model: BoundModel, table: SiteTable, strategy: Callable) -> None:
@@ -44,6 +45,7 @@ class StartSearch:
         self._draw_prior = quick_jit(partial(_draw, model, table, from_prior))
         self._draw_chosen = quick_jit(partial(_draw, model, table, strategy))
         self._search = quick_jit(search)
+        self._search_all = quick_jit(_side_by_side)
         self._traced_search = explaining_throws(self._search, table.site_names())
 
     def prior_draws(self, key: Array, data: list[Any], turn: int = 0) -> Any:
@@ -56,7 +58,7 @@ class StartSearch:
         """A start on the surface, or else the nearest miss. Under a trace there is one round."""
         is_free = self.is_default and given is None
         results: list[Start] = []
-        for turn in range(max_attempts):
+        for turn in range(_COSTLY_ROUNDS if surface.is_costly else max_attempts):
             draw = self._draw_prior if self.is_default else self._draw_chosen
             drawn, box = fetch(draw(key, data, turn))
             box = box * _RADII[turn % len(_RADII)]
@@ -65,8 +67,11 @@ class StartSearch:
             else:
                 jitter = _JITTERS.astype(box.dtype)[:, None, None] * box
                 candidates = (drawn if given is None else fetch(given)) / surface.scale + jitter
-            results.append(each(partial(self._attempt, surface, is_free), candidates))
-            found = jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), stack(results))
+            if surface.is_costly:
+                results.append(self._until_found(surface, candidates))
+            else:
+                results.append(each(partial(self._attempt, surface, is_free), candidates))
+            found = jax.tree.map(lambda *parts: array_module(results).concatenate(parts), *results)
             if is_traced(found) or np.isfinite(found.potential).any():
                 break
             if np.isfinite(found.distance).sum() >= max_attempts:
@@ -79,7 +84,18 @@ class StartSearch:
         if not is_traced(turn) and turn >= _PLAIN_ROUNDS:
             centre = np.nanmedian(drawn, axis=(0, 1))
             box = centre + 2 * (drawn - centre)
-        return each(partial(self._attempt, surface, True), _in_turn(box, drawn) / surface.scale)
+        candidates = _in_turn(box, drawn) / surface.scale
+        if surface.has_workers:
+            return fetch(self._search_all(surface, candidates))
+        return each(partial(self._attempt, surface, True), candidates)
+
+    def _until_found(self, surface: Surface, candidates: Any) -> Start:
+        found = []
+        for attempt in candidates:
+            found.append(self._attempt(surface, False, attempt))
+            if is_traced(found) or np.isfinite(found[-1].potential):
+                break
+        return stack(found)
 
     def _attempt(self, surface: Surface, descend: bool, candidates: Any) -> Start:
         if is_traced(candidates):  # a throw can then be explained, but not stepped around
@@ -93,6 +109,12 @@ class StartSearch:
         position = np.pad(candidates[0], (0, surface.num_lifted))
         residual = np.full_like(surface.rounding, np.nan)
         return Start._make([position, residual, none, none, position, np.False_])
+
+
+def _side_by_side(surface: Surface, candidates: Array) -> Start:
+    return jax.vmap(surface.for_vmap(lambda each: search(surface, each, jnp.bool_(True))))(
+        candidates
+    )
 
 
 def _in_turn(box: Any, drawn: Any) -> Any:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ import numpy as np
 
 from numpyro_coarea._util.precision import full_precision
 from numpyro_coarea.errors import ConstraintError
+from numpyro_coarea.external.primitives import derivative_calls
 from numpyro_coarea.manifold.jacobian.derivatives import Mode, Modes, value_and_gradient
 from numpyro_coarea.manifold.jacobian.layout import DenseLayout, Layout
 from numpyro_coarea.manifold.jacobian.sparse_layout import SparseLayout
@@ -85,6 +87,8 @@ def strategies(
 
     def working(fn: Callable, options: list[Surface], what: str) -> Iterator[Surface]:
         errors.clear()
+        if surface.is_costly:
+            options = sorted(options, key=partial(_solver_calls, fn, position))
         usable = (option for option in options if works(fn, option))
         if (first := next(usable, None)) is None:
             raise ConstraintError(
@@ -141,6 +145,14 @@ def traits_of(surface: Surface) -> Traits:
         with suppress(Exception):
             has_gradient = bool(jax.jit(jax.grad(total)).lower(position))
     return Traits(has_callbacks, is_small and not has_callbacks, has_gradient)
+
+
+def _solver_calls(fn: Callable, position: Any, surface: Surface) -> float:
+    """A mode that cannot be traced goes last, as does one whose loop would hide its calls."""
+    with suppress(Exception):
+        if surface.modes.jacobian != "serial":
+            return derivative_calls(jax.make_jaxpr(fn)(surface, position))
+    return np.inf
 
 
 def _with_modes(surface: Surface, **modes: Any) -> Surface:

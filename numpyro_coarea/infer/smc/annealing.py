@@ -48,7 +48,7 @@ class Annealer:
 
     def __init__(self, problem: Problem) -> None:
         model, unflatten = problem.request.model, problem.table.unflatten
-        self.problem, self.kernel = problem, ParticleKernel()
+        self.problem, self.kernel = problem, ParticleKernel(problem.surface)
         self._likelihood = lambda x: log_likelihood(model.trace_at(unflatten(x)))
         self._rows = over_devices(lambda surface, x: surface.rows_fn(x))
         self._prior = over_devices(

@@ -29,9 +29,9 @@ class Moved(NamedTuple):
 
 
 class ParticleKernel:
-    def __init__(self) -> None:
-        self._sweep = over_devices(_sweep)
-        self.project = over_devices(_project)
+    def __init__(self, surface: Surface) -> None:
+        self._sweep = over_devices(surface.for_vmap(_sweep))
+        self.project = over_devices(surface.for_vmap(_project))
         self.nonlinearity = over_devices(_nonlinearity)
 
     def move(self, key: Array, surface: Surface, latents: np.ndarray, step_size: float) -> Moved:

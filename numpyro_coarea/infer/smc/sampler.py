@@ -11,6 +11,7 @@ from numpyro.infer import MCMC
 from tqdm.auto import tqdm
 
 from numpyro_coarea._util.arguments import as_count
+from numpyro_coarea._util.batching import BATCH
 from numpyro_coarea._util.tracing import is_traced
 from numpyro_coarea.errors import ConstraintError
 from numpyro_coarea.infer.kernel import CoCoS
@@ -61,7 +62,10 @@ class CoCoSMC:
                 latents, record = self._annealer.run(key, draws, bar)
         except SolverThrew as error:
             raise throw_error(problem.table.site_names(), error) from error
-        self._samples = lax.map(lambda x: model.constrain(problem.table.unflatten(x)), latents)
+        size = BATCH if problem.surface.has_workers else None
+        self._samples = lax.map(
+            lambda x: model.constrain(problem.table.unflatten(x)), latents, batch_size=size
+        )
         self._record = record
 
     def get_samples(self, group_by_chain: bool = False) -> dict[str, Array]:

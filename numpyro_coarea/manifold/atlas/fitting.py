@@ -11,10 +11,10 @@ from typing import NamedTuple
 import jax
 import numpy as np
 from jax import Array
-from tqdm.auto import tqdm
 
 from numpyro_coarea._util.batching import each
 from numpyro_coarea._util.precision import full_precision
+from numpyro_coarea._util.progress import set_up_bar
 from numpyro_coarea._util.tracing import array_module, fetch, is_traced, on_host, quick_jit
 from numpyro_coarea.manifold.atlas import charts, proposals, shapes
 from numpyro_coarea.manifold.atlas.charts import Atlas
@@ -66,7 +66,7 @@ class Fitter:
             return fit._replace(atlas=self._improved_under_trace(key, fit.atlas, surface, seeds[0]))
         share = len(fit.atlas.depth) // _SPLIT_UP_TO * (4 if self._is_cheap(surface) else 1)
         rounds = np.minimum(share * np.array(_ROUNDS), _most_batches(surface))
-        with tqdm(total=rounds.sum() * _BATCH, desc="fitting charts", delay=2, leave=False) as bar:
+        with set_up_bar("fitting charts", rounds.sum() * _BATCH) as bar:
             for turn, batches in enumerate(np.split(np.arange(rounds.sum()), rounds.cumsum()[:-1])):
                 sample = self._batches(key, fit.atlas, surface, seeds[0], batches, bar.update)
                 fit = _judged(fit, sample)
@@ -77,7 +77,8 @@ class Fitter:
                 if turn >= 1 and fit.stay < _GOOD_ENOUGH:
                     break
         # A solver that would throw in the middle of a long run had better do so now.
-        self._batches(key, fit.atlas, surface, seeds[0], np.array([_AT_THE_EDGE]))
+        if not surface.has_workers:
+            self._batches(key, fit.atlas, surface, seeds[0], np.array([_AT_THE_EDGE]))
         return fit._replace(atlas=_leading(fit.atlas, _num_charts(fit.atlas)))
 
     def _improved_under_trace(
@@ -93,9 +94,9 @@ class Fitter:
         return jax.lax.fori_loop(0, len(_ROUNDS), improve, atlas)
 
     def _is_cheap(self, surface: Surface) -> bool:
-        """Whether proposals cost next to nothing beside compiling. Costly models are unbatched."""
+        """Whether proposals cost next to nothing beside compiling."""
         entries = (surface.num_latents + surface.num_lifted) * (surface.num_rows + 1)
-        return self.is_batched and entries <= _MAX_CHEAP_ENTRIES
+        return self.is_batched and not surface.is_costly and entries <= _MAX_CHEAP_ENTRIES
 
     def _around(self, surface: Surface, seed: AnyArray) -> tuple:
         """What is measured at a seed, its tangents, and the slopes a little way along each."""

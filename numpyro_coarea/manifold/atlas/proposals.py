@@ -78,7 +78,9 @@ def propose(
         surface.num_rows <= charts.FEW_ROWS,
         jax.vmap(guess)(draws.chart, draws.z),
     )
-    points, failure, num_solves = _for_each(solve, guesses, is_batched and has_few_rows)
+    is_batched &= has_few_rows
+    solve = surface.for_vmap(solve) if is_batched else solve
+    points, failure, num_solves = _for_each(solve, guesses, is_batched)
 
     def weigh(inputs: tuple[Array, Point]) -> tuple[Array, Array]:
         index, point = inputs

@@ -17,8 +17,8 @@ from numpyro_coarea.manifold.atlas.jumps import Block
 from numpyro_coarea.manifold.failures import Failure
 from numpyro_coarea.manifold.surface import Point
 
-SPARSE_PERIOD = 8  # iterations from block to block, while each is a local move
-_DRAWS_IN_A_BLOCK = np.array([16, 8, 4, 2, 1])
+WIDE_BLOCK = 256  # proposals, for workers that would otherwise wait on the local moves
+_STRIDES = np.array([2, 4, 8, 16, 32])
 _MAX_REPEATS = 1.45  # how often a draw may occur in its block, on average
 _MIN_MOVING = 0.3  # the share of blocks that must move the chain
 _KEPT_WEIGHTS = 2048
@@ -45,10 +45,10 @@ class JumpState(NamedTuple):
     @classmethod
     def of(cls, point: Point, size: int, stay: Array) -> "JumpState":
         """`stay` is the number of proposals for an effective draw, as far as it is known."""
-        strides, dtype = size // _DRAWS_IN_A_BLOCK, point.position.dtype
+        strides, dtype = _strides(size), point.position.dtype
         zero = jnp.zeros((), dtype)
         return cls(
-            stride=jnp.where(1.5 * strides < stay, size, strides).min().astype(jnp.int32),
+            stride=jnp.where(1.5 * strides < stay, strides[-1], strides).min().astype(jnp.int32),
             is_sparse=jnp.bool_(False),
             entries=jnp.zeros((size, len(ravel_pytree(point)[0]) + 2), dtype),
             tally=Tally(zero, zero, zero, zero, jnp.zeros(len(strides), dtype)),
@@ -59,13 +59,18 @@ class JumpState(NamedTuple):
     def size(self) -> int:
         return self.entries.shape[-2]
 
+    @property
+    def sparse_period(self) -> int:
+        """Iterations from block to block, while each is a local move."""
+        return 16 if self.size == WIDE_BLOCK else 8
+
     def with_block(self, block: Block) -> "JumpState":
         path, dtype = block.path, self.entries.dtype
         packed = jax.vmap(lambda point: ravel_pytree(point)[0])(block.points)[path]
         # A solve that fails is the charts' affair. The other failures are the model's.
         failures = jnp.where(block.failures == Failure.PROJECTION, Failure.NONE, block.failures)
         counts = jnp.stack([jnp.cumsum(block.num_solves), failures], axis=1).astype(dtype)
-        kept = [path[stride - 1 :: stride] for stride in self.size // _DRAWS_IN_A_BLOCK]
+        kept = [path[stride - 1 :: stride] for stride in _strides(self.size)]
         repeats = jnp.array([jnp.sum(each == each[:, None]) / len(each) for each in kept])
         accepted = jnp.mean(path[1:] != path[:-1])
         seen = Tally._make([1, block.is_within_reach, path[-1] > 0, accepted, repeats])
@@ -86,11 +91,15 @@ class JumpState(NamedTuple):
         """At the end of warm-up. Chains side by side share a stride, to refill together."""
         own = self.tally
         pooled = own if axis_name is None else lax.pmean(own, axis_name)
-        strides = self.size // _DRAWS_IN_A_BLOCK
+        strides = _strides(self.size)
         is_enough = (pooled.repeats <= _MAX_REPEATS * pooled.blocks) & (strides >= self.stride)
         return self._replace(
-            stride=jnp.where(is_enough, strides, self.size).min().astype(jnp.int32),
+            stride=jnp.where(is_enough, strides, strides[-1]).min().astype(jnp.int32),
             is_sparse=own.moving < _MIN_MOVING * own.blocks,
             tally=jax.tree.map(jnp.zeros_like, own),
             log_weights=jnp.nan * self.log_weights,
         )
+
+
+def _strides(size: int) -> np.ndarray:
+    return _STRIDES if size == WIDE_BLOCK else _STRIDES * size // _STRIDES[-1]

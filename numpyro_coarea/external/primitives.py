@@ -1,0 +1,132 @@
+"""A solver as two JAX primitives: its value, and a product with its Jacobian.
+
+Both take a flat input behind any leading axes, so that a whole batch reaches the host at once.
+The product's vectors have the input's leading axes, and may have more of their own after them.
+"""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.experimental import io_callback
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from numpyro_coarea._util import lanes
+from numpyro_coarea._util.jaxprs import equations, shape_of
+from numpyro_coarea.external.derivatives import cheapest_route, products
+from numpyro_coarea.external.solver import Solver
+
+solve_p, product_p = Primitive("external_solve"), Primitive("external_product")
+
+
+def solve(solver: Solver, x: Array) -> Array:
+    return solve_p.bind(x.ravel(), solver=solver, shape=x.shape).reshape(solver.output_shape)
+
+
+def solvers_in(program: Any) -> tuple[Solver, ...]:
+    found = (each.params["solver"] for each in equations(program) if each.primitive is solve_p)
+    return tuple(dict.fromkeys(found))
+
+
+def derivative_calls(program: Any) -> float:
+    """How many its derivatives take, if each loop turns once."""
+    total = 0.0
+    for each in filter(lambda each: each.primitive is product_p, equations(program)):
+        x, vectors = map(shape_of, each.invars)
+        count, params = math.prod(vectors[len(x) - 1 : -1]), each.params
+        route = cheapest_route(params["solver"], x[-1], count, params["is_transposed"])
+        total += math.prod(x[:-1]) * route.num_calls
+    return total
+
+
+def _solve_on_host(x: np.ndarray, *, solver: Solver, shape: tuple[int, ...]) -> np.ndarray:
+    points = x.reshape(-1, *shape)
+    return solver.ask("forward", [(points[i, ...],) for i in range(len(points))])
+
+
+def _product_on_host(
+    x: np.ndarray, vectors: np.ndarray, *, solver: Solver, shape: tuple, is_transposed: bool
+) -> np.ndarray:
+    points = x.reshape(-1, *shape)
+    return products(
+        solver, points, vectors.reshape(len(points), -1, vectors.shape[-1]), is_transposed
+    )
+
+
+def _result(*operands: Any, solver: Solver, shape: tuple, is_transposed: bool = False) -> Any:
+    size = math.prod(shape) if is_transposed else solver.output_size
+    return jax.core.ShapedArray((*operands[-1].shape[:-1], size), operands[0].dtype)
+
+
+def _run(on_host: Callable, *operands: Any, **params: Any) -> np.ndarray:
+    result = _result(*operands, **params)
+    if not result.size:
+        return np.zeros(result.shape, result.dtype)
+    values = on_host(*(np.asarray(each, float) for each in operands), **params)
+    return values.reshape(result.shape).astype(result.dtype)
+
+
+def _run_now(on_host: Callable, *operands: Any, **params: Any) -> Array:
+    return jnp.asarray(_run(on_host, *operands, **params))
+
+
+def _run_later(on_host: Callable, *operands: Any, **params: Any) -> Array:
+    """To JAX's transformations the solver is pure. To XLA it is not, and so it may raise."""
+    result = _result(*operands, **params)
+    like = jax.ShapeDtypeStruct(result.shape, result.dtype)
+    return io_callback(partial(_run, on_host, **params), like, *operands)
+
+
+def _solve_jvp(primals: tuple, tangents: tuple, **params: Any) -> tuple[Array, Array]:
+    value = solve_p.bind(primals[0], **params)
+    # So the solve comes first, and one that has failed is not differentiated.
+    x = jnp.where(jnp.isnan(value[..., :1]), jnp.nan, primals[0])
+    return value, product_p.bind(x, tangents[0], is_transposed=False, **params)
+
+
+def _product_jvp(primals: tuple, tangents: tuple, **params: Any) -> tuple[Array, Array]:
+    if type(tangents[0]) is not ad.Zero:
+        raise NotImplementedError(f"The solver '{params['solver']}' has no second derivative.")
+    return product_p.bind(*primals, **params), product_p.bind(primals[0], tangents[1], **params)
+
+
+def _product_transpose(
+    cotangent: Any, x: Array, _: Any, *, is_transposed: bool, **rest: Any
+) -> Any:
+    cotangent = ad.instantiate_zeros(cotangent)
+    return None, product_p.bind(x, cotangent, is_transposed=not is_transposed, **rest)
+
+
+def _solve_batched(operands: tuple, axes: tuple, **params: Any) -> tuple[Array, int]:
+    return solve_p.bind(jnp.moveaxis(operands[0], axes[0], 0), **params), 0
+
+
+def _product_batched(operands: tuple, axes: tuple, **params: Any) -> tuple[Array, int]:
+    (x, vectors), (x_axis, axis) = operands, axes
+    if x_axis is None:
+        return product_p.bind(x, jnp.moveaxis(vectors, axis, x.ndim - 1), **params), x.ndim - 1
+    x = jnp.moveaxis(x, x_axis, 0)
+    if axis is None:
+        vectors, axis = jnp.broadcast_to(vectors, (len(x), *vectors.shape)), 0
+    return product_p.bind(x, jnp.moveaxis(vectors, axis, 0), **params), 0
+
+
+def _define(primitive: Primitive, on_host: Callable, jvp: Callable, batched: Callable) -> None:
+    primitive.def_impl(partial(_run_now, on_host))
+    primitive.def_abstract_eval(_result)
+    lowering = mlir.lower_fun(partial(_run_later, on_host), multiple_results=False)
+    mlir.register_lowering(primitive, lowering)
+    ad.primitive_jvps[primitive] = jvp
+    batching.primitive_batchers[primitive] = batched
+    lanes.IDLE_AT_NAN.add(primitive)
+
+
+_define(solve_p, _solve_on_host, _solve_jvp, _solve_batched)
+_define(product_p, _product_on_host, _product_jvp, _product_batched)
+ad.primitive_transposes[product_p] = _product_transpose

@@ -1,0 +1,148 @@
+"""A batch of calls, run here or through an executor. What is lost on the way is sent again.
+
+A solver's own error says something of the point, and comes back as a result. A lost server or a
+dead worker says nothing of it, so to reject the point would bias the draws.
+"""
+
+import subprocess
+import threading
+import time
+import traceback
+import uuid
+from collections.abc import Callable, Iterator
+from concurrent import futures
+from dataclasses import dataclass
+from functools import partial
+from itertools import groupby
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from numpyro_coarea.errors import ConstraintError
+
+Arguments = tuple[np.ndarray, ...]
+
+_FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 60.0  # seconds
+_MANY_POINTS = 8
+_OF_THE_MACHINE = (
+    OSError,
+    MemoryError,
+    ImportError,
+    subprocess.TimeoutExpired,
+    futures.BrokenExecutor,
+    futures.CancelledError,
+)
+
+
+class Failed(NamedTuple):
+    message: str
+
+
+class SolverFailed(Exception):
+    """Raised where the cause is known to be the point, and the message is complete."""
+
+
+@dataclass(frozen=True)
+class Workers:
+    name: str
+    executor: futures.Executor | None
+    retries: int
+    timeout: float | None
+
+    def run(self, fn: Callable, calls: list[Arguments], on_answers: Callable[[int], None]) -> list:
+        """Each call's result or `Failed`, in order. `on_answers` hears of them as they arrive."""
+        tasks, setbacks = dict(enumerate(self._tasks(calls))), 0
+        done: dict[int, list] = {}
+        while tasks:
+            try:
+                for index, answers in self._answers(partial(_run, fn, self.timeout), tasks):
+                    done[index], setbacks = answers, 0
+                    on_answers(len(answers))
+            except ConstraintError:
+                raise
+            except Exception as error:
+                if setbacks >= self.retries:
+                    raise self._lost(error) from error
+                time.sleep(min(_FIRST_PAUSE * 2**setbacks, _LONGEST_PAUSE))
+                setbacks += 1
+            tasks = {index: task for index, task in tasks.items() if index not in done}
+        return [answer for index in sorted(done) for answer in done[index]]
+
+    def _tasks(self, calls: list[Arguments]) -> list[list[Arguments]]:
+        """The calls at one point stay on one worker, which may then keep its factorisation."""
+        by_point = [list(group) for _, group in groupby(calls, lambda call: id(call[0]))]
+        return by_point if len(by_point) >= _MANY_POINTS else [[call] for call in calls]
+
+    def _answers(self, run: Callable, tasks: dict[int, list]) -> Iterator[tuple[int, list]]:
+        """All that arrive, and then the error of one that did not."""
+        if self.executor is None:
+            yield from ((index, run(task, "")) for index, task in tasks.items())
+            return
+        # Calls time themselves. This is for a cluster that has no worker left to do so.
+        patience = self.timeout and 60 + 2 * self.timeout * max(map(len, tasks.values()))
+        pending, error = {}, None
+        try:
+            for index, task in tasks.items():
+                pending[self.executor.submit(run, task, uuid.uuid4().hex)] = index
+            while pending:
+                arrived, _ = futures.wait(pending, patience, futures.FIRST_COMPLETED)
+                if not arrived:
+                    raise TimeoutError(f"no worker has answered for {patience:g} seconds")
+                for future in arrived:
+                    index = pending.pop(future)
+                    if (lost := future.exception()) is None:
+                        yield index, future.result()
+                    error = error or lost
+        finally:
+            for future in pending:
+                future.cancel()
+        if error is not None:
+            raise error
+
+    def _lost(self, error: Exception) -> ConstraintError:
+        return ConstraintError(
+            f"The solver '{self.name}' gave no answer, after {self.retries} retries "
+            f"({type(error).__name__}: {error}). To count that as a rejection would bias the "
+            "draws, so the run has stopped. Bring its server or workers back, and run again: "
+            "`run_with_checkpoints` goes on from where it was."
+        )
+
+
+def within(timeout: float | None, fn: Callable[[], Any]) -> Any:
+    """A call that never returns is left behind, in a thread that does not keep Python alive."""
+    if timeout is None:
+        return fn()
+    future: futures.Future = futures.Future()
+
+    def run() -> None:
+        try:
+            future.set_result(fn())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    if not futures.wait([future], timeout).done:
+        raise TimeoutError(f"a call took more than {timeout:g} seconds")
+    return future.result()
+
+
+def _run(fn: Callable, timeout: float | None, calls: list[Arguments], _label: str) -> list:
+    """The label is unique, or Dask would answer a retry with the error that it remembers."""
+    return [within(timeout, partial(_call, fn, arguments)) for arguments in calls]
+
+
+def _call(fn: Callable, arguments: Arguments) -> Any:
+    try:
+        # A solver may write to its arguments, and reuse the array that it returns.
+        result = fn(*(np.array(argument) for argument in arguments))
+        return np.array(result.toarray() if hasattr(result, "toarray") else result)
+    except SolverFailed as error:
+        return Failed(str(error))
+    except Exception as error:
+        was_killed = isinstance(error, subprocess.CalledProcessError) and error.returncode < 0
+        if was_killed or isinstance(error, (*_OF_THE_MACHINE, ConstraintError)):
+            raise
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        place = f"{Path(frame.filename).name}, line {frame.lineno}"
+        return Failed(f"{type(error).__name__}: {str(error)[:300]} ({place})")
