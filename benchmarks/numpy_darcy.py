@@ -44,7 +44,10 @@ class Rod:
     def _flow(self, theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         if self.wait:
             time.sleep(self.wait)
-        resistance, source = np.exp(-self._modes @ theta), np.arange(self.num_cells) / self.num_cells
+        resistance, source = (
+            np.exp(-self._modes @ theta),
+            np.arange(self.num_cells) / self.num_cells,
+        )
         return resistance, resistance @ source / resistance.sum() - source
 
     @cached_property

@@ -26,6 +26,7 @@ _ATTEMPTS = 8  # in a round
 _PLAIN_ROUNDS, _COSTLY_ROUNDS = 6, 3
 _CANDIDATES = 16  # in an attempt, which uses the first at which the model is finite
 _RADII = (1.0, 0.1, 4.0, 0.01, 30.0)  # of later rounds, relative to NumPyro's box
+_NEAR = 0.3  # of the prior's spread: projections from there take the fewest Jacobians
 _JITTERS = np.array([0, 1e-3, 1e-2, 0.05, 0.15, 0.5, 1, 2])  # around a start that the user chose
 
 
@@ -62,6 +63,9 @@ class StartSearch:
             draw = self._draw_prior if self.is_default else self._draw_chosen
             drawn, box = fetch(draw(key, data, turn))
             box = box * _RADII[turn % len(_RADII)]
+            if is_free and surface.is_costly and turn == 0:
+                centre = array_module(drawn).nanmedian(drawn, axis=(0, 1))
+                box, drawn = _NEAR * box, centre + _NEAR * (drawn - centre)
             if is_free:
                 candidates = _in_turn(box, drawn) / surface.scale
             else:
