@@ -15,6 +15,7 @@ nav:
   - Troubleshooting: troubleshooting.md
   - Branches and the evidence: branches.md
   - Long time series: series.md
+  - Your own solver: solvers.md
   - Large problems: scale.md
   - Forward models: pde.md
   - Inverse problems: inverse-problems.md

@@ -1,6 +1,5 @@
 """The rod of `pde.Darcy1D` in NumPy, with every kind of derivative, as a user's solver would be."""
 
-import time
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -15,12 +14,9 @@ from numpyro_coarea.external import ExternalModel
 
 @dataclass(frozen=True)
 class Rod:
-    """`wait` is how many seconds each call sleeps, as if it were costly."""
-
     num_modes: int = 8
     num_cells: int = 48
     locations: tuple[float, ...] = (0.25, 0.5, 0.75)
-    wait: float = 0
 
     def forward(self, theta: np.ndarray) -> np.ndarray:
         resistance, flux = self._flow(theta)
@@ -42,12 +38,8 @@ class Rod:
         return ExternalModel(self.forward, len(self.locations), **derivatives, **options)
 
     def _flow(self, theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        if self.wait:
-            time.sleep(self.wait)
-        resistance, source = (
-            np.exp(-self._modes @ theta),
-            np.arange(self.num_cells) / self.num_cells,
-        )
+        resistance = np.exp(-self._modes @ theta)
+        source = np.arange(self.num_cells) / self.num_cells
         return resistance, resistance @ source / resistance.sum() - source
 
     @cached_property

@@ -43,7 +43,7 @@ def plate() -> Plate:
     triangles = Delaunay(points).simplices
     triangles = triangles[points[triangles].mean(axis=1).min(axis=1) < 0.5]
     basis = skfem.Basis(skfem.MeshTri(points.T.copy(), triangles.T.copy()), skfem.ElementTriP1())
-    x = np.moveaxis(basis.global_coordinates().value, 0, -1)[..., None, :]
+    x = np.moveaxis(np.asarray(basis.global_coordinates()), 0, -1)[..., None, :]
     modes = np.cos(np.pi * WAVES * x).prod(axis=-1) / (1 + np.linalg.norm(WAVES, axis=1))
     inner = basis.complement_dofs(basis.get_dofs())
     load = skfem.LinearForm(lambda v, _: v).assemble(basis)[inner]

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from benchmarks.speed import cold_start, peers, report, scaling, series
+from benchmarks.speed import cold_start, external, peers, report, scaling, series
 
 STUDIES = {
     study.__name__: study
@@ -18,6 +18,9 @@ STUDIES = {
         scaling.rows,
         series.series,
         series.noisy_series,
+        external.calls,
+        external.workers,
+        external.finite_elements,
         cold_start.cold,
     )
 }

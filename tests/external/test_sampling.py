@@ -165,7 +165,7 @@ def test_plain_nuts_particles_and_flows():
     assert diagnose(smc).calls[0].forward > 500
 
     flow = CoCoFlow.from_simulations(
-        jax.random.key(0), curve, (curve_solver(),), num_simulations=5000, num_steps=500
+        jax.random.key(0), curve, (curve_solver(),), num_simulations=5000, max_steps=500
     )
     draws = flow.sample(jax.random.key(1), 2000, {"c": 1.0})
     assert abs(draws["x"].mean() - 0.2014) < 0.1
