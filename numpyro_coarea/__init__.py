@@ -1,4 +1,4 @@
-"""Condition NumPyro models on exact equations."""
+"""Condition NumPyro models on exact equations and inequalities."""
 
 from numpyro_coarea import _released as _released  # lets old pickles find their classes
 from numpyro_coarea.diagnostics.report import diagnose
@@ -7,7 +7,7 @@ from numpyro_coarea.infer.checkpoints import run_with_checkpoints
 from numpyro_coarea.infer.distributed import run_distributed
 from numpyro_coarea.infer.kernel import CoCoS
 from numpyro_coarea.infer.smc.sampler import CoCoSMC
-from numpyro_coarea.model.handlers import ManifoldConstraint, constraint
+from numpyro_coarea.model.handlers import ManifoldConstraint, constraint, inequality
 
 __all__ = [
     "CoCoS",
@@ -17,6 +17,7 @@ __all__ = [
     "ManifoldConstraint",
     "constraint",
     "diagnose",
+    "inequality",
     "run_distributed",
     "run_with_checkpoints",
 ]

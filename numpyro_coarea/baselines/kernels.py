@@ -14,6 +14,7 @@ from numpyro_coarea.infer.prepare.problem import Problem
 from numpyro_coarea.manifold.jacobian.factors import Factor
 from numpyro_coarea.manifold.jacobian.layout import Layout
 from numpyro_coarea.manifold.surface import Surface
+from numpyro_coarea.model.traces import require_no_inequality
 
 
 class _UnitMass(CoCoS):
@@ -36,6 +37,12 @@ class _UnitMass(CoCoS):
         super().__init__(model, adapt_mass_matrix=False, **options)
         self._options = replace(self._options, may_cut=False)
 
+    def _surface(self, problem: Problem) -> Surface:
+        if problem.surface.slacks:
+            trace = problem.request.model.first_trace()
+            require_no_inequality(trace, type(self).__name__, "Use CoCoS or CoCoSMC")
+        return problem.surface
+
 
 class Hausdorff(_UnitMass):
     """Biased: the prior restricted to the surface, whose density is √det G times too large.
@@ -44,7 +51,7 @@ class Hausdorff(_UnitMass):
     """
 
     def _surface(self, problem: Problem) -> Surface:
-        return replace(problem.surface, coarea=False)
+        return replace(super()._surface(problem), coarea=False)
 
 
 class Tikhonov(_UnitMass):
@@ -60,7 +67,7 @@ class Tikhonov(_UnitMass):
         self._damping = float(damping)
 
     def _surface(self, problem: Problem) -> Surface:
-        surface = problem.surface
+        surface = super()._surface(problem)
         layout: Any = _DampedLayout(surface.layout, self._damping, surface.num_hard)
         return replace(surface, layout=layout)
 

@@ -50,18 +50,21 @@ def lost(draws: Replay) -> list[Finding]:
 
 
 def off_surface(draws: Replay, problem: Problem, tolerance: float) -> list[Finding]:
-    rows = _violated_rows(draws, problem, tolerance)
-    if not len(rows):
-        return []
-    message = (
-        f"Row {draws.table.row_names(rows)} does not hold at the draws: the residual reaches "
-        f"{draws.largest_residuals[rows].max():.2g}."
-    )
+    messages = [
+        f"Site '{name}' does not hold at the draws: a bound is passed by "
+        f"{draws.sites[name].max_residual:.2g}."
+        for name in draws.broken
+    ]
+    if len(rows := _violated_rows(draws, problem, tolerance)):
+        messages.append(
+            f"Row {draws.table.row_names(rows)} does not hold at the draws: the residual reaches "
+            f"{draws.largest_residuals[rows].max():.2g}."
+        )
     advice = (
         "If the data have changed since the run or since its warm-up, set "
         "`mcmc.post_warmup_state = None` and run again."
     )
-    return [Finding("off_surface", message, advice)]
+    return [Finding("off_surface", message, advice) for message in messages]
 
 
 def _violated_rows(draws: Replay, problem: Problem, tolerance: float) -> np.ndarray:

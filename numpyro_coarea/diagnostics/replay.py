@@ -23,13 +23,22 @@ _COSTLY_DRAWS = 48  # at which the rows of a costly model are read
 
 @dataclass(frozen=True)
 class SiteSummary:
-    """`misfit` is the root mean square of a lifted site's residuals in units of its noise."""
+    """One site, over all the draws.
+
+    Attributes:
+        max_residual: for an inequality, the most by which a bound is broken.
+        misfit: the root mean square of a noisy site's residuals, in units of its noise.
+        margin: for an inequality, the least distance from a bound. Negative is outside.
+    """
 
     num_rows: int
     max_residual: float
     misfit: float | None = None
+    margin: float | None = None
 
     def __str__(self) -> str:
+        if self.margin is not None:
+            return f"inequality, {self.num_rows} rows, least margin {self.margin:.2g}."
         text = f"{self.num_rows} rows, largest residual {self.max_residual:.2g}"
         if self.misfit is None:
             return f"hard, {text}."
@@ -43,6 +52,7 @@ class Replay:
     largest_residuals: np.ndarray  # of the hard rows
     worst_draws: np.ndarray  # where each of those is, counting through the chains
     sites: dict[str, SiteSummary]
+    broken: list[str]  # the inequalities that fail by more than a projection's error
 
 
 def replay(problem: Problem, samples: Mapping[str, Array]) -> Replay:
@@ -95,9 +105,24 @@ def _with_rows(table: SiteTable, latents: np.ndarray, rows: dict[str, Any]) -> R
         largest.append(residuals.max(axis=0))
         worst.append(residuals.argmax(axis=0))
         sites[site.name] = SiteSummary(site.size, float(largest[-1].max(initial=0)))
+    broken = []
     for site in table.lifted:
-        sites[site.name] = _lifted_summary(rows[site.name])
-    return Replay(table, latents, np.concatenate(largest), np.concatenate(worst), sites)
+        if not site.is_inequality:
+            sites[site.name] = _lifted_summary(rows[site.name])
+            continue
+        sites[site.name], is_broken = _bounds_summary(rows[site.name])
+        broken += [site.name] * is_broken
+    return Replay(table, latents, np.concatenate(largest), np.concatenate(worst), sites, broken)
+
+
+def _bounds_summary(rows: Any) -> tuple[SiteSummary, bool]:
+    margins = np.minimum(-rows.residual, rows.noise + rows.residual)
+    is_used = np.broadcast_to(rows.mask[0], margins.shape[1:])
+    least = np.where(is_used, margins.min(axis=0), np.inf)
+    slack = np.finfo(margins.dtype).eps ** 0.3 * np.abs(margins).max(axis=0)
+    margin = float(least.min(initial=np.inf))
+    summary = SiteSummary(int(is_used.sum()), float(np.maximum(0, -margin)), margin=margin)
+    return summary, not np.all(least >= -slack)
 
 
 def _lifted_summary(rows: Any) -> SiteSummary:

@@ -44,6 +44,7 @@ class Report:
             draw misses the readings. `sites` then describes each chain's last draw, by pieces.
         calls: what each `ExternalModel` has been asked to do, this report's own calls included.
         is_scouted: False if no search was made for branches that the run may have missed.
+        pinned: the entries that the linear rows force onto a bound, such as "'flux'[3]".
     """
 
     findings: tuple[Finding, ...]
@@ -56,6 +57,7 @@ class Report:
     is_sensitive: bool = False
     calls: tuple[Calls, ...] = ()
     is_scouted: bool = True
+    pinned: tuple[str, ...] = ()
 
     @property
     def ok(self) -> bool:
@@ -66,6 +68,8 @@ class Report:
         for finding in self.findings:
             lines += textwrap.wrap(str(finding), 96, initial_indent="* ", subsequent_indent="  ")
         lines += ["", *(f"Site '{name}': {summary}" for name, summary in self.sites.items())]
+        if self.pinned:
+            lines += textwrap.wrap(f"Pinned to a bound: {', '.join(self.pinned)}.", 96)
         shares = ", ".join(f"{cause} {share:.1%}" for cause, share in self.failures.items())
         r_hat = "" if np.isnan(self.r_hat) else f", largest R-hat {self.r_hat:.3f}"
         lines += [
@@ -148,7 +152,7 @@ def diagnose(mcmc: MCMC | CoCoSMC, *, scout: bool | None = None) -> Report:
     report = Report(
         tuple(found), draws.sites, failures, *mixing, _spread(log_det), moves, is_sensitive
     )
-    return _with_calls(replace(report, is_scouted=is_scouted), problem)
+    return _with_set_up(replace(report, is_scouted=is_scouted), problem)
 
 
 def _diagnose_particles(smc: CoCoSMC) -> Report:
@@ -162,12 +166,14 @@ def _diagnose_particles(smc: CoCoSMC) -> Report:
     ]
     failures, spread = _shares(record.failure_counts), _spread(record.half_log_det[None])
     report = Report(tuple(found), draws.sites, failures, np.nan, record.effective_ancestors, spread)
-    return _with_calls(report, problem)
+    return _with_set_up(report, problem)
 
 
-def _with_calls(report: Report, problem: Problem) -> Report:
+def _with_set_up(report: Report, problem: Problem) -> Report:
     calls = tuple(solver.calls for solver in problem.compiled.solvers)
-    return replace(report, findings=(*findings.solver_failed(calls), *report.findings), calls=calls)
+    pinned = tuple(problem.table.place_names([pin]) for pin in problem.table.pins.entries)
+    found = (*findings.solver_failed(calls), *report.findings)
+    return replace(report, findings=found, calls=calls, pinned=pinned)
 
 
 def _of_solver(calls: Calls) -> str:

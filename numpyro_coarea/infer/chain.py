@@ -14,6 +14,7 @@ from numpyro_coarea.manifold.adaptation import Adaptation, AdaptState, Schedule
 from numpyro_coarea.manifold.atlas.charts import Atlas
 from numpyro_coarea.manifold.atlas.schedule import JumpState
 from numpyro_coarea.manifold.failures import Failure
+from numpyro_coarea.manifold.polytope.billiard import Billiard, Polytope
 from numpyro_coarea.manifold.settle import is_current, rounding_at, settle, unsettled
 from numpyro_coarea.manifold.surface import Point, Surface
 from numpyro_coarea.manifold.transitions import Transition
@@ -67,6 +68,7 @@ class CoCoSState(NamedTuple):
     plan: Plan | None = None
     jumps: JumpState | None = None
     atlas: Atlas | None = None  # vectorized chains share one
+    polytope: Polytope | None = None  # and this too
 
     @property
     def potential_energy(self) -> Array:
@@ -152,7 +154,8 @@ class Chain:
         is_warmup = i <= adapt_state.schedule.num_warmup
         before = self._current_point(surface, start, state, is_stale)
         key = jax.random.fold_in(state.rng_key, i)
-        point, info = self.transition(key, surface, before, adapt_state.tuning)
+        transition = self.transition if state.polytope is None else Billiard(state.polytope)
+        point, info = transition(key, surface, before, adapt_state.tuning)
         return Move(
             point=point,
             energy=info.energy,
@@ -200,6 +203,16 @@ class Chain:
         has_moved = jnp.any((latents != known) & ~(jnp.abs(latents - known) < slack))
         position = jnp.concatenate([jnp.where(has_moved, surface.scaled(latents), cached), eta])
         return state.point._replace(position=position), has_moved
+
+    def refreshed(self, surface: Surface, state: CoCoSState) -> CoCoSState:
+        """With the latents as they are, and the noise and slacks that the rows now call for."""
+        surface, _ = self.as_adapted(surface, state.point.position, state)
+        position = self.stored_point(surface, state)[0].position
+        latents = surface.split(position)[0]
+        eta = surface.solved_noise(*surface.rows_fn(surface.unscaled(latents)))
+        unknown = jnp.full_like(state.point.plain_potential, jnp.nan)
+        point = state.point._replace(position=jnp.append(latents, eta), plain_potential=unknown)
+        return state._replace(point=point)
 
     def _sites(self, latents: Array, has_states: bool) -> dict[str, Array]:
         """A `z` that the user has replaced is a plain dict, and stays one."""

@@ -19,6 +19,7 @@ from numpyro_coarea.infer.prepare.problem import Problem
 from numpyro_coarea.infer.prepare.series import SeriesProblem
 from numpyro_coarea.manifold.atlas.charts import FEW_ROWS, Atlas
 from numpyro_coarea.manifold.atlas.schedule import WIDE_BLOCK
+from numpyro_coarea.manifold.jacobian.sparse_layout import SparseLayout
 from numpyro_coarea.manifold.surface import AnyArray, Surface
 from numpyro_coarea.model.throws import SolverThrew, catching_throws, throw_error
 
@@ -27,6 +28,7 @@ MIN_WARMUP, _DENSE_WARMUP = 50, 100
 LIMITS, FORCED_LIMITS = (512, FEW_ROWS), (1024, 256)
 _NEARLY_NORMAL, _SHORT_STAY = 2.5, 6.0  # proposals
 _LONG_TAILS, _HEAVY_TAILS = 4.5, 8.0  # kurtosis, which is 3 for a normal
+_MANY_LATENTS = 256
 _BLOCK, _PLAIN_BLOCK = 32, 128  # proposals; with no rows, one is a single solve
 
 _PAYING = "they give an effective draw for fewer solves than local moves do"
@@ -35,6 +37,7 @@ _NOT_PAYING = "local moves give an effective draw for fewer solves"
 _TOO_LARGE = f"charts seldom pay past {LIMITS[0]} coordinates or {LIMITS[1]} rows"
 _DENSE = "a dense mass matrix was asked for"
 _SERIES = "the model has a long series, which is sampled by its shocks, in pieces"
+_FLAT = "the rows are linear and the log density is quadratic, so paths can reflect off the bounds"
 _THROWS = "the solver throws an error at some proposals"
 
 
@@ -62,7 +65,7 @@ def with_dense_blocks(
     choice: Choice, problem: Problem, options: Options, num_warmup: int
 ) -> Choice:
     """Charts are tied to a diagonal mass, and hold the correlations themselves."""
-    if choice.block:
+    if choice.block or choice.plan.is_billiard:
         return choice
     problem = problem.unlifted() if choice.plan.unlifted else problem
     blocks = mass.given_blocks(problem.table, options.dense_mass)
@@ -76,11 +79,13 @@ def with_dense_blocks(
 
 def choose(problem: Problem, options: Options, is_searched: bool) -> Choice:
     """A start is often chosen because the solver hangs elsewhere, so it is the only seed."""
+    if _should_reflect(problem, options):
+        return Choice(Plan("billiard", reason=_FLAT), problem.surface.scale)
     if isinstance(problem, SeriesProblem):
         return _for_series(problem)
     is_forced, start = options.proposal == "atlas", problem.start[None]
     ways = [lifting.all_lifted(problem)]
-    if problem.table.lifted and not problem.request.is_traced:
+    if not problem.table.is_slack.all() and not problem.request.is_traced:
         positions = problem.typical_positions if is_searched else start
         ways.insert(0, lifting.cheapest_lifting(problem, positions))
     local, reason = ways[0], _TOO_LARGE
@@ -125,6 +130,17 @@ def choose(problem: Problem, options: Options, is_searched: bool) -> Choice:
             reason = Plan.reason if is_forced else _PAYING if is_paying else _BRANCHES
             return best._replace(plan=replace(best.plan, local=kind, reason=reason))
     return Choice(replace(_local_plan(problem, local), reason=reason), local.scale, local.cost)
+
+
+def _should_reflect(problem: Problem, options: Options) -> bool:
+    """Many small groups of latents cost linear time on the surface, but not in a polytope."""
+    layout, polytope = problem.surface.layout, problem.polytope
+    has_mass = options.dense_mass or options.inverse_mass_matrix is not None
+    if polytope is None or options.proposal != "auto" or has_mass or problem.table.is_series:
+        return False
+    if not isinstance(layout, SparseLayout) or layout.core.is_banded or len(layout.shared_rows):
+        return True
+    return len(polytope.slope) <= _MANY_LATENTS
 
 
 def _for_series(problem: SeriesProblem) -> Choice:

@@ -17,7 +17,7 @@ def run_distributed(mcmc: MCMC, rng_key: Array, *args: Any, **kwargs: Any) -> MC
     can be resumed. The result is for reading: `get_samples`, `diagnose` and `az.from_numpyro`.
     """
     mcmc.run(jax.random.fold_in(rng_key, jax.process_index()), *args, **kwargs)
-    last_state = jax.device_get(mcmc.last_state._replace(rng_key=None, atlas=None))
+    last_state = jax.device_get(mcmc.last_state._replace(rng_key=None, atlas=None, polytope=None))
     if mcmc.num_chains == 1:
         last_state = jax.tree.map(lambda leaf: np.asarray(leaf)[None], last_state)
 
@@ -30,6 +30,7 @@ def run_distributed(mcmc: MCMC, rng_key: Array, *args: Any, **kwargs: Any) -> MC
     gathered.num_chains = mcmc.num_chains * jax.process_count()
     local = jax.device_get(mcmc._states), last_state
     gathered._states, gathered._last_state = jax.tree.map(gather, local)
-    gathered._last_state = gathered._last_state._replace(atlas=mcmc.last_state.atlas)
+    shared = {"atlas": mcmc.last_state.atlas, "polytope": mcmc.last_state.polytope}
+    gathered._last_state = gathered._last_state._replace(**shared)
     gathered._states_flat = None
     return gathered

@@ -1,8 +1,10 @@
 """CoCoS, the NumPyro face of the samplers in `manifold`."""
 
+import copy
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal
 
 import jax
@@ -17,6 +19,7 @@ from numpyro_coarea._util.precision import full_precision
 from numpyro_coarea._util.tracing import is_traced, quick_jit
 from numpyro_coarea.errors import ConstraintError, warn
 from numpyro_coarea.external.solver import setting_up
+from numpyro_coarea.infer import gibbs
 from numpyro_coarea.infer.chain import Chain, CoCoSState, CutLatents
 from numpyro_coarea.infer.choice import Choice, choose, reason_not_to_choose, with_dense_blocks
 from numpyro_coarea.infer.jumping import COSTLY_WARMUP, JumpingChain
@@ -33,8 +36,9 @@ from numpyro_coarea.manifold.adaptation import Schedule
 from numpyro_coarea.manifold.atlas.schedule import JumpState
 from numpyro_coarea.manifold.jacobian.factors import Dense
 from numpyro_coarea.manifold.jacobian.layout import DenseLayout
+from numpyro_coarea.manifold.polytope.billiard import Billiard
 from numpyro_coarea.manifold.settle import unsettled
-from numpyro_coarea.manifold.surface import Surface
+from numpyro_coarea.manifold.surface import AnyArray, Surface
 from numpyro_coarea.model.bound import BoundModel
 from numpyro_coarea.model.table import SiteTable
 from numpyro_coarea.model.throws import explaining_throws
@@ -42,17 +46,18 @@ from numpyro_coarea.model.throws import explaining_throws
 FROZEN_AFTER = 100  # iterations without a move
 _MIN_POOLED_CHAINS = 16
 _AXIS = "cocos_chains"
-_CHAIN_AXES: Any = CoCoSState._make(None if name == "atlas" else 0 for name in CoCoSState._fields)
+_SHARED = ("atlas", "polytope")
+_CHAIN_AXES: Any = CoCoSState._make(None if name in _SHARED else 0 for name in CoCoSState._fields)
 
 
 class CoCoS(MCMCKernel):
     """MCMC on the surface where a model's constraints hold, weighted by the co-area factor.
 
     Args:
-        model: a NumPyro model with at least one constraint site.
-        proposal: "auto" chooses between jumps through an atlas and local moves alone, and which
-            noisy sites to lift. "atlas" always jumps. "nuts", "hmc" and "random_walk" are local
-            moves, with every noisy site lifted.
+        model: a NumPyro model with at least one constraint or inequality.
+        proposal: "auto" chooses between jumps through an atlas, reflections in a polytope and local
+            moves alone, and which noisy sites to lift. "atlas" always jumps. "nuts", "hmc" and
+            "random_walk" are local moves, with every noisy site lifted.
         step_size: the first step size, or the only one if it is not adapted.
         inverse_mass_matrix: the first diagonal, over the unconstrained latents in the order of
             their sorted names, or a dict of diagonals by tuples of names. For a dense block it may
@@ -70,6 +75,8 @@ class CoCoS(MCMCKernel):
         init_strategy: where the search for a start begins. Any but the default is only projected.
         forward_mode_differentiation: try forward mode first. It is found anyway when it is needed.
     """
+
+    _is_block = False  # of `Gibbs`
 
     def __init__(
         self,
@@ -140,8 +147,12 @@ class CoCoS(MCMCKernel):
         model_kwargs: dict | None = None,
     ) -> CoCoSState:
         batch = () if is_prng_key(rng_key) else (len(rng_key),)
+        request = self._request(model_args, model_kwargs, None)
+        if self._is_block:  # `Gibbs` passes draws of the prior, which are no start
+            is_dense, init_params = gibbs.examine_block(request.model, init_params or ()), None
+            request = replace(request, is_dense=is_dense)
         first = jax.tree.map(lambda leaf: leaf[0], init_params) if batch else init_params
-        problem = self._problems.problem_for(self._request(model_args, model_kwargs, first))
+        problem = self._problems.problem_for(replace(request, init_params=first))
         with setting_up(problem.compiled.solvers):
             return self._init(problem, rng_key, num_warmup, init_params, batch)
 
@@ -149,10 +160,15 @@ class CoCoS(MCMCKernel):
         self, problem: Problem, rng_key: Array, num_warmup: int, init_params: Any, batch: tuple
     ) -> CoCoSState:
         given = None if init_params is None else flat_params(problem.table.own, init_params, batch)
-        position = (problem.starts_of_chains if batch else problem.start_of_chain)(rng_key, given)
-
         is_searched = init_params is None and problem.compiled.search.is_default
         choice = self._choice(problem, num_warmup, is_searched)
+        polytope = problem.polytope if choice.plan.is_billiard else None
+        search = problem.starts_of_chains if batch else problem.start_of_chain
+        position: AnyArray
+        if polytope is not None and is_searched:  # there is one basin, and this is its centre
+            position, is_searched = np.tile(problem.start, (*batch, 1)), False
+        else:
+            position = search(rng_key, given)
         problem = problem.unlifted() if choice.plan.unlifted else problem
         table = problem.table
         choice = choice._replace(plan=replace(choice.plan, is_searched=is_searched))
@@ -165,30 +181,40 @@ class CoCoS(MCMCKernel):
         num_idle = max(num_warmup - COSTLY_WARMUP, 0) if choice.block and surface.is_costly else 0
         schedule = Schedule.of(num_warmup, is_early=table.is_series, num_idle=num_idle)
         shared = replace(surface, scale=scale, mixing=mixing), step_size, schedule
-        return init((*shared, choice.atlas, choice.stay), position, rng_key)
+        state = init((*shared, choice.atlas, choice.stay), position, rng_key)
+        return state._replace(polytope=jax.tree.map(jax.numpy.asarray, polytope))
 
     def sample(self, state: CoCoSState, model_args: tuple, model_kwargs: dict | None) -> CoCoSState:
-        problem, request = self._problems.problem, self._request(model_args, model_kwargs, None)
-        if problem is None:
-            raise ConstraintError("CoCoS.sample was called before `init`. Run it through MCMC.")
-        is_other = request.model.identity != problem.request.model.identity
-        if is_other and not is_traced((model_args, model_kwargs)):  # its structure may be another
-            problem = self._problems.problem_for(request)
-        plan = state.plan or Plan(self._options.proposal)
-        problem = problem.unlifted() if plan.unlifted else problem
-        surface, table = self._surface(problem), problem.table
-        if request.model.identity != problem.request.model.identity:
-            self._problems.has_compiled_for_any_data |= is_traced((model_args, model_kwargs))
-            program = problem.compiled.program_for(request.model, problem.table)
-            surface = replace(surface, **program.bind(request.model))
-        surface, start = plan.surface(table, surface), plan.position(table, problem.start)
-        if state.plan is None and type(state.point.factor) is Dense:
-            # An earlier release may have seen no structure where this one does.
-            surface = replace(surface, layout=DenseLayout(surface.num_rows, surface.num_latents))
-        _require_same_shape(state, table, surface, start)
-        has_jumps = state.jumps is not None
-        step = self._compiled_step(table, state.i.shape, plan, has_jumps, surface.is_costly)
+        problem, surface, start = self._resumed(state, model_args, model_kwargs)
+        plan, has_jumps = state.plan or Plan(self._options.proposal), state.jumps is not None
+        step = self._compiled_step(problem.table, state.i.shape, plan, has_jumps, surface.is_costly)
+        if state.polytope is not None and not is_traced((model_args, model_kwargs)):
+            _require_same_polytope(state, problem)
+            state = state._replace(polytope=problem.polytope)
         return step(surface, start, state)
+
+    def refresh(
+        self, state: CoCoSState, model_args: tuple, model_kwargs: dict | None
+    ) -> CoCoSState:
+        """The state, once another block of `Gibbs` has moved."""
+        problem, surface, _ = self._resumed(state, model_args, model_kwargs)
+        chain = self._chain(problem.table, (), state.plan or Plan(self._options.proposal))
+        return full_precision(chain.refreshed)(surface, state)
+
+    def wrap_model(self, wrapper: Callable[[Callable], Callable]) -> "CoCoS":
+        """A copy on `wrapper(model)`, to be a block of `Gibbs`."""
+        block = copy.copy(self)
+        block._model, block._is_block = wrapper(self._model), True
+        block._options = replace(self._options, may_cut=False)
+        if self._options.proposal == "atlas":
+            raise ConstraintError(
+                "Charts fit one posterior, and other blocks of Gibbs keep changing it. Use "
+                "proposal='auto'."
+            )
+        return block
+
+    def get_constrain_fn(self, model_args: tuple, model_kwargs: dict | None) -> Callable:
+        return partial(gibbs.own_values, self._request(model_args, model_kwargs, None).model)
 
     def postprocess_fn(self, model_args: tuple, model_kwargs: dict | None) -> Callable:
         model = self._request(model_args, model_kwargs, None).model
@@ -196,8 +222,8 @@ class CoCoS(MCMCKernel):
         def constrain(z: dict[str, Array]) -> dict[str, Array]:
             problem = self._problems.problem
             if not (isinstance(z, CutLatents) and isinstance(problem, SeriesProblem)):
-                return model.constrain(z)
-            return problem.series_for(model).constrain(z, z.states)
+                return (model.with_pins(problem.table.pins) if problem else model).constrain(z)
+            return problem.series_for(model.with_pins(problem.table.pins)).constrain(z, z.states)
 
         return constrain
 
@@ -221,6 +247,30 @@ class CoCoS(MCMCKernel):
         self.__dict__.update(state)
         self._reset()
 
+    def _resumed(
+        self, state: CoCoSState, args: tuple, kwargs: dict | None
+    ) -> tuple[Problem, Surface, Array]:
+        """The problem, its surface on these data as the state's plan has it, and a start there."""
+        problem, request = self._problems.problem, self._request(args, kwargs, None)
+        if problem is None:
+            raise ConstraintError("CoCoS.sample was called before `init`. Run it through MCMC.")
+        is_other = request.model.identity != problem.request.model.identity
+        if is_other and not (self._is_block or is_traced((args, kwargs))):
+            problem = self._problems.problem_for(request)  # its structure may be another
+        plan = state.plan or Plan(self._options.proposal)
+        problem = problem.unlifted() if plan.unlifted else problem
+        surface, table = self._surface(problem), problem.table
+        if request.model.identity != problem.request.model.identity:
+            self._problems.has_compiled_for_any_data |= is_traced((args, kwargs))
+            program = problem.compiled.program_for(request.model.with_pins(table.pins), table)
+            surface = replace(surface, **program.bind(request.model))
+        surface, start = plan.surface(table, surface), plan.position(table, problem.start)
+        if state.plan is None and type(state.point.factor) is Dense:
+            # An earlier release may have seen no structure where this one does.
+            surface = replace(surface, layout=DenseLayout(surface.num_rows, surface.num_latents))
+        _require_same_shape(state, table, surface, start)
+        return problem, surface, start
+
     def _reset(self) -> None:
         self._problems = ProblemCache(self)
         self._functions: dict[tuple, Callable] = {}
@@ -234,6 +284,7 @@ class CoCoS(MCMCKernel):
             may_cut=options.may_cut,
             dense_mass=options.dense_mass,
             compares_starts=options.is_chosen,
+            reads_linear=not self._is_block,
         )
 
     def _problem(self, args: tuple, kwargs: dict | None) -> Problem:
@@ -247,6 +298,8 @@ class CoCoS(MCMCKernel):
         options = self._options
         if not options.is_chosen:
             choice = Choice(Plan(options.proposal), problem.first_scale)
+        elif self._is_block:
+            choice = Choice(Plan("nuts", reason="it is a block of Gibbs"), problem.first_scale)
         elif reason := reason_not_to_choose(problem, options, num_warmup):
             choice = Choice(Plan("nuts", reason=reason), problem.first_scale)
         else:
@@ -271,6 +324,8 @@ class CoCoS(MCMCKernel):
 
     def _chain(self, table: SiteTable, batch: tuple[int, ...], plan: Plan) -> Chain:
         axis = _AXIS if batch and batch[0] >= _MIN_POOLED_CHAINS else None
+        if plan.is_billiard:
+            return Chain(table, Billiard(), self._options.billiard_adaptation(axis))
         may_stop_early = self._options.may_stop_early and not plan.has_long_tails
         options = replace(self._options, proposal=plan.local, may_stop_early=may_stop_early)
         return Chain(
@@ -304,6 +359,14 @@ class CoCoS(MCMCKernel):
             step = jax.vmap(step, (None, None, _CHAIN_AXES), _CHAIN_AXES, axis_name=_AXIS)
         compiled = jax.jit(full_precision(explaining_throws(step, table.site_names())))
         return self._functions.setdefault(("step", table, batch, plan, has_jumps), compiled)
+
+
+def _require_same_polytope(state: CoCoSState, problem: Problem) -> None:
+    if jax.tree.map(np.shape, state.polytope) != jax.tree.map(np.shape, problem.polytope):
+        raise ConstraintError(
+            f"{problem.table.site_names()}: these data have other rows than those of the warm-up, "
+            "or other bounds. Set `mcmc.post_warmup_state = None`, so that `run` warms up again."
+        )
 
 
 def _require_same_shape(

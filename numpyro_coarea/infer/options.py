@@ -12,6 +12,7 @@ from numpyro_coarea.errors import ConstraintError
 from numpyro_coarea.infer.prepare.mass import Blocks, first_mass
 from numpyro_coarea.manifold.adaptation import Adaptation
 from numpyro_coarea.manifold.mixing import Mixing
+from numpyro_coarea.manifold.polytope.billiard import LENGTH, Billiard
 from numpyro_coarea.manifold.transitions import Hamiltonian, NoUTurn, RandomWalk, Transition
 from numpyro_coarea.model.table import SiteTable
 
@@ -95,6 +96,13 @@ class Options:
             adapt_length=self.adapt_mass_matrix and self.may_stop_early,
             axis_name=axis_name,
             path=Indices(np.flatnonzero(table.is_path)),
+        )
+
+    def billiard_adaptation(self, axis_name: str | None) -> Adaptation:
+        """The polytope is round already, so only the step is learnt."""
+        target = self.target_accept_prob or Billiard.target_acceptance
+        return Adaptation(
+            target, 2 * LENGTH, adapt_scale=False, adapt_length=False, axis_name=axis_name
         )
 
     def mass(self, table: SiteTable, blocks: Blocks, from_prior: Any) -> tuple[Any, Mixing | None]:

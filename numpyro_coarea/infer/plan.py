@@ -36,6 +36,10 @@ class Plan:
     reason: str = "it was asked for"
     dense: tuple[tuple[str, ...], ...] = ()
 
+    @property
+    def is_billiard(self) -> bool:
+        return self.local == "billiard"
+
     def surface(self, table: SiteTable, lifted: Surface) -> Surface:
         if not self.unlifted:
             return lifted

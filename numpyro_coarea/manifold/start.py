@@ -32,25 +32,25 @@ def search(surface: Surface, candidates: Array, descend: Array) -> Start:
     The noise coordinates start at zero. Solving for them would always be feasible, but could land
     10⁵ standard deviations out.
     """
-    positions = jnp.pad(candidates, ((0, 0), (0, surface.num_lifted)))
 
     def is_unusable(index: Array) -> Array:
-        value = surface.plain_potential(positions[index])[0]
-        value += jnp.sum(surface.residual(positions[index]))
-        return (index < len(positions)) & ~jnp.isfinite(value)
+        position = surface.first_position(candidates[index])
+        value = surface.plain_potential(position)[0] + jnp.sum(surface.residual(position))
+        return (index < len(candidates)) & ~jnp.isfinite(value)
 
     index = lax.while_loop(is_unusable, lambda index: index + 1, jnp.int32(0))
-    none, zero = jnp.array(jnp.inf, positions.dtype), jnp.zeros_like(positions[0])
-    no, is_hopeless = jnp.bool_(False), index == len(positions)
+    origin = surface.first_position(candidates[index])
+    none, zero = jnp.array(jnp.inf, origin.dtype), jnp.zeros_like(origin)
+    no, is_hopeless = jnp.bool_(False), index == len(candidates)
     unknown = jnp.full_like(surface.rounding, jnp.nan)
-    nowhere = Start(positions[index], unknown, none, none, positions[index], no)
+    nowhere = Start(origin, unknown, none, none, origin, no)
     begin = _Descent(
         (nowhere, none), (nowhere, none), nowhere, none, zero, zero[0] + 1, no, is_hopeless, 0, 0
     )
     thermal = 1 + max(surface.dimension, 0) / 2
 
     def improve(state: _Descent) -> _Descent:
-        length = jnp.max(jnp.abs(surface.split(state.slope)[0]))
+        length = _length(surface, state.slope)
         share = jnp.minimum(1, state.reach / length)
         is_first = state.turns == 0
         budget = jnp.where(is_first, _MAX_RESTORATIONS, _MAX_RESTORATIONS // 8)
@@ -99,6 +99,13 @@ def choose(starts: Start, *, first: bool) -> Start:
     return jax.tree.map(lambda leaf: leaf[index], starts)
 
 
+def _length(surface: Surface, move: Array) -> Array:
+    """Noise enters the rows linearly, so it may move any distance."""
+    latents, eta = surface.split(move)
+    slacks = eta[surface.slacks.rows.values] if surface.slacks else eta[:0]
+    return jnp.max(jnp.abs(jnp.concatenate([latents, slacks])))
+
+
 class _Descent(NamedTuple):
     first: tuple[Start, Array]  # with its guide, since it may have been typical all along
     typical: tuple[Start, Array]
@@ -143,7 +150,7 @@ def _restore(surface: Surface, position: Array, budget: Array) -> tuple[Start, A
         return is_open & (state.turns < budget)
 
     def iterate(state: _Restoration) -> _Restoration:
-        length = jnp.max(jnp.abs(surface.split(state.step)[0]))
+        length = _length(surface, state.step)
         share = jnp.minimum(1, state.radius / length)
         trial = state.position - share * state.step
         misfit = jnp.linalg.norm(surface.residual(trial) * state.weights)

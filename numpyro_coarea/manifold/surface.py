@@ -20,6 +20,7 @@ from numpyro_coarea.manifold.jacobian.derivatives import Modes, value_and_gradie
 from numpyro_coarea.manifold.jacobian.factors import Factor
 from numpyro_coarea.manifold.jacobian.layout import Layout
 from numpyro_coarea.manifold.mixing import Mixing
+from numpyro_coarea.manifold.slacks import Slacks
 
 # JAX's under a trace, and NumPy's during set-up on the host.
 AnyArray: TypeAlias = Any
@@ -68,6 +69,7 @@ class Surface:
         mixing: the inverse mass's dense blocks, if it has any.
         is_costly: whether the model calls a solver outside JAX, so that every call counts.
         has_workers: whether such calls may be made in batches, which an executor can share out.
+        slacks: the lifted rows that are inequalities, if there are any.
     """
 
     potential_fn: Callable[[Array, Array], tuple[Array, Array]]
@@ -83,6 +85,7 @@ class Surface:
     mixing: Mixing | None = None
     is_costly: bool = field(default=False, metadata={"static": True})
     has_workers: bool = field(default=False, metadata={"static": True})
+    slacks: Slacks | None = None
 
     @property
     def num_latents(self) -> int:
@@ -121,15 +124,36 @@ class Surface:
 
     def lift(self, latents: Array) -> Array:
         """The position of unscaled latents, with the noise that satisfies the lifted rows."""
-        residual, noise = self.rows_fn(latents)
-        return jnp.concatenate([self.scaled(latents), -residual[self.num_hard :] / noise])
+        return jnp.concatenate([self.scaled(latents), self.solved_noise(*self.rows_fn(latents))])
+
+    def solved_noise(self, residual: Array, noise: Array) -> Array:
+        """η, from what `rows_fn` returns."""
+        lifted = residual[self.num_hard :]
+        return self.slacks.solved(lifted, noise) if self.slacks else -lifted / noise
+
+    def first_position(self, coordinates: Array) -> Array:
+        """Where a search begins: no noise, and slacks of the size that their rows suggest."""
+        if not self.slacks:
+            return jnp.pad(coordinates, (0, self.num_lifted))
+        residual, noise = self.rows_fn(self.unscaled(coordinates))
+        eta = self.slacks.first_guess(residual[self.num_hard :], noise)
+        return jnp.concatenate([coordinates, eta])
 
     def residual(self, position: Array) -> Array:
         return self._rows(*self.split(position))[0]
 
     def plain_potential(self, position: Array) -> tuple[Array, Array]:
+        """U, and each lifted row's slope in its η."""
         latents, eta = self.split(position)
-        return self.potential_fn(self.unscaled(latents), eta)
+        potential, noise = self.potential_fn(self.unscaled(latents), eta)
+        if not self.slacks:
+            return potential, noise
+        return potential - self.slacks.log_density(noise, eta), self.slacks.terms(noise, eta)[1]
+
+    def marginal_potential(self, position: Array) -> Array:
+        """Of the latents alone, at a position whose lifted rows hold."""
+        potential, noise = self.plain_potential(position)
+        return potential + jnp.sum(jnp.log(noise))
 
     def is_safe(self, position: Array) -> Array:
         """Whether derivatives may be taken here, given that the rows are finite."""
@@ -218,7 +242,8 @@ class Surface:
     def _rows(self, latents: Array, eta: Array) -> tuple[Array, Array]:
         residual, noise = self.rows_fn(self.unscaled(latents))
         if self.num_lifted:
-            residual = residual + jnp.pad(noise * eta, (self.num_hard, 0))
+            added, noise = self.slacks.terms(noise, eta) if self.slacks else (noise * eta, noise)
+            residual = residual + jnp.pad(added, (self.num_hard, 0))
         return residual, noise
 
 

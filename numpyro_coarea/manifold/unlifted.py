@@ -34,6 +34,7 @@ def unlift(surface: Surface, kept: Indices, *, is_guarded: bool) -> Surface:
         num_lifted=len(kept),
         modes=modes if len(rows) else modes._replace(curvature=None),
         is_guarded=is_guarded,
+        slacks=surface.slacks and surface.slacks.among(kept.values),
     )
 
 

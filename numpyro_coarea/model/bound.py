@@ -17,6 +17,7 @@ from numpyro.infer import init_to_sample, init_to_uniform
 from numpyro_coarea._util.precision import full_precision
 from numpyro_coarea.errors import ConstraintError
 from numpyro_coarea.model.enclosure import substitution_error, unweighted
+from numpyro_coarea.model.pins import Pins, pinned
 from numpyro_coarea.model.sites import TAG, Exact, unwrap
 from numpyro_coarea.model.throws import SolverThrew, catching_throws, throw_error
 from numpyro_coarea.model.traces import Message, Trace, draw_of, is_hard, is_latent, transform_of
@@ -41,6 +42,9 @@ class BoundModel:
     def as_sampled(self) -> "BoundModel":
         """As CoCoS runs it, with the constraints that have no data only recorded."""
         return replace(self, fn=handlers.reparam(full_precision(self.fn), config=_simulation))
+
+    def with_pins(self, pins: Pins) -> "BoundModel":
+        return replace(self, fn=pinned(self.fn, pins)) if pins else self
 
     @property
     def identity(self) -> Hashable:

@@ -9,13 +9,14 @@ from numpyro_coarea._util.batching import map_rows
 from numpyro_coarea.errors import ConstraintError
 from numpyro_coarea.model.bound import BoundModel
 from numpyro_coarea.model.table import SiteTable
-from numpyro_coarea.model.traces import unconstrained
+from numpyro_coarea.model.traces import require_no_inequality, unconstrained
 
 
 class FlatModel:
     def __init__(self, model: Callable, args: tuple, kwargs: dict | None) -> None:
         self.model = BoundModel.of(model, args, kwargs).as_sampled()
         self.trace = self.model.first_trace()
+        require_no_inequality(self.trace, "this method", "Use CoCoS or CoCoSMC")
         self.table = SiteTable.of(self.trace)
         # Of the latent sites' values, which a simplex makes larger than the flat vector.
         self.shapes = {s.name: np.shape(self.trace[s.name]["value"]) for s in self.table.latents}

@@ -1,8 +1,8 @@
-"""The two ways to put a constraint in a model."""
+"""The ways to put a constraint or an inequality in a model."""
 
 import copy
 from collections.abc import Callable, Iterable, Mapping
-from types import TracebackType
+from types import MappingProxyType, TracebackType
 from typing import Any
 
 import jax.numpy as jnp
@@ -20,6 +20,7 @@ from numpyro_coarea.model.enclosure import (
     masks_inside,
     read_enclosure,
 )
+from numpyro_coarea.model.inequalities import BOUNDED, Within
 from numpyro_coarea.model.sites import (
     LIFTABLE,
     TAG,
@@ -51,6 +52,37 @@ def constraint(name: str, value: Any, obs: Any = 0.0, *, noise: Any = None) -> A
     return jnp.asarray(as_floats(name, "value", value))
 
 
+def inequality(name: str, value: Any, lower: Any = None, upper: Any = None) -> Array:
+    """Demand that `lower <= value <= upper`, entry by entry.
+
+    CoCoS samples it with no wall to run into, and CoCoSMC's evidence includes its probability. To
+    other NumPyro tools it is a factor of 0 or −∞, and `Predictive` shows its value.
+
+    Args:
+        name: the site's name.
+        value: a differentiable function of the latent sites, of any shape.
+        lower: a number or an array, which may depend on latents. None or −∞ is no bound.
+        upper: likewise. It must be above `lower`: equal ends are a `constraint`.
+
+    Returns:
+        `value`.
+
+    Example:
+        >>> import numpyro.distributions as dist
+        >>> from numpyro_coarea import inequality
+        >>> def rising():
+        ...     levels = numpyro.sample("levels", dist.Normal().expand([5]))
+        ...     inequality("rises", jnp.diff(levels), lower=0)
+    """
+    fn = Within.of(name, value, lower, upper)
+    around = read_enclosure(name, fn, active_handlers(), has_data=True)
+    if active_handlers():
+        around.require_fit(name, fn.shape())
+        holds = fn.loc if around.is_switched_off else np.ones(fn.shape(), fn.loc.dtype)
+        numpyro.sample(name, fn, obs=holds, infer={TAG: True})
+    return jnp.asarray(as_floats(name, "value", value))
+
+
 def _as_recorded(name: str, fn: Any, data: Any, around: Enclosure) -> Any:
     """A hard site that is switched off imposes nothing, so it shows its value and not its data."""
     if data is not None:
@@ -68,7 +100,11 @@ class ManifoldConstraint(Messenger):
         noise: a standard deviation for all of `data`, or a dict of them by site. A `constraint`
             site that is given none keeps its own.
         lift: names of observed Normal, LogNormal or StudentT sites for CoCoS to lift.
+        bounds: a pair (lower, upper) by site, as for `inequality`. Each names a deterministic site,
+            which stays among CoCoS's draws.
     """
+
+    _bounds: Mapping[str, tuple] = MappingProxyType({})  # for those pickled by an earlier release
 
     def __init__(
         self,
@@ -77,6 +113,7 @@ class ManifoldConstraint(Messenger):
         *,
         noise: Any = None,
         lift: str | Iterable[str] = (),
+        bounds: Mapping[str, tuple[Any, Any]] | None = None,
     ) -> None:
         # First, since it copies the model's attributes onto this object.
         super().__init__(fn)
@@ -87,6 +124,7 @@ class ManifoldConstraint(Messenger):
         self._data = {name: _frozen(name, "data", value) for name, value in readings.items()}
         self._noise = {name: _frozen(name, "noise", value) for name, value in by_site.items()}
         self._lift = frozenset([lift] if isinstance(lift, str) else lift)
+        self._bounds = _frozen_bounds({} if bounds is None else bounds)
         self._seen: set[str] = set()
         # Not kept in the message, whose unknown keys become static data in a trace's pytree.
         self._own_values: dict[int, Any] = {}
@@ -99,6 +137,8 @@ class ManifoldConstraint(Messenger):
             )
         if both := sorted(self._lift & self._data.keys()):
             raise ConstraintError(f"Sites {both} are in both `data` and `lift`. Keep one of them.")
+        if both := sorted(self._bounds.keys() & (self._lift | self._data.keys())):
+            raise ConstraintError(f"Sites {both} have both `bounds` and data. Keep one of them.")
 
     @property
     def data(self) -> dict[str, Any]:
@@ -117,7 +157,7 @@ class ManifoldConstraint(Messenger):
         traceback: TracebackType | None,
     ) -> None:
         super().__exit__(kind, error, traceback)
-        missing = sorted((self._data.keys() | self._lift) - self._seen)
+        missing = sorted({*self._data, *self._lift, *self._bounds} - self._seen)
         if missing and kind is None:
             raise ConstraintError(
                 f"ManifoldConstraint names {missing}, but the model has no such site. "
@@ -126,7 +166,7 @@ class ManifoldConstraint(Messenger):
 
     def process_message(self, msg: dict[str, Any]) -> None:
         if msg["type"] == "control_flow":
-            carry_masks_out.of_bodies(msg, self._data)
+            carry_masks_out.of_bodies(msg, {*self._data, *self._bounds})
         if msg["type"] not in ("sample", "deterministic"):
             return
         self._seen.add(msg["name"])
@@ -134,6 +174,8 @@ class ManifoldConstraint(Messenger):
             self._condition(msg)
         elif msg["name"] in self._lift:
             self._mark_lifted(msg)
+        elif msg["name"] in self._bounds:
+            self._bound(msg)
 
     def postprocess_message(self, msg: dict[str, Any]) -> None:
         # Outer traces have recorded the readings by now; the model goes on with its own value.
@@ -144,10 +186,8 @@ class ManifoldConstraint(Messenger):
         name, noise = msg["name"], self._noise.get(msg["name"])
         if msg["type"] == "deterministic":
             value, mask, plates = msg["value"], masks_inside(self, msg), ()
-            self._own_values[id(msg)] = value
-            msg.update(args=(), kwargs={"rng_key": None, "sample_shape": ()}, scale=None)
-            msg.update(type="sample", intermediates=[], infer={TAG: True})
-        elif msg["infer"].get(TAG):
+            self._make_sample_site(msg, True)
+        elif msg["infer"].get(TAG) and not isinstance(unwrap(msg["fn"])[0], Within):
             base, mask = unwrap(msg["fn"])
             value, plates = base.loc, msg["fn"].shape()
             if noise is None and not isinstance(base, Exact):
@@ -163,6 +203,25 @@ class ManifoldConstraint(Messenger):
         obs = _as_recorded(name, fn, obs, around._replace(masks=[mask, *around.masks]))
         fn = fn.expand(jnp.broadcast_shapes(fn.shape(), plates)).mask(mask)
         msg.update(fn=fn, value=obs, is_observed=True)
+
+    def _bound(self, msg: dict[str, Any]) -> None:
+        name = msg["name"]
+        if msg["type"] != "deterministic":
+            raise ConstraintError(
+                f"Site '{name}' is a sample site, and `bounds` takes only deterministic ones. Call "
+                "`inequality` on its value, in the model or in a function that wraps it."
+            )
+        fn, mask = Within.of(name, msg["value"], *self._bounds[name]), masks_inside(self, msg)
+        outer = active_handlers()[: active_handlers().index(self)]
+        around = read_enclosure(name, fn, outer, has_data=True)
+        around._replace(masks=[mask, *around.masks]).require_fit(name, fn.shape())
+        self._make_sample_site(msg, BOUNDED)
+        msg.update(fn=fn.mask(mask), value=fn.loc, is_observed=True)
+
+    def _make_sample_site(self, msg: dict[str, Any], tag: Any) -> None:
+        self._own_values[id(msg)] = msg["value"]
+        msg.update(args=(), kwargs={"rng_key": None, "sample_shape": ()}, scale=None)
+        msg.update(type="sample", intermediates=[], infer={TAG: tag})
 
     def _mark_lifted(self, msg: dict[str, Any]) -> None:
         name = msg["name"]
@@ -185,6 +244,16 @@ class ManifoldConstraint(Messenger):
             msg["value"] = as_floats(name, "obs", msg["value"])
         # An unobserved site is left to `Predictive`; CoCoS refuses it.
         msg["infer"] = {**msg["infer"], TAG: "lift"}
+
+
+def _frozen_bounds(bounds: Any) -> dict[str, tuple]:
+    is_dict = isinstance(bounds, Mapping)
+    if not is_dict or not all(isinstance(b, tuple | list) and len(b) == 2 for b in bounds.values()):
+        raise ConstraintError(
+            "`bounds` must be a dict from site names to pairs (lower, upper). Write None for a "
+            "side that has no bound."
+        )
+    return {name: tuple(_frozen(name, "bounds", end) for end in bounds[name]) for name in bounds}
 
 
 def _frozen(site: str, role: str, data: Any) -> Any:

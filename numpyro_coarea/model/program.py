@@ -100,8 +100,10 @@ def run_model(
     potential = potential_energy(recorder, model.args, model.kwargs, params)
     rows = {name: read_rows(site) for name, site in collector.sites.items()}
     _require_same_sites(table, {name: site.residual.shape for name, site in rows.items()})
-    for name, noise in split_sites(eta, {s.name: s.shape for s in table.lifted}).items():
-        potential -= rows[name].log_density(noise)
+    etas = split_sites(eta, {site.name: site.shape for site in table.lifted})
+    for site in table.lifted:
+        if not site.is_inequality:  # the surface knows the density of a slack
+            potential -= rows[site.name].log_density(etas[site.name])
     hard = [_used(rows[site.name].residual, site.used) for site in table.hard]
     lifted = [rows[site.name] for site in table.lifted]
     noise = _joined([site.noise for site in lifted], latents)

@@ -11,6 +11,7 @@ from numpyro.primitives import Messenger
 
 from numpyro_coarea._util.tracing import is_traced
 from numpyro_coarea.errors import ConstraintError
+from numpyro_coarea.model.inequalities import Within
 from numpyro_coarea.model.sites import (
     LIFTABLE,
     TAG,
@@ -24,7 +25,10 @@ from numpyro_coarea.model.traces import Message, is_constraint, is_scaled
 
 
 class SiteRows(NamedTuple):
-    """residual + noise·η = 0, entry by entry. A masked entry reads 0 + 1·η = 0."""
+    """residual + noise·η = 0, entry by entry. A masked entry reads 0 + 1·η = 0.
+
+    An inequality reads 0 < −residual < noise, and its η is a slack.
+    """
 
     residual: Array
     noise: Array
@@ -60,6 +64,9 @@ def read_rows(site: Message) -> SiteRows:
     shape = site_shape(site)
     if mask is not True:
         mask = jnp.broadcast_to(mask, shape)
+    if isinstance(base, Within):
+        residual, width = (jnp.broadcast_to(part, shape) for part in base.as_rows(mask))
+        return SiteRows(residual, width, mask, None, jnp.zeros(()))
     data = _masked(mask, _data(site), 1.0)
     log_jacobian: Any = 0.0
     if isinstance(base, dist.LogNormal):
@@ -78,13 +85,16 @@ def read_rows(site: Message) -> SiteRows:
 def check_site(site: Message) -> None:
     """Refuse data that cannot be conditioned on, as far as they are concrete."""
     name, (base, mask) = site["name"], unwrap(site["fn"])
-    if type(base) not in (Exact, *LIFTABLE):
+    if type(base) not in (Exact, Within, *LIFTABLE):
         raise ConstraintError(
             f"Site '{name}' is a constraint, but a handler has made it {type(base).__name__}. "
             "Leave the site out of that handler."
         )
     shape = site_shape(site)
     _require_own_shape(site, shape)
+    if isinstance(base, Within):
+        _check_bounds(name, base, mask, shape)
+        return
     if is_scaled(site):
         raise ConstraintError(
             f"Site '{name}' is scaled, which has no meaning for an equation. Move it out of "
@@ -132,6 +142,25 @@ class collect_rows(Messenger):
             )
 
 
+def _check_bounds(name: str, fn: Within, mask: Any, shape: tuple[int, ...]) -> None:
+    """Bounds that depend on latents may cross at this point, so that is not judged here."""
+    if is_traced((fn.lower, fn.upper, mask)):
+        return
+    lower, upper, is_used = (np.broadcast_to(a, shape) for a in (fn.lower, fn.upper, mask))
+    faults = {
+        "has no value between its bounds": (lower == np.inf) | (upper == -np.inf),
+        "has equal bounds, which is an equation. Mask that entry, and state it with `constraint`": (
+            lower == upper
+        ),
+        "has a bound of NaN. Write no bound as an infinity, or mask that entry": (
+            (np.isnan(lower) | np.isnan(upper)) & (not _has_nan(fn.loc))
+        ),
+    }
+    for fault, is_bad in faults.items():
+        if len(places := np.argwhere(is_used & is_bad)):
+            raise ConstraintError(f"Site '{name}'{places[0].tolist() or ''} {fault}.")
+
+
 def _data(site: Message) -> Any:
     """`condition` and `substitute` hand on whatever they were given."""
     return as_floats(site["name"], "obs", site["value"])
@@ -143,7 +172,8 @@ def _require_own_shape(site: Message, shape: tuple[int, ...]) -> None:
     own = jnp.broadcast_shapes(base.shape(), _data(site).shape)
     require_mask_fits(site["name"], mask, own)
     # Repeated hard rows are only redundant, and a lifted site means what NumPyro makes of it.
-    if math.prod(shape) > math.prod(own) and type(base) is not Exact and site["infer"][TAG] is True:
+    is_noisy = type(base) in LIFTABLE and site["infer"][TAG] is True
+    if math.prod(shape) > math.prod(own) and is_noisy:
         raise ConstraintError(
             f"Site '{site['name']}' has shape {own}, which does not match the shape {shape} that "
             "its plates give it, so each reading would count several times. Move it out of them."

@@ -5,7 +5,7 @@ static tag in `infer` marks it for CoCoS. With noise its distribution is an ordi
 """
 
 from functools import partial
-from itertools import dropwhile
+from itertools import dropwhile, pairwise
 from typing import Any, ClassVar
 
 import jax
@@ -14,6 +14,8 @@ import numpy as np
 import numpyro.distributions as dist
 from jax import Array
 from numpyro.distributions import constraints
+from numpyro.handlers import condition, substitute
+from numpyro.primitives import _PYRO_STACK
 
 from numpyro_coarea._util.tracing import array_module, is_traced
 from numpyro_coarea.errors import ConstraintError
@@ -27,26 +29,29 @@ class Exact(dist.Distribution):
 
     arg_constraints: ClassVar[dict[str, Any]] = {"loc": constraints.real}
     support = constraints.real
-    pytree_aux_fields = ("site",)
+    pytree_aux_fields = ("site", "is_in_gibbs")
 
-    def __init__(self, loc: Array, site: str) -> None:
-        self.loc, self.site = loc, site
+    def __init__(self, loc: Array, site: str, is_in_gibbs: bool = False) -> None:
+        self.loc, self.site, self.is_in_gibbs = loc, site, is_in_gibbs
         super().__init__(jnp.shape(loc), validate_args=False)
 
     def sample(self, key: Array, sample_shape: tuple[int, ...] = ()) -> Array:
         return jnp.broadcast_to(self.loc, sample_shape + self.batch_shape)
 
     def log_prob(self, value: Array, intermediates: Any = None) -> Array:
-        return _no_density(self.site, self.loc - value)
+        return _no_density(self.site, self.is_in_gibbs, self.loc - value)
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _no_density(site: str, residual: Array) -> Array:
+@partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _no_density(site: str, is_in_gibbs: bool, residual: Array) -> Array:
+    """Gibbs's other blocks need a constant. It is finite, since large units round the residual."""
+    if is_in_gibbs:
+        return jnp.where(jnp.abs(residual) < 0.01, 0, -100).astype(residual.dtype)
     return residual * jnp.nan
 
 
 @_no_density.defjvp
-def _refuse_gradient(site: str, primals: Any, tangents: Any) -> Any:
+def _refuse_gradient(site: str, is_in_gibbs: bool, primals: Any, tangents: Any) -> Any:
     raise ConstraintError(
         f"Site '{site}' is a hard constraint, which has no density for NUTS, HMC or SVI to follow. "
         "Sample the model with MCMC(CoCoS(model)), or give the site a positive `noise`."
@@ -79,7 +84,7 @@ def distribution(site: str, value: Any, obs: Any, noise: Any) -> tuple[dist.Dist
     if noise is None and obs is not None and getattr(value, "dtype", None) == np.bool_:
         raise ConstraintError(
             f"Site '{site}': `value` is True or False. For a == b write constraint(name, a - b), "
-            "and write an inequality as a truncated prior or a numpyro.factor."
+            "and for a > b write inequality(name, a - b, lower=0)."
         )
     value = jnp.asarray(as_floats(site, "value", value))
     shape = value.shape
@@ -87,14 +92,14 @@ def distribution(site: str, value: Any, obs: Any, noise: Any) -> tuple[dist.Dist
         obs = as_floats(site, "obs", obs)
         # Only noisy readings can repeat: a hard value cannot equal several numbers.
         may_repeat = noise is not None or obs.size == 1
-        if may_repeat and _fits(shape, obs.shape):
+        if may_repeat and fits(shape, obs.shape):
             shape = obs.shape
-        _require_fit(site, "obs", obs.shape, shape)
+        require_fit(site, "obs", obs.shape, shape)
         obs = obs.__array_namespace__().broadcast_to(obs, shape)
     value = jnp.broadcast_to(value, shape)
     if noise is None:
-        return Exact(value, site), obs
-    _require_fit(site, "noise", noise.shape, shape)
+        return Exact(value, site, _is_in_gibbs()), obs
+    require_fit(site, "noise", noise.shape, shape)
     # Unvalidated, because NaN from a solver is a rejected step and not an error.
     return dist.Normal(value, noise, validate_args=False), obs
 
@@ -112,11 +117,20 @@ def unwrap(fn: dist.Distribution) -> tuple[dist.Distribution, Any]:
 
 def require_mask_fits(site: str, mask: Any, shape: tuple[int, ...]) -> None:
     """A mask that broadcast the site would bring hidden readings back as other entries."""
-    if not _fits(tuple(dropwhile(lambda size: size == 1, np.shape(mask))), shape):
+    if not fits(tuple(dropwhile(lambda size: size == 1, np.shape(mask))), shape):
         raise ConstraintError(
             f"Site '{site}': its mask has shape {np.shape(mask)}, which does not match the site's "
             f"shape {shape}. Give the mask the shape of the readings (a column needs .ravel())."
         )
+
+
+def _is_in_gibbs() -> bool:
+    """NumPyro's `Gibbs` holds the other blocks' sites by two handlers on one dict."""
+    return any(
+        isinstance(outer, condition) and isinstance(inner, substitute) and outer.data is inner.data
+        for outer, inner in pairwise(_PYRO_STACK)
+        if getattr(outer, "data", None) is not None
+    )
 
 
 def _checked_noise(site: str, noise: Any) -> Any:
@@ -142,13 +156,13 @@ def bad_noise_message(site: str, noise: Any) -> str:
     )
 
 
-def _fits(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
+def fits(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
     pairs = zip(reversed(shape), reversed(target), strict=False)
     return len(shape) <= len(target) and all(size in (1, wanted) for size, wanted in pairs)
 
 
-def _require_fit(site: str, role: str, shape: tuple[int, ...], target: tuple[int, ...]) -> None:
-    if not _fits(shape, target):
+def require_fit(site: str, role: str, shape: tuple[int, ...], target: tuple[int, ...]) -> None:
+    if not fits(shape, target):
         raise ConstraintError(
             f"Site '{site}': `{role}` has shape {shape}, which does not match the value's shape "
             f"{target}. Reshape it (a column needs .ravel()); if readings are missing, keep the "

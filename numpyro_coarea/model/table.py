@@ -1,8 +1,8 @@
 """What a model is made of: its latent sites and its rows, in the order of the flat vectors."""
 
 import math
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ from numpyro_coarea._util.indices import Indices
 from numpyro_coarea._util.tracing import is_traced
 from numpyro_coarea.errors import ConstraintError
 from numpyro_coarea.model.enclosure import SUBSTITUTED, substitution_error
+from numpyro_coarea.model.pins import Pins, box_of
 from numpyro_coarea.model.rows import check_site, site_shape
 from numpyro_coarea.model.sites import TAG, unwrap
 from numpyro_coarea.model.traces import (
@@ -23,6 +24,7 @@ from numpyro_coarea.model.traces import (
     Trace,
     is_constraint,
     is_hard,
+    is_inequality,
     is_latent,
     require_continuous,
     transform_of,
@@ -37,6 +39,7 @@ class Site:
     shape: tuple[int, ...]
     used: Indices | None = None  # a hard site's flat entries that are neither masked nor redundant
     is_added: bool = False  # for a long series; the model does not have it
+    is_inequality: bool = False
 
     @property
     def size(self) -> int:
@@ -55,8 +58,9 @@ class DroppedRow(NamedTuple):
 class SiteTable:
     latents: tuple[Site, ...]  # with their unconstrained shapes
     hard: tuple[Site, ...]
-    lifted: tuple[Site, ...]
+    lifted: tuple[Site, ...]  # noisy sites and inequalities
     dropped: tuple[DroppedRow, ...] = ()
+    pins: Pins = field(default_factory=Pins)
 
     @classmethod
     def of(cls, trace: Trace) -> "SiteTable":
@@ -68,12 +72,12 @@ class SiteTable:
         table = cls(
             latents=tuple(_latent(trace[name]) for name in sorted(trace) if is_latent(trace[name])),
             hard=tuple(_hard(site) for site in sites if is_hard(site)),
-            lifted=tuple(Site(s["name"], site_shape(s)) for s in sites if not is_hard(s)),
+            lifted=tuple(_lifted(site) for site in sites if not is_hard(site)),
         )
         if table.num_rows == 0:
             raise ConstraintError(
                 "The model has no constraint site with data (one with obs=None, or wholly masked, "
-                "conditions on nothing). Add a `constraint` site or pass its data, wrap the model "
+                "conditions on nothing). Add a `constraint` or an `inequality`, wrap the model "
                 "in ManifoldConstraint, or sample it with NUTS."
             )
         if table.num_latents == 0:
@@ -100,6 +104,12 @@ class SiteTable:
         return self.num_hard + self.num_lifted
 
     @property
+    def is_slack(self) -> np.ndarray:
+        """Which of the lifted rows are inequalities."""
+        marks = np.array([site.is_inequality for site in self.lifted], bool)
+        return np.repeat(marks, np.array([site.size for site in self.lifted], int))
+
+    @property
     def hard_places(self) -> list[tuple[str, int]]:
         """Each hard row's site and flat entry."""
         return [(site.name, int(entry)) for site in self.hard for entry in _entries(site)]
@@ -109,7 +119,7 @@ class SiteTable:
         """Without what `with_series` added."""
         groups = self.latents, self.hard, self.lifted
         latents, hard, lifted = (tuple(s for s in group if not s.is_added) for group in groups)
-        return SiteTable(latents, hard, lifted, self.dropped)
+        return replace(self, latents=latents, hard=hard, lifted=lifted)
 
     @property
     def is_series(self) -> bool:
@@ -172,10 +182,10 @@ class SiteTable:
             [_entry_name(self.hard + self.lifted, row) for row in rows[:most]], len(rows)
         )
 
-    def dropped_names(self, most: int = 20) -> str:
-        sites = {site.name: site for site in self.hard}
-        names = [_place_name(sites[row.site], row.entry) for row in self.dropped[:most]]
-        return _listed(names, len(self.dropped))
+    def place_names(self, places: Sequence[tuple], most: int = 20) -> str:
+        """Each place begins with a site's name and a flat entry."""
+        sites = {site.name: site for site in self.latents + self.hard + self.lifted}
+        return _listed([_place_name(sites[p[0]], p[1]) for p in places[:most]], len(places))
 
     def latent_name(self, index: int) -> str:
         return _entry_name(self.latents, index)
@@ -209,12 +219,20 @@ def _refuse_unsupported(trace: Trace) -> None:
     for name in (name for name, site in trace.items() if SUBSTITUTED in site):
         raise substitution_error(name)
     latents = {name: site for name, site in trace.items() if is_latent(site)}
-    require_continuous(trace, latents, "fix it with numpyro.handlers.condition")
+    require_continuous(
+        trace, latents, "give it a block of its own in Gibbs, or fix it with handlers.condition"
+    )
     for name, site in latents.items():
         if isinstance(unwrap(site["fn"])[0], dist.Delta):
             raise ConstraintError(
                 f"Site '{name}' is a Delta, which leaves nothing to sample. Record its value with "
                 "numpyro.deterministic."
+            )
+        ends = box_of(site["fn"].support)
+        if ends and not is_traced(ends) and len(places := np.argwhere(np.equal(*ends))):
+            raise ConstraintError(
+                f"The prior of '{name}'{places[0].tolist() or ''} has equal bounds, which is an "
+                "equation. Widen them and fix that entry with `constraint`, or take it out."
             )
         if site["infer"].get(TAG) == "lift":
             raise ConstraintError(
@@ -226,6 +244,10 @@ def _latent(site: Message) -> Site:
     with helpful_support_errors(site, raise_warnings=True):
         transform = transform_of(site)
     return Site(site["name"], tuple(transform.inverse_shape(np.shape(site["value"]))))
+
+
+def _lifted(site: Message) -> Site:
+    return Site(site["name"], site_shape(site), is_inequality=is_inequality(site))
 
 
 def _hard(site: Message) -> Site:

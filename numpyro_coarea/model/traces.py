@@ -11,6 +11,7 @@ from numpyro.distributions.transforms import Transform, biject_to
 
 from numpyro_coarea._util.tracing import is_traced
 from numpyro_coarea.errors import ConstraintError
+from numpyro_coarea.model.inequalities import BOUNDED, Within
 from numpyro_coarea.model.sites import TAG, Exact, unwrap
 
 Message = dict[str, Any]
@@ -31,6 +32,10 @@ def is_constraint(site: Message) -> bool:
 
 def is_hard(site: Message) -> bool:
     return site["type"] == "sample" and isinstance(unwrap(site["fn"])[0], Exact)
+
+
+def is_inequality(site: Message) -> bool:
+    return site["type"] == "sample" and isinstance(unwrap(site["fn"])[0], Within)
 
 
 def is_factor(site: Message) -> bool:
@@ -55,7 +60,10 @@ def unconstrained(trace: Trace) -> dict[str, Array]:
 def draw_of(trace: Trace) -> dict[str, Array]:
     """As `get_samples()` holds it: the latent and the deterministic sites."""
     sites = (s for s in trace.values() if is_latent(s) or s["type"] == "deterministic")
-    return {site["name"]: site["value"] for site in sites}
+    bounded = (s for s in trace.values() if is_observed(s) and s["infer"].get(TAG) == BOUNDED)
+    return {s["name"]: s["value"] for s in sites} | {
+        s["name"]: unwrap(s["fn"])[0].loc for s in bounded
+    }
 
 
 def log_prior(trace: Trace, params: Mapping[str, Array]) -> Array:
@@ -63,7 +71,7 @@ def log_prior(trace: Trace, params: Mapping[str, Array]) -> Array:
     total = jnp.zeros(())
     for site in filter(is_latent, trace.values()):
         stretch = transform_of(site).log_abs_det_jacobian(params[site["name"]], site["value"])
-        total += _log_density(site) + jnp.sum(stretch)
+        total += log_density(site) + jnp.sum(stretch)
     return total
 
 
@@ -71,7 +79,7 @@ def log_likelihood(trace: Trace, *, with_lifted: bool = False) -> Array:
     """Of the ordinary observed sites and the factors. A hard site has none."""
     is_left_out = is_hard if with_lifted else is_constraint
     sites = [site for site in trace.values() if is_observed(site) and not is_left_out(site)]
-    return sum(map(_log_density, sites), jnp.zeros(()))
+    return sum(map(log_density, sites), jnp.zeros(()))
 
 
 def require_continuous(trace: Trace, latents: Iterable[str], remedy: str) -> None:
@@ -90,6 +98,13 @@ def require_continuous(trace: Trace, latents: Iterable[str], remedy: str) -> Non
             )
 
 
-def _log_density(site: Message) -> Array:
+def require_no_inequality(trace: Trace, subject: str, remedy: str) -> None:
+    for name in (name for name, site in trace.items() if is_inequality(site)):
+        raise ConstraintError(
+            f"Site '{name}' is an inequality, which {subject} cannot honour. {remedy}."
+        )
+
+
+def log_density(site: Message) -> Array:
     scale = 1.0 if site["scale"] is None else site["scale"]
     return jnp.sum(scale * site["fn"].log_prob(site["value"]))

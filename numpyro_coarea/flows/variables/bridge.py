@@ -54,6 +54,8 @@ class Bridge:
         bound = BoundModel.of(model, args, kwargs)
         self.model, self.args, self.kwargs = model, bound.args, bound.kwargs
         self.trace = bound.trace(fill=_start)
+        remedy = "Write it as the support of a prior, or sample the model with CoCoS"
+        traces.require_no_inequality(self.trace, "a flow", remedy)
         names = _input_names(self.trace, observed)
         if exact := [name for name in names if self.trace[name]["type"] == "deterministic"]:
             # As constraints, they show their masks and need no case of their own below.

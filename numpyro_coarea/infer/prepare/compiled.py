@@ -11,6 +11,7 @@ import numpy as np
 from jax import lax
 from numpyro.infer import init_to_uniform
 
+from numpyro_coarea._util.indices import Indices
 from numpyro_coarea._util.jaxprs import equations
 from numpyro_coarea._util.tracing import quick_jit
 from numpyro_coarea.external.primitives import solvers_in
@@ -22,6 +23,7 @@ from numpyro_coarea.infer.prepare.strategy import Traits, candidate_layouts, str
 from numpyro_coarea.manifold import probes
 from numpyro_coarea.manifold.atlas.fitting import Fitter
 from numpyro_coarea.manifold.jacobian.layout import DenseLayout, Layout
+from numpyro_coarea.manifold.slacks import Slacks
 from numpyro_coarea.manifold.surface import Surface
 from numpyro_coarea.model.bound import BoundModel
 from numpyro_coarea.model.program import Program, flat, trace_program
@@ -41,6 +43,8 @@ class Request:
     may_cut: bool = False  # whether long series may get coordinates and rows of their own
     dense_mass: bool | Blocks | None = None
     compares_starts: bool = True  # whether to, even if the solver is costly
+    reads_linear: bool = False  # whether linear rows may pin latents, and make a polytope
+    is_dense: bool = False  # whether the Jacobian's pattern may change under the chain
 
 
 class CompiledModel:
@@ -51,7 +55,8 @@ class CompiledModel:
         # Only a dense program is reused for other data: an index array can change the structure.
         program = trace_program(model, table, takes_data=False)
         surface = patterned_surface(request, program, table)
-        layouts = candidate_layouts(surface, table, sparse=sparse and not request.is_traced)
+        sparse &= not (request.is_traced or request.is_dense)
+        layouts = candidate_layouts(surface, table, sparse=sparse)
         if isinstance(layouts[0], DenseLayout) and not request.is_traced:
             # A model that needs its arguments concrete fails here, and keeps them as constants.
             with suppress(Exception):
@@ -130,6 +135,7 @@ def _bare_surface(functions: dict[str, Any], table: SiteTable) -> Surface:
         rounding=np.zeros(table.num_rows, dtype),
         layout=DenseLayout(table.num_rows, table.num_latents),
         num_lifted=table.num_lifted,
+        slacks=Slacks(Indices(np.flatnonzero(table.is_slack))) if table.is_slack.any() else None,
     )
 
 

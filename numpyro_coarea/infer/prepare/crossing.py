@@ -49,7 +49,7 @@ def constant_rows(
             f"Row {table.row_names(rows)} does not pass through its data: it stays there, or "
             "turns back. In place of a norm or abs of differences, constrain the differences "
             "themselves. Clipping and rounding state an inequality, such as an interval about a "
-            "reading: write that as a truncated prior or a numpyro.factor. Data at the end of a "
+            "reading: write that as inequality(name, value, lower, upper). Data at the end of a "
             "row's range, such as a share of 1, pin some latents to their bounds: take those out "
             "of the model."
         )

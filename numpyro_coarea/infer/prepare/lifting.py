@@ -39,13 +39,14 @@ def all_lifted(problem: Problem) -> Lifting:
 def cheapest_lifting(problem: Problem, positions: AnyArray) -> Lifting:
     """`positions` are typical of the posterior."""
     table, surface, best = problem.table, problem.surface, all_lifted(problem)
-    if not table.lifted or not problem.compiled.traits(surface).has_gradient:
+    if table.is_slack.all() or not problem.compiled.traits(surface).has_gradient:
         return best
     readings = [jax.device_get(problem.compiled.probe(surface, at, at)) for at in positions]
     noises = np.array([surface.plain_potential(at)[1] for at in positions])
     slopes = np.array([reading.row_sizes for reading in readings])[:, table.num_hard :] / noises
     sites = np.repeat([site.name for site in table.lifted], [site.size for site in table.lifted])
-    names = sorted(map(str, set(sites)), key=lambda name: (slopes[:, sites == name].max(), name))
+    noisy = map(str, set(sites[~table.is_slack]))
+    names = sorted(noisy, key=lambda name: (slopes[:, sites == name].max(), name))
     is_dense = isinstance(readings[0].entries, np.ndarray) and table.num_latents <= _MAX_DENSE
     limit = best.cost / _MARGIN
     for count, name in enumerate(names, start=1):

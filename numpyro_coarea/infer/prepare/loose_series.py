@@ -20,7 +20,8 @@ _KNOWN_NOISE = 0.1  # the spread of its logarithm
 def is_loosely_read(problem: SeriesProblem) -> bool:
     """Whether plain NUTS on the loop will beat its pieces, whose step costs a hundred gradients."""
     table, cut = problem.table, problem.surface
-    if table.own.num_hard or problem.compiled.series.stepwise or cut.modes.curvature is None:
+    needs_rows = table.own.num_hard or cut.slacks or problem.compiled.series.stepwise
+    if needs_rows or cut.modes.curvature is None:
         return False
     whole = problem.unlifted()
     # A diagonal or a block will fit the shared latents, however well they are known.

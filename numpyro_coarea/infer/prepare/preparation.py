@@ -11,17 +11,21 @@ from typing import Any
 import jax
 import numpy as np
 
-from numpyro_coarea._util.tracing import on_host, only_if
+from numpyro_coarea._util.tracing import on_host, only_if, quick_jit
 from numpyro_coarea.errors import ConstraintError, warn
 from numpyro_coarea.external.solver import setting_up
 from numpyro_coarea.infer.prepare import crossing, redundancy, refusals
 from numpyro_coarea.infer.prepare.compiled import CompiledModel, Request
 from numpyro_coarea.infer.prepare.measurements import Measurements
+from numpyro_coarea.infer.prepare.polytopes import polytope_of
 from numpyro_coarea.infer.prepare.problem import Problem
+from numpyro_coarea.infer.prepare.region import read_region
 from numpyro_coarea.infer.prepare.scales import initial_scale, revised_scale, series_scale
 from numpyro_coarea.infer.prepare.series import CompiledSeries, SeriesProblem, compiled_series
 from numpyro_coarea.infer.prepare.starts import flat_params
 from numpyro_coarea.manifold import probes
+from numpyro_coarea.manifold.polytope.billiard import Polytope
+from numpyro_coarea.manifold.polytope.box import Box
 from numpyro_coarea.manifold.probes import Line, Reading
 from numpyro_coarea.manifold.start import Start
 from numpyro_coarea.manifold.surface import AnyArray, Surface
@@ -43,12 +47,25 @@ def prepare(request: Request, reusable: CompiledModel | None = None) -> Problem:
 
     The checks use a key of their own, so that what is refused does not depend on the seed.
     """
-    table = SiteTable.of(request.model.first_trace(request.init_strategy))
+    trace = request.model.first_trace(request.init_strategy)
+    table = whole = SiteTable.of(trace)
     try:
+        is_read = request.reads_linear and not request.is_traced
+        region = read_region(request.model, table, trace) if is_read else None
+        if region and region.pins:
+            request = replace(request, model=request.model.with_pins(region.pins))
+            table = SiteTable.of(request.model.first_trace(request.init_strategy))
+            table = replace(table, pins=region.pins)
+            warn(
+                f"The linear rows and bounds pin {table.place_names(table.pins.entries)}: each "
+                "can take no value but its bound, and is fixed there."
+            )
         if reusable is None or reusable.table != table:
             reusable = _compiled(request, table)
+        polytope = polytope_of(region, whole, trace) if region and not reusable.solvers else None
         with catching_throws(), setting_up(reusable.solvers):
-            problem = _examine(request, reusable)
+            problem = _examine(_starting_in(polytope, request, reusable), reusable)
+        problem = replace(problem, request=request, polytope=polytope)
     except _NEEDS_VALUES as error:
         raise ConstraintError(
             f"{table.site_names()}: JAX cannot trace the model ({gist(error)}). Use jax.numpy on "
@@ -57,8 +74,9 @@ def prepare(request: Request, reusable: CompiledModel | None = None) -> Problem:
     except SolverThrew as error:
         raise throw_error(table.site_names(), error) from error
     if problem.table.dropped:
+        names = problem.table.place_names(problem.table.dropped)
         warn(
-            f"Dropping the redundant rows {problem.table.dropped_names()}: each is constant or "
+            f"Dropping the redundant rows {names}: each is constant or "
             f"follows from the {problem.table.num_hard} independent hard rows, so the posterior is "
             "unchanged. They are still checked at every step."
         )
@@ -69,6 +87,16 @@ def unit_surface(model: BoundModel) -> Surface:
     """The surface that CoCoS would sample, with every latent at unit scale."""
     surface = prepare(Request(model)).surface
     return replace(surface, scale=jax.numpy.ones_like(surface.scale))
+
+
+def _starting_in(polytope: Polytope | None, request: Request, compiled: CompiledModel) -> Request:
+    """A polytope's centre needs no search."""
+    if polytope is None or request.init_params is not None or not compiled.search.is_default:
+        return request
+    centre = np.where(
+        polytope.is_free, quick_jit(Box.coordinates)(polytope.box, polytope.centre), 0
+    )
+    return replace(request, init_params=compiled.table.own.unflatten(centre))
 
 
 def _compiled(request: Request, table: SiteTable) -> CompiledModel:

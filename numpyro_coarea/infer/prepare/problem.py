@@ -15,6 +15,7 @@ from numpyro_coarea.errors import ConstraintError
 from numpyro_coarea.infer.prepare.basins import Basin, shortfall
 from numpyro_coarea.infer.prepare.compiled import CompiledModel, Request
 from numpyro_coarea.manifold.atlas.fitting import MAX_CHARTS
+from numpyro_coarea.manifold.polytope.billiard import Polytope
 from numpyro_coarea.manifold.start import Start
 from numpyro_coarea.manifold.surface import AnyArray, Surface
 from numpyro_coarea.model.table import SiteTable
@@ -34,6 +35,7 @@ class Problem:
     start: AnyArray
     compiled: CompiledModel  # for the search, which keeps all the rows that are not constant
     search_surface: Surface
+    polytope: Polytope | None = None
     choices: dict[bool, Any] = field(default_factory=dict, init=False)  # the kernel's, of moves
     _rounds: list[Start] = field(default_factory=list, init=False)
 

@@ -87,11 +87,28 @@ def require_feasible(table: SiteTable, start: Start) -> None:
     if np.isfinite(start.potential):
         return
     worst = int(np.argmax(np.abs(start.residual)))
+    if table.is_slack.any() and len(start.residual) == table.num_rows:
+        raise _out_of_bounds(table, start)
     raise ConstraintError(
         f"{table.site_names()}: no feasible point was found. The best residual is "
         f"{start.residual[worst]:.3g}, at index {worst}, row {table.row_names([worst])}. Check "
         "that the priors' supports can reach the data, and not just approach them (positive terms "
         "never sum to zero). Otherwise give the site `noise`, or give a feasible start with "
+        f"init_strategy=init_to_value(values=...).{precision_hint(start.distance.dtype)}"
+    )
+
+
+def _out_of_bounds(table: SiteTable, start: Start) -> ConstraintError:
+    """The search ends with some rows unmet, and pressed against the bounds that are in the way."""
+    misses = np.abs(start.residual)
+    is_at_fault = misses >= 1e-3 * misses.max()
+    with np.errstate(over="ignore"):
+        is_pressed = np.exp(start.position[table.num_latents :]) < 1e-3 * misses.max()
+    is_at_fault[table.num_hard :] |= table.is_slack & is_pressed
+    return ConstraintError(
+        f"{table.site_names()}: no feasible point was found. These could not all be met, with room "
+        f"to spare, within the priors' supports: {table.row_names(np.flatnonzero(is_at_fault), 20)}"
+        f". The best residual is {misses.max():.3g}. Widen a bound, or give a feasible start with "
         f"init_strategy=init_to_value(values=...).{precision_hint(start.distance.dtype)}"
     )
 

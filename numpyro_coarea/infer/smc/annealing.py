@@ -16,6 +16,7 @@ from numpyro_coarea.errors import ConstraintError
 from numpyro_coarea.infer.prepare.problem import Problem
 from numpyro_coarea.infer.smc.particles import Moved, ParticleKernel
 from numpyro_coarea.infer.smc.tempering import Path, Temperature, typical_widths
+from numpyro_coarea.model.pins import log_density_of_pins
 from numpyro_coarea.model.traces import log_likelihood, log_prior
 
 _ESS_SHARE = 0.7  # that each stage keeps
@@ -51,9 +52,12 @@ class Annealer:
         self.problem, self.kernel = problem, ParticleKernel(problem.surface)
         self._likelihood = lambda x: log_likelihood(model.trace_at(unflatten(x)))
         self._rows = over_devices(lambda surface, x: surface.rows_fn(x))
-        self._prior = over_devices(
-            lambda _, x: log_prior(model.trace_at(unflatten(x)), unflatten(x))
-        )
+
+        def drawn_density(_: None, x: Array) -> Array:
+            trace = model.trace_at(unflatten(x))
+            return log_prior(trace, unflatten(x)) - log_density_of_pins(trace)
+
+        self._prior = over_devices(drawn_density)
         self._density = over_devices(lambda shared, each: Path.log_density(*shared, *each))
 
     def run(self, key: Array, latents: np.ndarray, bar: tqdm) -> tuple[np.ndarray, Record]:

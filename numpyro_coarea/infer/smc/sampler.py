@@ -50,8 +50,8 @@ class CoCoSMC:
         if is_traced((rng_key, args, kwargs)):
             raise ConstraintError("CoCoSMC chooses its stages in Python. Call it outside `jit`.")
         self._args, self._kwargs, self._record = args, kwargs, None
-        model = self._request().model
-        require_proper_prior(model.first_trace(), "use CoCoS, which does not start from the prior")
+        trace = self._request().model.first_trace()
+        require_proper_prior(trace, "use CoCoS, which does not start from the prior")
         problem = self._kernel._problems.problem_for(self._request())
         if self._annealer is None or self._annealer.problem is not problem:
             self._annealer = Annealer(problem)
@@ -62,10 +62,13 @@ class CoCoSMC:
                 latents, record = self._annealer.run(key, draws, bar)
         except SolverThrew as error:
             raise throw_error(problem.table.site_names(), error) from error
+        model = problem.request.model
         size = BATCH if problem.surface.has_workers else None
         self._samples = lax.map(
             lambda x: model.constrain(problem.table.unflatten(x)), latents, batch_size=size
         )
+        if problem.table.pins:
+            record = replace(record, log_evidence=np.nan, log_evidence_se=np.nan)
         self._record = record
 
     def get_samples(self, group_by_chain: bool = False) -> dict[str, Array]:
@@ -78,7 +81,8 @@ class CoCoSMC:
         """The log density of all the data under the model.
 
         For a hard site it is the density of the value at `obs`, so it depends on the row's units.
-        Masked rows, and rows dropped as redundant, are not part of it.
+        Masked rows, and rows dropped as redundant, are not part of it. An inequality adds the log
+        of its probability. It is NaN if entries were pinned, since such data have no density.
         """
         return self._finished().log_evidence
 

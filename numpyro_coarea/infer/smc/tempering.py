@@ -1,7 +1,8 @@
 """The path of densities from the prior to the constrained posterior.
 
 Along it every row has extra noise `width / √precision`, so each density is a lifted surface, and
-the ordinary likelihoods are raised to the power min(precision, 1).
+the ordinary likelihoods are raised to the power min(precision, 1). An inequality is blurred by as
+much instead. Noisy rows, likelihoods and inequalities become exact together, when that is cheap.
 """
 
 from collections.abc import Callable
@@ -14,6 +15,8 @@ from jax import Array
 from jax.scipy.stats import norm
 from jax.tree_util import Partial, register_dataclass
 
+from numpyro_coarea._util.indices import Indices
+from numpyro_coarea.manifold.slacks import Slacks
 from numpyro_coarea.manifold.surface import AnyArray, Surface
 
 
@@ -32,7 +35,19 @@ class Path:
     def noise(self, own: Array, temperature: Temperature) -> Array:
         extra = self.widths / jnp.sqrt(temperature.precision)
         hard, lifted = jnp.split(extra, [self.exact.num_hard])
-        return jnp.concatenate([hard, jnp.hypot(own, lifted * temperature.is_soft)])
+        if slacks := self.exact.slacks:  # their widths stay, and may be infinite
+            at = slacks.rows.values
+            soft = jnp.hypot(own.at[at].set(1), lifted * temperature.is_soft).at[at].set(own[at])
+        else:
+            soft = jnp.hypot(own, lifted * temperature.is_soft)
+        return jnp.concatenate([hard, soft])
+
+    def slacks(self, temperature: Temperature) -> Slacks | None:
+        if not self.exact.slacks:
+            return None
+        rows = self.exact.num_hard + self.exact.slacks.rows.values
+        blur = self.widths[rows] / temperature.precision**0.5 * temperature.is_soft
+        return Slacks(Indices(rows), blur)
 
     def potential(self, temperature: Temperature, x: Array, eta: Array) -> tuple[Array, Array]:
         hard, lifted = jnp.split(eta, [self.exact.num_hard])
@@ -53,13 +68,14 @@ class Path:
             scale=scale,
             num_lifted=self.exact.num_rows,
             dropped_fn=None,  # they choose among the branches at the end
+            slacks=self.slacks(temperature),
         )
 
     def log_density(self, temperature: Temperature, x: Array, rows: tuple[Array, Array]) -> Array:
         """Of the latents alone, given what `exact.rows_fn` returns there."""
-        noise = self.noise(rows[1], temperature)
-        potential, _ = self.potential(temperature, x, -rows[0] / noise)
-        return -potential - jnp.sum(jnp.log(noise))
+        surface = self.surface(temperature, jnp.ones_like(x))
+        eta = surface.solved_noise(rows[0], self.noise(rows[1], temperature))
+        return -surface.marginal_potential(jnp.concatenate([x, eta]))
 
 
 def typical_widths(residuals: np.ndarray) -> np.ndarray:

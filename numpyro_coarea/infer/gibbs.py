@@ -1,0 +1,81 @@
+"""What CoCoS needs in order to be a block of NumPyro's `Gibbs`.
+
+The other blocks see the density of the latents alone. That is right only if their moves leave the
+hard rows, and with them the surface and its co-area factor, as they are.
+"""
+
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from numpyro.infer import init_to_sample
+
+from numpyro_coarea._util.jaxprs import dependent_outputs
+from numpyro_coarea.errors import ConstraintError
+from numpyro_coarea.model.bound import BoundModel
+from numpyro_coarea.model.rows import read_rows
+from numpyro_coarea.model.traces import (
+    Message,
+    is_constraint,
+    is_hard,
+    is_latent,
+    transform_of,
+)
+
+_OTHERS = "_gibbs_sites"  # the keyword under which `Gibbs` passes the other blocks' values
+
+
+def examine_block(model: BoundModel, owned: Collection[str]) -> bool:
+    """Refuse a block that would be wrong. Whether other blocks' sites enter its lifted rows."""
+    others, trace = model.kwargs.get(_OTHERS, {}), model.first_trace()
+    own = {name: site["value"] for name, site in trace.items() if is_latent(site)}
+    if stray := sorted(set(owned) - own.keys()):
+        raise ConstraintError(
+            f"Sites {stray} are constraints without data, which CoCoS cannot draw inside `Gibbs`. "
+            "Pass their data, or leave them out and use `Predictive` afterwards."
+        )
+    names = [name for name, site in trace.items() if is_latent(site) or is_constraint(site)]
+
+    def parts(others: dict[str, Any]) -> list[Array]:
+        there = replace(model, kwargs={**model.kwargs, _OTHERS: others}).trace_with(own)
+        return [_part(there[name]) for name in names]
+
+    program, enters_lifted = jax.make_jaxpr(parts)(others), False
+    for other in sorted(others):
+        marks = dependent_outputs(program, [name == other for name in sorted(others)])
+        for name in (name for name, is_entered in zip(names, marks, strict=True) if is_entered):
+            if name in own or is_hard(trace[name]):
+                raise _entered(other, name, is_support=name in own)
+            enters_lifted = True
+    return enters_lifted
+
+
+def own_values(model: BoundModel, params: Mapping[str, Array]) -> dict[str, Array]:
+    """The block's latents, constrained. `Gibbs` may ask without the other blocks' values."""
+
+    def fill(site: Message) -> Any:
+        name = site["name"]
+        return transform_of(site)(params[name]) if name in params else init_to_sample(site)
+
+    trace = model.trace(fill=fill)
+    return {name: trace[name]["value"] for name in params}
+
+
+def _part(site: Message) -> Array:
+    """A number that depends on all that the site's rows or support do."""
+    leaves = site["fn"].support if is_latent(site) else read_rows(site)[:2]
+    return sum((jnp.sum(jnp.asarray(leaf)) for leaf in jax.tree.leaves(leaves)), jnp.zeros(()))
+
+
+def _entered(other: str, name: str, is_support: bool) -> ConstraintError:
+    part = "the support of" if is_support else "the hard site"
+    advice = "State that bound with `inequality`" if is_support else "Give that site `noise`"
+    return ConstraintError(
+        f"Site '{other}' belongs to another block of Gibbs, and enters {part} '{name}', so that "
+        f"block would move the surface under the chain and the draws would be wrong. {advice}, or "
+        f"move '{other}' into CoCoS's block. If it is discrete, run CoCoSMC for each of its values "
+        "and weigh them by their evidence."
+    )

@@ -1,0 +1,144 @@
+"""HMC whose paths reflect off the walls of a polytope (Neal, 2011; Gryazina and Polyak, 2014).
+
+In the latents' own values the surface is flat, so there is no projection and the co-area factor is
+constant. The polytope only shapes the proposal: the model has the last word on its end.
+"""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from numpyro_coarea._util.trees import select
+from numpyro_coarea.manifold.failures import Failure, first_failure
+from numpyro_coarea.manifold.polytope.box import Box
+from numpyro_coarea.manifold.projection import return_tolerance
+from numpyro_coarea.manifold.surface import AnyArray, Point, Surface
+from numpyro_coarea.manifold.transitions import Info, Tuning
+
+LENGTH = 3.0  # the mean of a path, in radii of the polytope
+_MAX_STEPS = 1024
+
+
+class Polytope(NamedTuple):
+    """Latents have the values centre + axes·y, and y has the potential slope·y + ½ y·curvature·y.
+
+    Attributes:
+        duals: from values to y.
+        walls: which of `rooms` can run out.
+        normals: of those walls, in y, with unit length.
+        lengths: how fast each room grows along its normal.
+        overlaps: normals·normalsᵀ, where keeping it is cheaper than a product at each reflection.
+    """
+
+    box: Box
+    is_free: AnyArray  # False for a pinned latent
+    centre: AnyArray
+    axes: AnyArray
+    duals: AnyArray
+    slope: AnyArray
+    curvature: AnyArray
+    walls: AnyArray
+    normals: AnyArray
+    lengths: AnyArray
+    overlaps: AnyArray | None
+
+    def rooms(self, surface: Surface, latents: Array) -> Array:
+        """The distances to the walls, as the model has them now."""
+        rooms = self.box.rooms(latents)
+        if surface.slacks:
+            residual, noise = surface.rows_fn(latents)
+            rooms = jnp.append(rooms, surface.slacks.rooms(residual[surface.num_hard :], noise))
+        return rooms[self.walls] / self.lengths
+
+
+@dataclass(frozen=True)
+class Billiard:
+    polytope: Any = None  # it travels in the chain's state, since new data change it
+    target_acceptance: ClassVar[float] = 0.85
+    with_force: ClassVar[bool] = False
+
+    def __call__(
+        self, key: Array, surface: Surface, point: Point, tuning: Tuning
+    ) -> tuple[Point, Info]:
+        shape, latents = self.polytope, surface.latents_of(point)
+        noise = jax.random.normal(key, (2 + len(shape.slope),), latents.dtype)
+        (jitter, threshold), momentum = jax.scipy.special.ndtr(noise[:2]), noise[2:]
+        length = LENGTH * (1 / 3 + 4 * jitter / 3)
+        num_steps = jnp.clip(jnp.ceil(length / tuning.step_size), 1, _MAX_STEPS).astype(jnp.int32)
+        values = shape.box.values(latents)
+        force = shape.slope + shape.curvature @ (shape.duals @ (values - shape.centre))
+        start = _Path(0 * momentum, momentum, shape.rooms(surface, latents), jnp.int32(0))
+        step_size = jnp.minimum(length / num_steps, tuning.step_size)
+        end = _leapfrog(shape, start, force, step_size, num_steps)
+
+        moved = shape.box.coordinates(values + shape.axes @ end.move)
+        moved = jnp.where(shape.is_free, moved, latents)
+        new = surface.point(surface.lift(moved), with_force=False)
+        slack = jnp.finfo(latents.dtype).eps ** 0.25 * (1 + end.rooms)
+        misses = jnp.abs(shape.rooms(surface, moved) - end.rooms) > slack
+        distance = jnp.linalg.norm(new.factor.correction(new.residual))
+        failure = first_failure(
+            jnp.int32(Failure.NONE),
+            (end.num_hits < _max_hits(shape), Failure.PROJECTION),
+            (new.is_finite, Failure.NON_FINITE),
+            ((distance <= return_tolerance(new)) & ~misses.any(), Failure.PROJECTION),
+        )
+
+        def potential(at: Point) -> Array:
+            stretch = shape.box.log_stretch(surface.latents_of(at))
+            return surface.marginal_potential(at.position) + jnp.sum(stretch * shape.is_free)
+
+        kinetic = momentum @ momentum / 2, end.momentum @ end.momentum / 2
+        error = potential(new) - potential(point) + kinetic[1] - kinetic[0]
+        acceptance = jnp.where(failure == Failure.NONE, jnp.exp(-jnp.maximum(error, 0)), 0)
+        accept = threshold < acceptance
+        gained = (force + shape.curvature @ end.move / 2) @ end.move + kinetic[1] - kinetic[0]
+        quality = jnp.nan_to_num(jnp.exp(-jnp.maximum(gained, 0)))
+        energy = jnp.where(accept, new.potential + kinetic[1], point.potential + kinetic[0])
+        info = Info(acceptance, quality, energy, failure, num_steps, jnp.int32(1), momentum)
+        return select(accept, new, point), info
+
+
+class _Path(NamedTuple):
+    move: Array
+    momentum: Array
+    rooms: Array
+    num_hits: Array
+
+
+def _leapfrog(shape: Polytope, path: _Path, force: Array, step_size: Array, count: Array) -> _Path:
+    def advance(index: Array, path: _Path) -> _Path:
+        path = _drift(shape, path, step_size)
+        kick = jnp.where(index == count - 1, step_size / 2, step_size)
+        return path._replace(momentum=path.momentum - kick * (force + shape.curvature @ path.move))
+
+    path = path._replace(momentum=path.momentum - step_size / 2 * force)
+    return lax.fori_loop(0, count, advance, path)
+
+
+def _drift(shape: Polytope, path: _Path, time: Array) -> _Path:
+    if not len(shape.walls):
+        return path._replace(move=path.move + time * path.momentum)
+
+    def to_next_wall(state: tuple[_Path, Array, Array]) -> tuple[_Path, Array, Array]:
+        (move, momentum, rooms, num_hits), speeds, left = state
+        times = jnp.where(speeds < 0, jnp.maximum(rooms, 0) / -speeds, jnp.inf)
+        wall = jnp.argmin(times)
+        has_hit, time = times[wall] < left, jnp.minimum(times[wall], left)
+        bounce, normal = jnp.where(has_hit, 2 * speeds[wall], 0), shape.normals[wall]
+        overlap = shape.normals @ normal if shape.overlaps is None else shape.overlaps[wall]
+        after = move + time * momentum, momentum - bounce * normal, rooms + time * speeds
+        return _Path(*after, num_hits + has_hit), speeds - bounce * overlap, left - time
+
+    def is_running(state: tuple[_Path, Array, Array]) -> Array:
+        return (state[2] > 0) & (state[0].num_hits < _max_hits(shape))
+
+    return lax.while_loop(is_running, to_next_wall, (path, shape.normals @ path.momentum, time))[0]
+
+
+def _max_hits(shape: Polytope) -> int:
+    """A path that is caught in a corner is rejected, as the same path backwards would be."""
+    return 100 * (len(shape.slope) + 10)

@@ -1,0 +1,48 @@
+"""Coordinates in which a polytope, under a quadratic potential, is about round. NumPy only.
+
+They are those of Laplace's approximation with a logarithmic barrier. Each wall is weighted by its
+leverage, so that repeated and distant ones do not count. With no potential that is nearly the
+largest ellipsoid inside.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy.linalg import cholesky, solve_triangular
+
+from numpyro_coarea._util.progress import set_up_bar
+
+_MAX_STEPS = 200
+_LEAST_WEIGHT = 0.05  # of the mean
+
+
+class Ellipsoid(NamedTuple):
+    centre: np.ndarray
+    axes: np.ndarray  # as columns
+
+
+def fit_ellipsoid(
+    normals: np.ndarray, rooms: np.ndarray, slope: np.ndarray, curvature: np.ndarray
+) -> Ellipsoid | None:
+    """For rooms + normals·y > 0, from y = 0. None if the density has no centre."""
+    count, size = normals.shape
+    centre, weights = np.zeros(size), np.full(count, min(1, size / max(count, 1)))
+    least = _LEAST_WEIGHT * weights
+    with set_up_bar("rounding the polytope") as bar:
+        for _ in range(_MAX_STEPS):
+            pulls = normals / (rooms + normals @ centre)[:, None]
+            try:
+                root = cholesky(curvature + pulls.T * weights @ pulls)
+            except (np.linalg.LinAlgError, ValueError):
+                return None
+            gradient = slope + curvature @ centre - weights @ pulls
+            excess = solve_triangular(root, gradient, trans="T")
+            step = -solve_triangular(root, excess)
+            if excess @ excess < 1:
+                reach = np.sum(solve_triangular(root, pulls.T, trans="T") ** 2, axis=0)
+                before, weights = weights, weights * reach + least
+                if excess @ excess < 0.01 and np.allclose(weights, before, rtol=0.1):
+                    return Ellipsoid(centre, solve_triangular(root, np.eye(size)))
+            centre = centre + step / max(1, 2 * np.max(-pulls @ step, initial=0))
+            bar.update()
+    return None

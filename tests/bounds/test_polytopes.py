@@ -1,0 +1,151 @@
+"""Linear rows within bounds: pinned latents, and paths that reflect."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pytest
+from scipy import stats
+from support import assert_mean, assert_moments, chains_of, draws_of, normal, run, slow_but
+
+from numpyro_coarea import CoCoS, CoCoSMC, ConstraintWarning, constraint, diagnose, inequality
+
+pytestmark = pytest.mark.filterwarnings("ignore:Dropping the redundant rows")
+UNIFORM = stats.uniform(0, 10)
+
+
+def dead_end(total=0.0):
+    v = numpyro.sample("v", dist.Uniform(0, 10).expand([4]))
+    constraint("balance", jnp.stack([v[0] - v[1] + v[2], v[2] + v[3] - total]))
+
+
+def pinned_run(names, model, *args, **options):
+    with pytest.warns(ConstraintWarning, match="each can take no value but its bound"):
+        mcmc = run(model, *args, **options)
+    report = diagnose(mcmc)
+    assert report.ok, report
+    assert report.pinned == names
+    return draws_of(mcmc)
+
+
+@pytest.mark.parametrize("proposal", slow_but([0], ["auto", "nuts"]))
+def test_a_dead_end_is_pinned_and_named(proposal):
+    v = pinned_run(("'v'[2]", "'v'[3]"), dead_end, proposal=proposal)["v"]
+    assert np.all(v[..., 2:] == 0)
+    np.testing.assert_allclose(v[..., 0], v[..., 1], atol=1e-7)
+    assert_moments(v[..., 0], UNIFORM.mean(), UNIFORM.std())
+
+
+@pytest.mark.slow
+def test_pins_at_upper_bounds_that_rounded_data_nearly_miss():
+    def model():
+        v = numpyro.sample("v", dist.Uniform(0, np.array([0.1, 0.2, 10])))
+        constraint("full", v[0] + v[1], obs=0.3)
+
+    v = pinned_run(("'v'[0]", "'v'[1]"), model)["v"]
+    assert np.all(v[..., :2] == [0.1, 0.2])
+    assert_moments(v[..., 2], UNIFORM.mean(), UNIFORM.std())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("proposal", ["auto", "nuts"])
+def test_pinned_entries_of_an_inequality_become_equations(proposal):
+    def model():
+        x = normal("x", 3)
+        inequality("forward", x, lower=0)
+        constraint("dead end", x[0] + x[1])
+
+    x = pinned_run(("'forward'[0]", "'forward'[1]"), model, proposal=proposal)["x"]
+    np.testing.assert_allclose(x[..., :2], 0, atol=1e-8)
+    assert_moments(x[..., 2], stats.halfnorm.mean(), stats.halfnorm.std())
+
+
+def shared_rate():
+    """Two of three exponentials are pinned, and each multiplies the rate's density by the rate."""
+    rate = numpyro.sample("rate", dist.Gamma(3.0))
+    v = numpyro.sample("v", dist.Exponential(rate).expand([3]).to_event(1))
+    constraint("dead end", v[0] + v[1])
+    constraint("curve", normal("y") * jnp.exp(normal("x")), obs=1.0)
+
+
+@pytest.mark.slow
+def test_a_pinned_latent_still_informs_its_prior_beside_a_curved_row():
+    draws = pinned_run(("'v'[0]", "'v'[1]"), shared_rate)
+    assert_mean(draws["rate"], 5, unlike=3)
+    assert_mean(draws["x"], 0.2014, unlike=0.5063)
+    smc = CoCoSMC(shared_rate, progress_bar=False)
+    with pytest.warns(ConstraintWarning, match="no value but its bound"):
+        smc.run(jax.random.key(0))
+    error = 5**0.5 / diagnose(smc).ess ** 0.5
+    assert smc.get_samples()["rate"].mean() == pytest.approx(5, abs=4 * error)
+    assert np.isnan(smc.log_evidence)
+
+
+@pytest.mark.parametrize("total", slow_but([0], [3e-12, 1.0]))
+def test_a_thin_simplex_is_not_pinned(total):
+    def model():
+        v = numpyro.sample("v", dist.Exponential(1 / total).expand([6]))
+        constraint("total", v.sum(), obs=total)
+
+    mcmc, exact = run(model), stats.beta(1, 5)
+    assert diagnose(mcmc).moves.local == "billiard"
+    assert_moments(draws_of(mcmc)["v"] / total, exact.mean(), exact.std())
+
+
+@pytest.mark.slow
+def test_a_row_that_is_linear_only_in_pieces_pins_nothing():
+    def model():
+        v = numpyro.sample("v", dist.Uniform(0, 10).expand([2]))
+        constraint("c", v[0] + jnp.where(v[1] < 9.5, v[1], 19 - v[1] - 30 * (v[1] - 9.5)))
+
+    report = diagnose(run(model, draws=500, init_params={"v": jnp.array([-2.0, 4.5])}))
+    assert report.pinned == ()
+    assert report.sites["c"].max_residual < 1e-6
+
+
+@pytest.mark.slow
+def test_reflections_keep_a_correlated_normal_with_a_precise_reading():
+    """The cone x₀ < x₁ < x₂ is blind to the sum, which is all that is read."""
+
+    def model():
+        x = normal("x", 3)
+        inequality("rises", jnp.diff(x), lower=0)
+        constraint("sum", x.sum(), obs=3.0, noise=1e-4)
+
+    mcmc, end = run(model, chains=2, draws=5000), 1.5 / np.pi**0.5
+    assert diagnose(mcmc).moves.local == "billiard"
+    x = draws_of(mcmc)["x"]
+    assert_mean(x, [1 - end, 1, 1 + end])
+    assert_moments(x.sum(-1), 3, 1e-4)
+    assert_mean(((x - 1) ** 2).sum(-1), 2)
+
+
+@pytest.mark.slow
+def test_a_prior_that_is_not_quadratic_stays_on_the_surface():
+    def model():
+        constraint("total", numpyro.sample("v", dist.Gamma(0.5).expand([4])).sum(), obs=1.0)
+
+    mcmc, exact = run(model), stats.beta(0.5, 1.5)
+    assert diagnose(mcmc).moves.local != "billiard"
+    assert_moments(draws_of(mcmc)["v"], exact.mean(), exact.std())
+
+
+@pytest.mark.slow
+def test_one_compiled_loop_serves_data_that_pin_and_data_that_do_not():
+    mcmc = chains_of(CoCoS(dead_end), draws=2000, jit_model_args=True)
+    mcmc.progress_bar = True
+    for total in (4.0, 0.0, 2.0):
+        with pytest.warns(ConstraintWarning) if total == 0 else np.errstate():
+            mcmc.run(jax.random.key(0), jnp.asarray(total))
+        v = draws_of(mcmc)["v"]
+        np.testing.assert_allclose(v[..., 2] + v[..., 3], total, atol=1e-7)
+        # v₂ has the density 10 − v₂ up to the total.
+        assert_mean(v[..., 0], 5 - total * (5 - total / 3) / (20 - total))
+
+
+@pytest.mark.slow
+def test_in_single_precision():
+    with jax.enable_x64(False):
+        v = pinned_run(("'v'[2]", "'v'[3]"), dead_end)["v"]
+    assert_moments(v[..., 0], UNIFORM.mean(), UNIFORM.std())
