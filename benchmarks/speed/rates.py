@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -88,5 +89,7 @@ def in_a_new_process(fn: Callable, *args: Any) -> Any:
 
 def peak_memory() -> int:
     """Of this process, in bytes."""
+    if (status := Path("/proc/self/status")).exists():  # `getrusage` includes the parent's peak
+        return 1024 * int(status.read_text().split("VmHWM:")[1].split()[0])
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return peak * (1 if sys.platform == "darwin" else 1024)

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from numpyro_coarea.errors import ConstraintError
-from numpyro_coarea.external.workers import SolverFailed, within
+from numpyro_coarea.external.threads import within
+from numpyro_coarea.external.workers import SolverFailed
 
 _GREETING_SECONDS = 30
 

@@ -5,7 +5,6 @@ dead worker says nothing of it, so to reject the point would bias the draws.
 """
 
 import subprocess
-import threading
 import time
 import traceback
 import uuid
@@ -20,6 +19,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from numpyro_coarea.errors import ConstraintError
+from numpyro_coarea.external.threads import on_lasting_thread, within
 
 Arguments = tuple[np.ndarray, ...]
 
@@ -77,7 +77,8 @@ class Workers:
     def _answers(self, run: Callable, tasks: dict[int, list]) -> Iterator[tuple[int, list]]:
         """All that arrive, and then the error of one that did not."""
         if self.executor is None:
-            yield from ((index, run(task, "")) for index, task in tasks.items())
+            for index, task in tasks.items():
+                yield index, on_lasting_thread(partial(run, task, ""))
             return
         # Calls time themselves. This is for a cluster that has no worker left to do so.
         patience = self.timeout and 60 + 2 * self.timeout * max(map(len, tasks.values()))
@@ -107,24 +108,6 @@ class Workers:
             "draws, so the run has stopped. Bring its server or workers back, and run again: "
             "`run_with_checkpoints` goes on from where it was."
         )
-
-
-def within(timeout: float | None, fn: Callable[[], Any]) -> Any:
-    """A call that never returns is left behind, in a thread that does not keep Python alive."""
-    if timeout is None:
-        return fn()
-    future: futures.Future = futures.Future()
-
-    def run() -> None:
-        try:
-            future.set_result(fn())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    if not futures.wait([future], timeout).done:
-        raise TimeoutError(f"a call took more than {timeout:g} seconds")
-    return future.result()
 
 
 def _run(fn: Callable, timeout: float | None, calls: list[Arguments], _label: str) -> list:

@@ -14,7 +14,7 @@ from numpyro_coarea import CoCoS, ConstraintError, constraint, inequality
 
 
 def gibbs(model, *args, others=(), chains=1, method="sequential", draws=6000, **options):
-    blocks = [(DiscreteGibbs(model), ["k"]), *others, (CoCoS(model, **options), None)]
+    blocks = [(DiscreteGibbs(model), ["k"]), (CoCoS(model, **options), None), *others]
     mcmc = chains_of(Gibbs(blocks), draws=draws, chains=chains, chain_method=method)
     mcmc.run(jax.random.key(0), *args)
     return draws_of(mcmc)

@@ -239,3 +239,21 @@ def test_a_pickle_leaves_the_executor_behind():
     again = pickle.loads(pickle.dumps(model))
     np.testing.assert_array_equal(again(X[1]), Rod().forward(X[1]))
     assert again.calls.forward == 2
+
+
+@pytest.mark.parametrize("timeout", [None, 60])
+def test_a_solver_keeps_what_belongs_to_its_thread(timeout):
+    """Or else each of SciPy's sparse factors that it caches is leaked."""
+    own, fresh = threading.local(), []
+
+    def forward(x):
+        fresh.append(not hasattr(own, "cache"))
+        own.cache = x
+        return x
+
+    solver = ExternalModel(forward, 1, jvp=lambda x, v: v, timeout=timeout)
+    for x in np.arange(20.0):  # as XLA's threads are, each caller is new to Python
+        (caller := threading.Thread(target=solver, args=([x],))).start()
+        caller.join()
+    assert len(fresh) == 20
+    assert sum(fresh) == 1

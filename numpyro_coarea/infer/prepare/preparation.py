@@ -54,8 +54,7 @@ def prepare(request: Request, reusable: CompiledModel | None = None) -> Problem:
         region = read_region(request.model, table, trace) if is_read else None
         if region and region.pins:
             request = replace(request, model=request.model.with_pins(region.pins))
-            table = SiteTable.of(request.model.first_trace(request.init_strategy))
-            table = replace(table, pins=region.pins)
+            table = region.pinned_table(request.model.first_trace(request.init_strategy))
             warn(
                 f"The linear rows and bounds pin {table.place_names(table.pins.entries)}: each "
                 "can take no value but its bound, and is fixed there."

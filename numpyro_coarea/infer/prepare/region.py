@@ -1,6 +1,6 @@
 """What a model's linear rows and bounds leave open: nothing, a face, or a region with room."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax.numpy as jnp
 import numpy as np
@@ -19,6 +19,18 @@ class Region:
     parts: LinearParts
     interior: Interior
     pins: Pins
+
+    def pinned_table(self, trace: Trace) -> SiteTable:
+        """That of the pinned model, less the rows that read pinned latents alone."""
+        table, rows = replace(SiteTable.of(trace), pins=self.pins), self.parts.rows
+        if self.interior.point is None:
+            return table
+        eps = jnp.finfo(jnp.result_type(float)).eps
+        rounding = 64 * eps * (abs(rows) @ np.abs(np.append(self.interior.point, 1)))
+        is_met = abs(rows[:, :-1]) @ self.is_free == 0
+        index = {place: row for row, place in enumerate(table.hard_places)}
+        places = self.parts.row_places
+        return table.without_rows({index[places[i]]: rounding[i] for i in np.flatnonzero(is_met)})
 
     @property
     def is_free(self) -> np.ndarray:

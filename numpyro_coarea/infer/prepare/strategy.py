@@ -40,7 +40,7 @@ def candidate_layouts(surface: Surface, table: SiteTable, *, sparse: bool) -> li
     if sparse and min(surface.num_rows, surface.num_latents) >= _MIN_SPARSE:
         found, filler = layout_by_pattern(surface)
         cause = f" The operation that does most to link the rows is {filler}."
-        if found is not None and 3 * found.size(surface.num_lifted) < size:
+        if found is not None and _gain_needed(found) * found.size(surface.num_lifted) < size:
             layouts.insert(0, found)
     layouts = [each for each in layouts if each.size(surface.num_lifted) <= MAX_FACTOR_SIZE]
     if not layouts:
@@ -51,6 +51,11 @@ def candidate_layouts(surface: Surface, table: SiteTable, *, sparse: bool) -> li
             f"(in a plate or along a grid) so that a block or banded factor applies.{cause}"
         )
     return layouts
+
+
+def _gain_needed(layout: SparseLayout) -> float:
+    """In size. A wide border takes most of the time, which grows as the square of its rows."""
+    return 1.7 if len(layout.shared_rows) >= _MIN_SPARSE else 3
 
 
 def layout_by_pattern(

@@ -22,12 +22,19 @@ def sparse_layout(
         (tuple(np.flatnonzero(per_row > limit)), tuple(np.flatnonzero(per_column > limit)))
         for limit in (8, 24, _MAX_WIDTH)
     }
+    if len(per_row) <= 2 * _MAX_BORDER:
+        borders.add((_overlapping_rows(pattern), ()))
     layouts = [
         _layout(pattern, num_lifted, np.array(rows, int), np.array(columns, int), min_band)
         for rows, columns in sorted(borders)
         if len(rows) + len(columns) <= _MAX_BORDER
     ]
     return min(filter(None, layouts), key=lambda layout: layout.size(num_lifted), default=None)
+
+
+def _overlapping_rows(pattern: sparse.csr_array) -> tuple:
+    """Those that leave the rest with no latent in common, as one margin of a table does."""
+    return tuple(np.flatnonzero(_colour(sparse.csr_array(pattern.T))))
 
 
 def _layout(

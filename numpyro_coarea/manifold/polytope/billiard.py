@@ -1,10 +1,12 @@
 """HMC whose paths reflect off the walls of a polytope (Neal, 2011; Gryazina and Polyak, 2014).
 
 In the latents' own values the surface is flat, so there is no projection and the co-area factor is
-constant. The polytope only shapes the proposal: the model has the last word on its end.
+constant. A few paths, each accepted under the polytope's own quadratic potential, make a proposal
+that is reversible for that potential. The model then corrects for any difference from its own.
 """
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -20,6 +22,7 @@ from numpyro_coarea.manifold.transitions import Info, Tuning
 
 LENGTH = 3.0  # the mean of a path, in radii of the polytope
 _MAX_STEPS = 1024
+_NUM_PATHS, _MANY_DIMENSIONS = 4, 256  # past which one path costs more than the model's verdict
 
 
 class Polytope(NamedTuple):
@@ -64,15 +67,13 @@ class Billiard:
         self, key: Array, surface: Surface, point: Point, tuning: Tuning
     ) -> tuple[Point, Info]:
         shape, latents = self.polytope, surface.latents_of(point)
-        noise = jax.random.normal(key, (2 + len(shape.slope),), latents.dtype)
-        (jitter, threshold), momentum = jax.scipy.special.ndtr(noise[:2]), noise[2:]
-        length = LENGTH * (1 / 3 + 4 * jitter / 3)
-        num_steps = jnp.clip(jnp.ceil(length / tuning.step_size), 1, _MAX_STEPS).astype(jnp.int32)
-        values = shape.box.values(latents)
+        size, values = len(shape.slope), shape.box.values(latents)
+        count = _NUM_PATHS if size <= _MANY_DIMENSIONS else 1
+        noises = jax.random.normal(key, (count, 3 + size), latents.dtype)
         force = shape.slope + shape.curvature @ (shape.duals @ (values - shape.centre))
-        start = _Path(0 * momentum, momentum, shape.rooms(surface, latents), jnp.int32(0))
-        step_size = jnp.minimum(length / num_steps, tuning.step_size)
-        end = _leapfrog(shape, start, force, step_size, num_steps)
+        start = _Path(0 * force, 0 * force, shape.rooms(surface, latents), jnp.int32(0))
+        follow = partial(_follow, shape, force, tuning.step_size)
+        end, (qualities, num_steps) = lax.scan(follow, start, noises[:, 1:])
 
         moved = shape.box.coordinates(values + shape.axes @ end.move)
         moved = jnp.where(shape.is_free, moved, latents)
@@ -82,7 +83,6 @@ class Billiard:
         distance = jnp.linalg.norm(new.factor.correction(new.residual))
         failure = first_failure(
             jnp.int32(Failure.NONE),
-            (end.num_hits < _max_hits(shape), Failure.PROJECTION),
             (new.is_finite, Failure.NON_FINITE),
             ((distance <= return_tolerance(new)) & ~misses.any(), Failure.PROJECTION),
         )
@@ -91,15 +91,13 @@ class Billiard:
             stretch = shape.box.log_stretch(surface.latents_of(at))
             return surface.marginal_potential(at.position) + jnp.sum(stretch * shape.is_free)
 
-        kinetic = momentum @ momentum / 2, end.momentum @ end.momentum / 2
-        error = potential(new) - potential(point) + kinetic[1] - kinetic[0]
+        error = potential(new) - potential(point) - _height(shape, force, end.move)
         acceptance = jnp.where(failure == Failure.NONE, jnp.exp(-jnp.maximum(error, 0)), 0)
-        accept = threshold < acceptance
-        gained = (force + shape.curvature @ end.move / 2) @ end.move + kinetic[1] - kinetic[0]
-        quality = jnp.nan_to_num(jnp.exp(-jnp.maximum(gained, 0)))
-        energy = jnp.where(accept, new.potential + kinetic[1], point.potential + kinetic[0])
-        info = Info(acceptance, quality, energy, failure, num_steps, jnp.int32(1), momentum)
-        return select(accept, new, point), info
+        accept = (jax.scipy.special.ndtr(noises[0, 0]) < acceptance) & jnp.any(end.move != 0)
+        point, quality = select(accept, new, point), qualities.mean()
+        energy = point.potential + end.momentum @ end.momentum / 2
+        counts = jnp.int32(num_steps.sum()), jnp.int32(1)
+        return point, Info(acceptance * quality, quality, energy, failure, *counts, end.momentum)
 
 
 class _Path(NamedTuple):
@@ -109,14 +107,36 @@ class _Path(NamedTuple):
     num_hits: Array
 
 
+def _follow(
+    shape: Polytope, force: Array, step_size: Array, last: _Path, noise: Array
+) -> tuple[_Path, tuple[Array, Array]]:
+    """One path with a fresh momentum, its chance of acceptance, and its steps."""
+    jitter, threshold = jax.scipy.special.ndtr(noise[:2])
+    length = LENGTH * (1 + 4 * jitter) / 3
+    count = jnp.clip(jnp.ceil(length / step_size), 1, _MAX_STEPS).astype(jnp.int32)
+    start = last._replace(momentum=noise[2:], num_hits=jnp.int32(0))
+    end = _leapfrog(shape, start, force, jnp.minimum(length / count, step_size), count)
+    before, after = (
+        _height(shape, force, p.move) + p.momentum @ p.momentum / 2 for p in (start, end)
+    )
+    chance = jnp.nan_to_num(jnp.exp(jnp.minimum(before - after, 0)))
+    accept = (threshold < chance) & (end.num_hits < _max_hits(shape))
+    return select(accept, end, start), (chance, count)
+
+
+def _height(shape: Polytope, force: Array, move: Array) -> Array:
+    """Of the potential, over where the paths began. `force` is its slope there."""
+    return (force + shape.curvature @ move / 2) @ move
+
+
 def _leapfrog(shape: Polytope, path: _Path, force: Array, step_size: Array, count: Array) -> _Path:
     def advance(index: Array, path: _Path) -> _Path:
         path = _drift(shape, path, step_size)
         kick = jnp.where(index == count - 1, step_size / 2, step_size)
         return path._replace(momentum=path.momentum - kick * (force + shape.curvature @ path.move))
 
-    path = path._replace(momentum=path.momentum - step_size / 2 * force)
-    return lax.fori_loop(0, count, advance, path)
+    kick = step_size / 2 * (force + shape.curvature @ path.move)
+    return lax.fori_loop(0, count, advance, path._replace(momentum=path.momentum - kick))
 
 
 def _drift(shape: Polytope, path: _Path, time: Array) -> _Path:

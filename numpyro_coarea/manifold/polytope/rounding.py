@@ -12,7 +12,8 @@ from scipy.linalg import cholesky, solve_triangular
 
 from numpyro_coarea._util.progress import set_up_bar
 
-_MAX_STEPS = 200
+_MAX_STEPS, _MAX_ROUNDS = 400, 24  # of Newton's method, and of new weights
+_CENTRED = 0.02
 _LEAST_WEIGHT = 0.05  # of the mean
 
 
@@ -27,7 +28,7 @@ def fit_ellipsoid(
     """For rooms + normals·y > 0, from y = 0. None if the density has no centre."""
     count, size = normals.shape
     centre, weights = np.zeros(size), np.full(count, min(1, size / max(count, 1)))
-    least = _LEAST_WEIGHT * weights
+    least, rounds = _LEAST_WEIGHT * weights, 0
     with set_up_bar("rounding the polytope") as bar:
         for _ in range(_MAX_STEPS):
             pulls = normals / (rooms + normals @ centre)[:, None]
@@ -38,11 +39,13 @@ def fit_ellipsoid(
             gradient = slope + curvature @ centre - weights @ pulls
             excess = solve_triangular(root, gradient, trans="T")
             step = -solve_triangular(root, excess)
-            if excess @ excess < 1:
+            if excess @ excess < _CENTRED:
                 reach = np.sum(solve_triangular(root, pulls.T, trans="T") ** 2, axis=0)
-                before, weights = weights, weights * reach + least
-                if excess @ excess < 0.01 and np.allclose(weights, before, rtol=0.1):
+                leverages, rounds = weights * reach + least, rounds + 1
+                if rounds == _MAX_ROUNDS or np.allclose(leverages, weights, rtol=0.2):
                     return Ellipsoid(centre, solve_triangular(root, np.eye(size)))
+                # Half-way, or two opposite walls would swap their weights for ever.
+                weights = np.sqrt(weights * leverages)
             centre = centre + step / max(1, 2 * np.max(-pulls @ step, initial=0))
             bar.update()
     return None

@@ -1,0 +1,47 @@
+"""Calls on Python threads that last, and that do not keep Python alive.
+
+A solver may keep things between calls that belong to its thread, as SciPy's sparse factors do. They
+leak if that thread has gone, and XLA's own threads lose their Python state after each callback.
+"""
+
+import os
+import threading
+from collections.abc import Callable
+from concurrent import futures
+from queue import SimpleQueue
+from typing import Any
+
+_idle: list[SimpleQueue] = []  # the latest last, so that calls in turn share one thread
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_idle.clear)
+
+
+def on_lasting_thread(fn: Callable[[], Any]) -> Any:
+    return fn() if threading.current_thread() is threading.main_thread() else _handed_over(fn, None)
+
+
+def within(timeout: float | None, fn: Callable[[], Any]) -> Any:
+    """A call that never returns is left behind, with its thread."""
+    return fn() if timeout is None else _handed_over(fn, timeout)
+
+
+def _handed_over(fn: Callable[[], Any], timeout: float | None) -> Any:
+    try:
+        inbox = _idle.pop()
+    except IndexError:
+        threading.Thread(target=_serve, args=(inbox := SimpleQueue(),), daemon=True).start()
+    future: futures.Future = futures.Future()
+    inbox.put((fn, future))
+    if not futures.wait([future], timeout).done:
+        raise TimeoutError(f"a call took more than {timeout:g} seconds")
+    _idle.append(inbox)
+    return future.result()
+
+
+def _serve(inbox: SimpleQueue) -> None:
+    while True:
+        fn, future = inbox.get()
+        try:
+            future.set_result(fn())
+        except BaseException as error:
+            future.set_exception(error)
