@@ -15,7 +15,7 @@ from tqdm import trange
 
 from benchmarks.reproduce import instances
 from examples import aliased_oscillator as oscillator
-from numpyro_coarea import CoCoSMC, constraint, diagnose
+from numpyro_coarea import CoCoSMC, constraint, diagnose, inequality
 from numpyro_coarea.diagnostics import w1
 
 
@@ -82,6 +82,30 @@ def aliases(is_damped: bool = True) -> Case:
     )
 
 
+def rounded_readings() -> Case:
+    def model() -> None:
+        readings = np.array([1, 0, 2, 1, 1])
+        x = numpyro.sample("x", dist.Normal(_normal("mu")).expand([5]))
+        inequality("rounded", x, readings - 0.5, readings + 0.5)
+
+    return Case(model, lambda draws: np.mean(draws["mu"]), np.array(0.822), -6.992)
+
+
+def six_sigma() -> Case:
+    def model() -> None:
+        inequality("sum", numpyro.sample("x", dist.Normal().expand([25])).sum() / 5, lower=6)
+
+    mean = np.array(stats.truncnorm(6, np.inf).mean())
+    return Case(model, lambda draws: 5 * np.mean(draws["x"]), mean, stats.norm.logsf(6))
+
+
+def outside_a_disc() -> Case:
+    def model() -> None:
+        inequality("radius", jnp.hypot(_normal("x"), _normal("y")), lower=2)
+
+    return Case(model, lambda d: np.mean(d["x"] ** 2 + d["y"] ** 2), np.array(6.0), -2.0)
+
+
 def study(case: Case, num_seeds: int) -> str:
     smc, rows = CoCoSMC(case.model, progress_bar=False), []
     for seed in trange(num_seeds, leave=False):
@@ -107,6 +131,7 @@ if __name__ == "__main__":
     parser.add_argument("--seeds", type=int, default=20)
     num_seeds = parser.parse_args().seeds
     numpyro.enable_x64()
-    for build in (curve, hyperbola, three_points, aliases):
+    inequalities = rounded_readings, six_sigma, outside_a_disc
+    for build in (curve, hyperbola, three_points, aliases, *inequalities):
         print(f"{build.__name__}: {study(build(), num_seeds)}", flush=True)
     print(f"darcy: {darcy()}")

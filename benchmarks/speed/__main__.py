@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from benchmarks.speed import cold_start, external, peers, report, scaling, series
+from benchmarks.speed import bounds, cold_start, external, peers, report, scaling, series
 
 STUDIES = {
     study.__name__: study
@@ -21,6 +21,9 @@ STUDIES = {
         external.calls,
         external.workers,
         external.finite_elements,
+        bounds.wall,
+        bounds.fluxes,
+        bounds.table,
         cold_start.cold,
     )
 }

@@ -4,6 +4,7 @@ A solver may keep things between calls that belong to its thread, as SciPy's spa
 leak if that thread has gone, and XLA's own threads lose their Python state after each callback.
 """
 
+import atexit
 import os
 import threading
 from collections.abc import Callable
@@ -11,7 +12,8 @@ from concurrent import futures
 from queue import SimpleQueue
 from typing import Any
 
-_idle: list[SimpleQueue] = []  # the latest last, so that calls in turn share one thread
+# With their inboxes. The latest is last, so that calls in turn share one thread.
+_idle: list[tuple[threading.Thread, SimpleQueue]] = []
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_idle.clear)
 
@@ -27,21 +29,30 @@ def within(timeout: float | None, fn: Callable[[], Any]) -> Any:
 
 def _handed_over(fn: Callable[[], Any], timeout: float | None) -> Any:
     try:
-        inbox = _idle.pop()
+        thread, inbox = _idle.pop()
     except IndexError:
-        threading.Thread(target=_serve, args=(inbox := SimpleQueue(),), daemon=True).start()
+        thread = threading.Thread(target=_serve, args=(inbox := SimpleQueue(),), daemon=True)
+        thread.start()
     future: futures.Future = futures.Future()
     inbox.put((fn, future))
     if not futures.wait([future], timeout).done:
         raise TimeoutError(f"a call took more than {timeout:g} seconds")
-    _idle.append(inbox)
+    _idle.append((thread, inbox))
     return future.result()
 
 
 def _serve(inbox: SimpleQueue) -> None:
-    while True:
-        fn, future = inbox.get()
+    for fn, future in iter(inbox.get, None):
         try:
             future.set_result(fn())
         except BaseException as error:
             future.set_exception(error)
+
+
+@atexit.register
+def _end_idle_threads() -> None:
+    """If the interpreter has to clear their state instead, SciPy makes its exit fail."""
+    while _idle:
+        thread, inbox = _idle.pop()
+        inbox.put(None)
+        thread.join()

@@ -33,6 +33,7 @@ from numpyro_coarea.infer.prepare.refusals import precision_hint
 from numpyro_coarea.infer.prepare.series import SeriesProblem
 from numpyro_coarea.infer.prepare.starts import flat_params
 from numpyro_coarea.manifold.adaptation import Schedule
+from numpyro_coarea.manifold.atlas.charts import FEW_ROWS
 from numpyro_coarea.manifold.atlas.schedule import JumpState
 from numpyro_coarea.manifold.jacobian.factors import Dense
 from numpyro_coarea.manifold.jacobian.layout import DenseLayout
@@ -326,7 +327,9 @@ class CoCoS(MCMCKernel):
         axis = _AXIS if batch and batch[0] >= _MIN_POOLED_CHAINS else None
         if plan.is_billiard:
             return Chain(table, Billiard(), self._options.billiard_adaptation(axis))
-        may_stop_early = self._options.may_stop_early and not plan.has_long_tails
+        # Many bounds stretch the directions that they share, which a quarter turn does not cross.
+        is_round = not plan.has_long_tails and table.is_slack.sum() <= FEW_ROWS
+        may_stop_early = self._options.may_stop_early and bool(is_round)
         options = replace(self._options, proposal=plan.local, may_stop_early=may_stop_early)
         return Chain(
             table, options.transition(axis, table.is_series), options.adaptation(axis, table)

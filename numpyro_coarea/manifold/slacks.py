@@ -5,6 +5,7 @@ integrating it out leaves the indicator. The surface's metric gains ∇r∇rᵀ/
 logarithmic barrier, which does not depend on the row's units.
 """
 
+import math
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -16,6 +17,7 @@ from jax.tree_util import register_dataclass
 from numpyro_coarea._util.indices import Indices
 
 _BISECTIONS = 72
+_PER_DIMENSION = 2  # bounds, at full weight
 
 
 @register_dataclass
@@ -25,25 +27,33 @@ class Slacks:
 
     Attributes:
         rows: which of the lifted rows are inequalities.
+        weight: the coordinate is η times this, so the barrier's metric is its square times as much.
         blur: how far s may pass its ends, so that every x has some density. Zero is exact.
     """
 
     rows: Indices = field(metadata={"static": True})
+    weight: float = field(default=1.0, metadata={"static": True})
     blur: Any = None
+
+    @classmethod
+    def of(cls, is_slack: np.ndarray, dimension: int) -> "Slacks":
+        """Far more bounds than dimensions mostly repeat each other, or are far away."""
+        weight = min(1, _PER_DIMENSION * max(dimension, 1) / is_slack.sum()) ** 0.5
+        return cls(Indices(np.flatnonzero(is_slack)), float(weight))
 
     def terms(self, noise: Array, eta: Array) -> tuple[Array, Array]:
         """What the lifted rows add to their residuals, and its derivative in η."""
-        at, (width, own) = self.rows.values, self._own(noise, eta)
+        at, (width, own) = self.rows.values, self._own(noise, eta / self.weight)
         slack, slope = self._slack(width, own), jnp.exp(_log_slope(width, own))
         if self.blur is not None:
             slope += self.blur
         # An infinite width must not meet η, even in a branch that is thrown away.
         noise = noise.at[at].set(1)
-        return (noise * eta).at[at].set(slack), noise.at[at].set(slope)
+        return (noise * eta).at[at].set(slack), noise.at[at].set(slope / self.weight)
 
     def log_density(self, noise: Array, eta: Array) -> Array:
-        width, own = self._own(noise, eta)
-        total = jnp.sum(_log_slope(width, own))
+        width, own = self._own(noise, eta / self.weight)
+        total = jnp.sum(_log_slope(width, own) - math.log(self.weight))
         if self.blur is None:
             return total
         # Normal tails outside the bounds keep η at unit scale, however rare the event.
@@ -57,7 +67,7 @@ class Slacks:
         eta = _inverse(width, -own)
         if self.blur is not None:
             eta = jnp.where(self.blur > 0, self._bisected(width, own, eta), eta)
-        return (-residual / noise.at[at].set(1)).at[at].set(eta)
+        return (-residual / noise.at[at].set(1)).at[at].set(self.weight * eta)
 
     def first_guess(self, residual: Array, noise: Array) -> Array:
         """Zero noise. A bound that is broken gets as much slack as it is broken by."""
@@ -66,7 +76,7 @@ class Slacks:
         depth = jnp.minimum(jnp.where(depth > 0, depth, 1), width / 2)
         eta = _inverse(width, depth)
         eta = jnp.where(-own > width / 2, 2 * jnp.log(width) - eta, eta)
-        return jnp.zeros_like(noise).at[self.rows.values].set(eta)
+        return jnp.zeros_like(noise).at[self.rows.values].set(self.weight * eta)
 
     def rooms(self, residual: Array, noise: Array) -> Array:
         """How far each value is above its first bound, and then below its second."""

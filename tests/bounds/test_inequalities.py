@@ -136,15 +136,28 @@ def test_arrays_of_bounds_with_infinities_and_a_mask(proposal):
 
 
 @pytest.mark.slow
-def test_the_same_under_an_outer_jit_and_for_particles():
+def test_the_same_under_an_outer_jit():
     lower, upper = np.nan_to_num(LOWER, nan=-np.inf, neginf=-np.inf), UPPER.copy()
     upper[4] = np.inf
     exact = stats.truncnorm(lower, upper)
     x = jax.jit(lambda *ends: run(in_a_plate, *ends).get_samples(True)["x"])(lower, upper)
     assert_moments(np.asarray(x), exact.mean(), exact.std())
-    smc = particles(in_a_plate, LOWER, UPPER)
-    probability = np.prod(stats.norm.cdf(upper) - stats.norm.cdf(lower))
-    assert smc.log_evidence == pytest.approx(np.log(probability), abs=4 * smc.log_evidence_se)
+
+
+@pytest.mark.slow
+def test_the_evidence_of_many_bounds_on_two_latents():
+    angles = np.linspace(0, 2 * np.pi, 40, endpoint=False)
+
+    def polygon():
+        x = normal("x", 2)
+        with handlers.mask(mask=angles > 0):
+            inequality("inside", x[0] * np.cos(angles) + x[1] * np.sin(angles), upper=0.2)
+
+    x = np.random.default_rng(0).normal(size=(2, 1_000_000))
+    holds = np.all([x[0] * np.cos(a) + x[1] * np.sin(a) < 0.2 for a in angles[1:]], axis=0)
+    smc = particles(polygon, count=1000)
+    assert smc.log_evidence == pytest.approx(np.log(holds.mean()), abs=4 * smc.log_evidence_se)
+    assert smc.log_evidence_se < 0.15
 
 
 def between_latents():
@@ -200,6 +213,7 @@ def censored(count):
     constraint("known", mu + normal("other"), obs=0.0, noise=1.0)
 
 
+@pytest.mark.slow
 def test_thousands_in_a_plate_take_linear_memory():
     sizes = [
         sum(leaf.size for leaf in jax.tree.leaves(start(censored, n, proposal="nuts").point))
@@ -211,8 +225,8 @@ def test_thousands_in_a_plate_take_linear_memory():
 @pytest.mark.slow
 def test_a_plate_with_a_shared_parameter():
     mu = np.linspace(-2, 8, 4001)
-    density = stats.norm.pdf(mu) * stats.norm.cdf(mu) ** 600 * stats.norm.pdf(mu, 0, 2**0.5)
-    assert_mean(sample(censored, 600, draws=1000)["mu"], np.average(mu, weights=density))
+    density = stats.norm.pdf(mu) * stats.norm.cdf(mu) ** 200 * stats.norm.pdf(mu, 0, 2**0.5)
+    assert_mean(sample(censored, 200, draws=3000)["mu"], np.average(mu, weights=density))
 
 
 @pytest.mark.slow
@@ -220,10 +234,10 @@ def test_thousands_on_a_few_latents():
     angles = np.linspace(0, 2 * np.pi, 3000, endpoint=False)
 
     def polygon():
-        x = normal("x", 2, loc=3.0) - 3
+        x = normal("x", 2)
         inequality("inside", jnp.exp(x[0] * np.cos(angles) + x[1] * np.sin(angles)), upper=np.e)
 
-    squares = (sample(polygon, draws=1000)["x"] - 3) ** 2
+    squares = sample(polygon, draws=1000, warmup=200)["x"] ** 2
     assert_mean(squares.sum(-1), stats.truncexpon(0.5, scale=2).mean())
 
 

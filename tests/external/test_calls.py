@@ -2,6 +2,7 @@
 
 import pickle
 import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -257,3 +258,18 @@ def test_a_solver_keeps_what_belongs_to_its_thread(timeout):
         caller.join()
     assert len(fresh) == 20
     assert sum(fresh) == 1
+
+
+@pytest.mark.slow
+def test_python_exits_cleanly_while_a_solver_holds_a_sparse_factor():
+    script = """
+from scipy import sparse
+from numpyro_coarea.external import ExternalModel
+kept = []
+def forward(x):
+    kept.append(sparse.linalg.splu(sparse.eye_array(3, format="csc")))
+    return x
+print(ExternalModel(forward, 1, jvp=lambda x, v: v, timeout=60)([1.0]))
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (result.returncode, result.stdout) == (0, "[1.]\n"), result.stderr

@@ -11,7 +11,6 @@ import numpy as np
 from jax import lax
 from numpyro.infer import init_to_uniform
 
-from numpyro_coarea._util.indices import Indices
 from numpyro_coarea._util.jaxprs import equations
 from numpyro_coarea._util.tracing import quick_jit
 from numpyro_coarea.external.primitives import solvers_in
@@ -128,14 +127,14 @@ class CompiledModel:
 
 def _bare_surface(functions: dict[str, Any], table: SiteTable) -> Surface:
     """Before anything has been measured or chosen."""
-    dtype = jax.numpy.result_type(float)
+    dtype, dimension = jax.numpy.result_type(float), table.num_latents - table.num_hard
     return Surface(
         **functions,
         scale=np.ones(table.num_latents, dtype),
         rounding=np.zeros(table.num_rows, dtype),
         layout=DenseLayout(table.num_rows, table.num_latents),
         num_lifted=table.num_lifted,
-        slacks=Slacks(Indices(np.flatnonzero(table.is_slack))) if table.is_slack.any() else None,
+        slacks=Slacks.of(table.is_slack, dimension) if table.is_slack.any() else None,
     )
 
 

@@ -15,7 +15,7 @@ from numpyro_coarea._util.weights import effective_count, resample
 from numpyro_coarea.errors import ConstraintError
 from numpyro_coarea.infer.prepare.problem import Problem
 from numpyro_coarea.infer.smc.particles import Moved, ParticleKernel
-from numpyro_coarea.infer.smc.tempering import Path, Temperature, typical_widths
+from numpyro_coarea.infer.smc.tempering import Path, Temperature, edge_shift, typical_widths
 from numpyro_coarea.model.pins import log_density_of_pins
 from numpyro_coarea.model.traces import log_likelihood, log_prior
 
@@ -76,7 +76,7 @@ class Annealer:
                 with np.errstate(invalid="ignore"):
                     return np.nan_to_num(new - then[2], nan=-np.inf, posinf=-np.inf, neginf=-np.inf)
 
-            temperature = self._next(temperature, log_weights)
+            temperature = self._next(temperature, edge_shift(exact, *rows), log_weights)
             weights = log_weights(temperature)
             log_evidence += special.logsumexp(weights) - np.log(count)
             shares.append(_ess(weights) / count)
@@ -126,23 +126,35 @@ class Annealer:
             tolerance=float(np.median(tolerance)),
         )
 
-    def _next(self, now: Temperature, log_weights: Callable) -> Temperature:
+    def _next(self, now: Temperature, edge: np.ndarray, log_weights: Callable) -> Temperature:
         """The coldest temperature that keeps enough of the effective sample size."""
         warmest = max(now.precision, 1 / _MAX_PRECISION)
+        now = now if now.precision > 0 else now._replace(shift=edge)
         # Particles at which the model fails are lost at any temperature, so they do not count.
         wanted = _ESS_SHARE * _ess(log_weights(now._replace(precision=warmest)))
         if wanted == 0:
             raise self._error("the model is NaN or impossible at every particle")
-        hardened = Temperature(warmest, False)
+        hardened = now._replace(precision=warmest, is_soft=False)
         if now.is_soft and now.precision > 0 and _ess(log_weights(hardened)) >= wanted:
             return hardened
+        if (move := np.where(np.abs(edge) < np.abs(now.shift), edge - now.shift, 0)).any():
+
+            def shifted(share: float, last: Temperature = now) -> Temperature:
+                return last._replace(shift=last.shift + share * move)
+
+            if _ess(log_weights(now := shifted(1))) < wanted:
+                return shifted(
+                    optimize.brentq(
+                        lambda s: _ess(log_weights(shifted(s))) - wanted, 0, 1, xtol=1e-3
+                    )
+                )
 
         def surplus(log_precision: float) -> float:
             return _ess(log_weights(now._replace(precision=np.exp(log_precision)))) - wanted
 
         low, high = np.log(warmest), np.log(_MAX_PRECISION)
         if surplus(high) >= 0:
-            return Temperature(_MAX_PRECISION, False)
+            return hardened._replace(precision=_MAX_PRECISION)
         return now._replace(precision=np.exp(optimize.brentq(surplus, low, high, xtol=1e-3)))
 
     def _is_near(self, latents: np.ndarray) -> bool:
@@ -162,7 +174,10 @@ class Annealer:
 
 
 def _typed(temperature: Temperature, like: np.ndarray) -> Any:
-    return Temperature(np.asarray(temperature.precision, like.dtype), np.bool_(temperature.is_soft))
+    precision, is_soft, shift = temperature
+    return Temperature(
+        np.asarray(precision, like.dtype), np.bool_(is_soft), np.asarray(shift, like.dtype)
+    )
 
 
 def _spread(values: np.ndarray, otherwise: float = 1) -> np.ndarray:

@@ -3,6 +3,9 @@
 Along it every row has extra noise `width / √precision`, so each density is a lifted surface, and
 the ordinary likelihoods are raised to the power min(precision, 1). An inequality is blurred by as
 much instead. Noisy rows, likelihoods and inequalities become exact together, when that is cheap.
+
+A bound that no particle has reached is also shifted to the population's edge. Otherwise a value
+with a heavy tail would put the tempered mass far out, where there is no particle to show it.
 """
 
 from collections.abc import Callable
@@ -19,10 +22,13 @@ from numpyro_coarea._util.indices import Indices
 from numpyro_coarea.manifold.slacks import Slacks
 from numpyro_coarea.manifold.surface import AnyArray, Surface
 
+_EDGE = 0.005  # the share of the particles
+
 
 class Temperature(NamedTuple):
     precision: Any
     is_soft: Any  # False once only the hard rows are still tempered
+    shift: Any = 0.0  # of each row's residual, while it is soft
 
 
 @register_dataclass
@@ -47,7 +53,7 @@ class Path:
             return None
         rows = self.exact.num_hard + self.exact.slacks.rows.values
         blur = self.widths[rows] / temperature.precision**0.5 * temperature.is_soft
-        return Slacks(Indices(rows), blur)
+        return replace(self.exact.slacks, rows=Indices(rows), blur=blur)
 
     def potential(self, temperature: Temperature, x: Array, eta: Array) -> tuple[Array, Array]:
         hard, lifted = jnp.split(eta, [self.exact.num_hard])
@@ -58,7 +64,7 @@ class Path:
 
     def rows(self, temperature: Temperature, x: Array) -> tuple[Array, Array]:
         residual, own = self.exact.rows_fn(x)
-        return residual, self.noise(own, temperature)
+        return residual + temperature.shift * temperature.is_soft, self.noise(own, temperature)
 
     def surface(self, temperature: Temperature, scale: AnyArray) -> Surface:
         return replace(
@@ -74,8 +80,21 @@ class Path:
     def log_density(self, temperature: Temperature, x: Array, rows: tuple[Array, Array]) -> Array:
         """Of the latents alone, given what `exact.rows_fn` returns there."""
         surface = self.surface(temperature, jnp.ones_like(x))
-        eta = surface.solved_noise(rows[0], self.noise(rows[1], temperature))
+        residual = rows[0] + temperature.shift * temperature.is_soft
+        eta = surface.solved_noise(residual, self.noise(rows[1], temperature))
         return -surface.marginal_potential(jnp.concatenate([x, eta]))
+
+
+def edge_shift(exact: Surface, residuals: np.ndarray, widths: np.ndarray) -> np.ndarray:
+    """What each inequality's residual needs, for the foremost particles to meet it."""
+    shift = np.zeros(exact.num_rows, residuals.dtype)
+    if exact.slacks:
+        at = exact.slacks.rows.values
+        own = residuals[:, exact.num_hard + at]
+        gaps = np.nanquantile([own, -own - widths[:, at]], _EDGE, axis=1, method="higher")
+        below, above = np.nan_to_num(np.maximum(gaps, 0), posinf=0)
+        shift[exact.num_hard + at] = above - below
+    return shift
 
 
 def typical_widths(residuals: np.ndarray) -> np.ndarray:

@@ -5,6 +5,7 @@ constant. A few paths, each accepted under the polytope's own quadratic potentia
 that is reversible for that potential. The model then corrects for any difference from its own.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar, NamedTuple
@@ -72,7 +73,7 @@ class Billiard:
         noises = jax.random.normal(key, (count, 3 + size), latents.dtype)
         force = shape.slope + shape.curvature @ (shape.duals @ (values - shape.centre))
         start = _Path(0 * force, 0 * force, shape.rooms(surface, latents), jnp.int32(0))
-        follow = partial(_follow, shape, force, tuning.step_size)
+        follow: Callable = partial(_follow, shape, force, tuning.step_size)
         end, (qualities, num_steps) = lax.scan(follow, start, noises[:, 1:])
 
         moved = shape.box.coordinates(values + shape.axes @ end.move)
