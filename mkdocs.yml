@@ -14,6 +14,7 @@ nav:
   - Jumps through an atlas: atlas.md
   - Troubleshooting: troubleshooting.md
   - Branches and the evidence: branches.md
+  - Inequalities and bounds: bounds.md
   - Long time series: series.md
   - Your own solver: solvers.md
   - Large problems: scale.md

@@ -126,7 +126,8 @@ def in_a_plate(lower, upper):
             inequality("range", x, lower, upper)
 
 
-@pytest.mark.parametrize("proposal", slow_but([0], ["auto", "nuts"]))
+@pytest.mark.parametrize("proposal", ["auto", "nuts"])
+@pytest.mark.slow
 def test_arrays_of_bounds_with_infinities_and_a_mask(proposal):
     exact = stats.truncnorm(
         np.where(np.isnan(LOWER), -np.inf, LOWER), np.where(np.isnan(LOWER), np.inf, UPPER)

@@ -9,7 +9,16 @@ import pytest
 from scipy import stats
 from support import assert_mean, assert_moments, chains_of, draws_of, normal, run, slow_but
 
-from numpyro_coarea import CoCoS, CoCoSMC, ConstraintWarning, constraint, diagnose, inequality
+from numpyro_coarea import (
+    CoCoS,
+    CoCoSMC,
+    ConstraintError,
+    ConstraintWarning,
+    constraint,
+    diagnose,
+    inequality,
+)
+from numpyro_coarea.flows import CoCoFlow
 
 pytestmark = pytest.mark.filterwarnings("ignore:Dropping the redundant rows")
 UNIFORM = stats.uniform(0, 10)
@@ -26,6 +35,8 @@ def pinned_run(names, model, *args, **options):
     report = diagnose(mcmc)
     assert report.ok, report
     assert report.pinned == names
+    with pytest.raises(ConstraintError, match="pinned to a bound, where a flow cannot draw"):
+        CoCoFlow.from_mcmc(jax.random.key(0), mcmc)
     return draws_of(mcmc)
 
 

@@ -2,15 +2,16 @@
 
 import json
 import pickle
+import shutil
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from release import cases
 from release.cases import DATA, FOLDER, KEY
-from support import assert_mean, draws_of
+from support import assert_mean, chains_of, draws_of
 
-from numpyro_coarea import diagnose
+from numpyro_coarea import CoCoS, diagnose, run_with_checkpoints
 from numpyro_coarea.flows import CoCoFlow
 
 DRAWS = dict(np.load(FOLDER / "draws.npz"))
@@ -65,6 +66,17 @@ def test_every_pickled_run_resumes_on_its_surface(name):
     mcmc = resumed(name, 20)
     assert all(site.max_residual < 1e-6 for site in diagnose(mcmc).sites.values())
     assert all(np.ptp(values, axis=0).any() for values in mcmc.get_samples().values())
+
+
+@pytest.mark.slow
+def test_a_checkpoint_of_version_one_keeps_its_draws_and_goes_on(tmp_path):
+    path = shutil.copy(FOLDER.parent / "checkpoint_1.npz", tmp_path)
+    stored, longer = (chains_of(CoCoS(cases.curve), draws=n, warmup=100) for n in (10, 3000))
+    before = draws_of(run_with_checkpoints(stored, path, KEY))["x"]
+    assert_array_equal(before[0], np.load(FOLDER.parent / "checkpoint_1_draws.npy"))
+    after = draws_of(run_with_checkpoints(longer, path, KEY))["x"]
+    assert_array_equal(after[:, :10], before)
+    assert_mean(after, 0.2014, unlike=0.5063)
 
 
 def test_pickled_particles_open_and_are_diagnosed():
