@@ -188,7 +188,8 @@ def test_the_draws_do_not_depend_on_the_executor():
         np.testing.assert_array_equal(*(draws_of(each)["theta"] for each in runs))
 
 
-@pytest.mark.parametrize("way", slow_but([0], ["raise", "nan"]))
+@pytest.mark.slow
+@pytest.mark.parametrize("way", ["raise", "nan"])
 def test_where_the_solver_fails_is_left_out_and_reported(way):
     def forward(x):
         if x[0] > 0.5 and way == "raise":

@@ -223,7 +223,8 @@ def test_heavy_weights_neither_stall_nor_bias_a_run(narrowing, monkeypatch):
     assert "30% is out of their reach" in findings.heavy_weights(draws, moves)[0].message
 
 
-@pytest.mark.parametrize("df", slow_but([1], [1, 3]))
+@pytest.mark.slow
+@pytest.mark.parametrize("df", [1, 3])
 def test_a_tail_that_no_chart_reaches_keeps_its_mass(df):
     def model():
         numpyro.sample("w", dist.StudentT(df))

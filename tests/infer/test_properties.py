@@ -132,6 +132,7 @@ def check_tilt(mcmc, problem, latent):
     check(mcmc, problem, *conditions, tilt)
 
 
+@pytest.mark.slow
 @quickly
 @given(problem=problems(), latent=st.integers(0, SIZE - 1))
 def test_a_row_times_a_function_tilts_the_conditional(samplers, problem, latent):

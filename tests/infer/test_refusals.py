@@ -21,8 +21,8 @@ def rows(fn, obs=0.0, size=3, noise=None):
     return lambda: constraint("c", fn(normal("x", size)), obs=obs, noise=noise)
 
 
-def out_of_reach():
-    p = numpyro.sample("p", dist.Uniform().expand([3]))
+def out_of_reach(shape=jnp.square):
+    p = shape(numpyro.sample("p", dist.Uniform().expand([3])))
     constraint("c", jnp.array([p[0] - p[1], p.sum()]), obs=[0, 3.5])
 
 
@@ -80,6 +80,10 @@ def always_throws(x):
 
 REFUSALS = {
     "infeasible": (out_of_reach, r"'c'.*no feasible point.*residual is -0.5.*'c'\[1\].*noise"),
+    "infeasible and linear": (
+        lambda: out_of_reach(lambda p: p),
+        r"there is none.*the rows .*'c'\[1\]; the upper bounds of 'p'.*noise",
+    ),
     "contradictory": (
         rows(lambda x: jnp.array([x[0] + x[1]] * 2), [1, 2]),
         r"'c'\[0\], 'c'\[1\] are contradictory.*differ by 1.*remove a row",
@@ -122,8 +126,8 @@ REFUSALS = {
     "whole numbers": (rows(lambda x: (10 * x[:2]).astype(int), [3, 14]), "does not pass.*rounding"),
     "norm": (rows(lambda x: jnp.linalg.norm(x[:2] - 1)), "'c' does not pass.*norm.*differences"),
     "abs": (rows(lambda x: jnp.array([x[0], abs(x[1] - 1)])), r"Row 'c'\[1\] does not pass"),
-    "clipped": (rows(lambda x: jnp.maximum(x.sum(), 0)), "'c' does not pass.*Clipping.*truncated"),
-    "rounded": (rows(lambda x: jnp.round(x.sum()), 1), "'c' does not pass.*rounding.*truncated"),
+    "clipped": (rows(lambda x: jnp.maximum(x.sum(), 0)), "'c' does not pass.*Clipping.*lower, up"),
+    "rounded": (rows(lambda x: jnp.round(x.sum()), 1), "'c' does not pass.*rounding.*lower, up"),
     "root": (rows(lambda x: jnp.cbrt(x.sum() - 1)), "'c': the gradient is infinite.*f = 0"),
     "comparison": (rows(lambda x: x.sum() == 1), "'c': `value` is True or False.*a - b"),
     "comparison with zero noise": (rows(lambda x: x[0] > 0, 1, noise=0), "'c'.*True or False"),

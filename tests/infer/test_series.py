@@ -238,6 +238,7 @@ def assert_bridges(mcmc, rises=RISES):
     assert_mean((errors**2).mean(axis=-1), 2 / 3)
 
 
+@slow
 def test_users_see_their_own_latents_and_can_store_and_resume_a_run():
     mcmc = with_bar(CoCoS(bridges), draws=1000, warmup=50)
     mcmc.run(KEY, np.cumsum(RISES))

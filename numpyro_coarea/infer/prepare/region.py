@@ -83,7 +83,7 @@ def _empty(
     listed = "; ".join(f"{kind} {table.place_names(each)}" for kind, each in groups.items() if each)
     return ConstraintError(
         f"{table.site_names()}: no feasible point was found, and there is none. These cannot all "
-        f"hold: {listed}. Correct the data, or widen one of the bounds."
+        f"hold: {listed}. Correct the data, widen a bound, or give a row `noise`."
     )
 
 
