@@ -191,7 +191,7 @@ def test_refusal(case):
     slow_but(
         [1, 2],
         [
-            "infeasible",
+            "infeasible and linear",
             "contradictory",
             "squared row",
             "wrong Jacobian",
