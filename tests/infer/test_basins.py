@@ -109,6 +109,7 @@ def test_more_branches_than_the_search_finds_are_flagged():
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:A CoCoS chain has not moved")  # which the report must explain
 def test_ties_among_sorted_values_are_named():
     def model():
         x = normal("x", 21, loc=normal("mu", scale=2), scale=jnp.exp(normal("s", scale=0.5)))
