@@ -110,7 +110,7 @@ class BoundModel:
     def arrays_at(self, params: Mapping[str, Array]) -> dict[str, list[np.ndarray]]:
         """Every site's value and distribution at one point, by which a change can be noticed."""
         return {
-            name: list(map(np.asarray, jax.tree.leaves(_contents(site))))
+            name: list(map(np.asarray, _ordered_leaves(_contents(site))))
             for name, site in self.trace_at(params).items()
             if site["type"] in ("sample", "deterministic")
         }
@@ -156,6 +156,18 @@ def _simulate(name: str, fn: dist.Distribution, value: Any) -> tuple[None, Array
 
 def _contents(site: Message) -> Any:
     return (site["value"], site["fn"]) if site["type"] == "sample" else site["value"]
+
+
+def _ordered_leaves(tree: Any) -> list[Any]:
+    """NumPyro orders a distribution's parameters by a set, which differs between processes."""
+    leaves = []
+    for leaf in jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, dist.Distribution)):
+        if isinstance(leaf, dist.Distribution):
+            names = sorted(leaf.gather_pytree_data_fields())
+            leaves += _ordered_leaves([vars(leaf).get(name) for name in names])
+        else:
+            leaves.append(leaf)
+    return leaves
 
 
 def _identify(leaf: Any) -> Hashable:

@@ -112,9 +112,11 @@ print(numpy.asarray(mcmc.get_samples()["x"]).tolist())
 def test_a_killed_process_resumes_to_the_same_draws(tmp_path):
     def launch(path, seconds):
         env = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, [ROOT, ROOT / "tests"]))}
+        env["PYTHONHASHSEED"] = str(next(hash_seeds))
         command = [sys.executable, "-c", SCRIPT, path, str(seconds)]
         return subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True)
 
+    hash_seeds = iter([0, 1, 0])  # under which NumPyro orders a normal's parameters differently
     path, sizes = tmp_path / "run.npz", set()
     with launch(path, 0) as process:
         while len(sizes) < 10 and process.poll() is None:  # it grows with each draw
