@@ -85,6 +85,9 @@ class CoCoSState(NamedTuple):
         return self.failure == Failure.DIVERGENCE
 
 
+SHARED_FIELDS = ("atlas", "polytope")  # of the state, which all chains have in common
+
+
 class Move(NamedTuple):
     """What an iteration does to the state."""
 

@@ -9,6 +9,8 @@ from jax import Array
 from jax.experimental.multihost_utils import process_allgather
 from numpyro.infer import MCMC
 
+from numpyro_coarea.infer.chain import SHARED_FIELDS
+
 
 def run_distributed(mcmc: MCMC, rng_key: Array, *args: Any, **kwargs: Any) -> MCMC:
     """Run `mcmc` on every process of `jax.distributed`, and return all their chains to each.
@@ -17,7 +19,8 @@ def run_distributed(mcmc: MCMC, rng_key: Array, *args: Any, **kwargs: Any) -> MC
     can be resumed. The result is for reading: `get_samples`, `diagnose` and `az.from_numpyro`.
     """
     mcmc.run(jax.random.fold_in(rng_key, jax.process_index()), *args, **kwargs)
-    last_state = jax.device_get(mcmc.last_state._replace(rng_key=None, atlas=None, polytope=None))
+    shared = {name: getattr(mcmc.last_state, name) for name in SHARED_FIELDS}
+    last_state = jax.device_get(mcmc.last_state._replace(rng_key=None, **dict.fromkeys(shared)))
     if mcmc.num_chains == 1:
         last_state = jax.tree.map(lambda leaf: np.asarray(leaf)[None], last_state)
 
@@ -30,7 +33,6 @@ def run_distributed(mcmc: MCMC, rng_key: Array, *args: Any, **kwargs: Any) -> MC
     gathered.num_chains = mcmc.num_chains * jax.process_count()
     local = jax.device_get(mcmc._states), last_state
     gathered._states, gathered._last_state = jax.tree.map(gather, local)
-    shared = {"atlas": mcmc.last_state.atlas, "polytope": mcmc.last_state.polytope}
     gathered._last_state = gathered._last_state._replace(**shared)
     gathered._states_flat = None
     return gathered

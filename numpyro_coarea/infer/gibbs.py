@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from numpyro.infer import init_to_sample
+from numpyro.infer.gibbs import GIBBS_SITES_KWARG
 
 from numpyro_coarea._util.jaxprs import dependent_outputs
 from numpyro_coarea.errors import ConstraintError
@@ -25,12 +26,10 @@ from numpyro_coarea.model.traces import (
     transform_of,
 )
 
-_OTHERS = "_gibbs_sites"  # the keyword under which `Gibbs` passes the other blocks' values
-
 
 def examine_block(model: BoundModel, owned: Collection[str]) -> bool:
     """Refuse a block that would be wrong. Whether other blocks' sites enter its lifted rows."""
-    others, trace = model.kwargs.get(_OTHERS, {}), model.first_trace()
+    others, trace = model.kwargs.get(GIBBS_SITES_KWARG, {}), model.first_trace()
     own = {name: site["value"] for name, site in trace.items() if is_latent(site)}
     if stray := sorted(set(owned) - own.keys()):
         raise ConstraintError(
@@ -40,7 +39,7 @@ def examine_block(model: BoundModel, owned: Collection[str]) -> bool:
     names = [name for name, site in trace.items() if is_latent(site) or is_constraint(site)]
 
     def parts(others: dict[str, Any]) -> list[Array]:
-        there = replace(model, kwargs={**model.kwargs, _OTHERS: others}).trace_with(own)
+        there = replace(model, kwargs={**model.kwargs, GIBBS_SITES_KWARG: others}).trace_with(own)
         return [_part(there[name]) for name in names]
 
     program, enters_lifted = jax.make_jaxpr(parts)(others), False

@@ -20,7 +20,7 @@ from numpyro_coarea._util.tracing import is_traced, quick_jit
 from numpyro_coarea.errors import ConstraintError, warn
 from numpyro_coarea.external.solver import setting_up
 from numpyro_coarea.infer import gibbs
-from numpyro_coarea.infer.chain import Chain, CoCoSState, CutLatents
+from numpyro_coarea.infer.chain import SHARED_FIELDS, Chain, CoCoSState, CutLatents
 from numpyro_coarea.infer.choice import Choice, choose, reason_not_to_choose, with_dense_blocks
 from numpyro_coarea.infer.jumping import COSTLY_WARMUP, JumpingChain
 from numpyro_coarea.infer.options import DEFAULT_DEPTH, Options
@@ -47,8 +47,9 @@ from numpyro_coarea.model.throws import explaining_throws
 FROZEN_AFTER = 100  # iterations without a move
 _MIN_POOLED_CHAINS = 16
 _AXIS = "cocos_chains"
-_SHARED = ("atlas", "polytope")
-_CHAIN_AXES: Any = CoCoSState._make(None if name in _SHARED else 0 for name in CoCoSState._fields)
+_CHAIN_AXES: Any = CoCoSState._make(
+    None if name in SHARED_FIELDS else 0 for name in CoCoSState._fields
+)
 
 
 class CoCoS(MCMCKernel):

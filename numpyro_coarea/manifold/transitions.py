@@ -161,7 +161,7 @@ class Hamiltonian:
         end_energy = end.point.potential + _kinetic_energy(end.momentum)
         error = end_energy - start_energy
         failure = first_failure(end.failure, (error < DIVERGENCE_THRESHOLD, Failure.DIVERGENCE))
-        acceptance = _acceptance(error, failure)
+        acceptance = accept_probability(error, failure)
         accept = threshold < acceptance
         energy = jnp.where(accept, end_energy, start_energy)
         info = Info(acceptance, quality / count, energy, failure, count, end.num_solves, momentum)
@@ -183,11 +183,11 @@ class RandomWalk:
         there = hop(surface, point, step_size * noise, step_size, with_force=False)
         start_energy = point.potential + _kinetic_energy(noise)
         end_energy = there.point.potential + _kinetic_energy(there.move_back / step_size)
-        passes = threshold < _acceptance(end_energy - start_energy, there.failure)
+        passes = threshold < accept_probability(end_energy - start_energy, there.failure)
         # A move needs both tests, so the cheap one goes first.
         there = check_return(surface, point, there, step_size, skip=~passes)
         accept = passes & (there.failure == Failure.NONE)
-        acceptance = _acceptance(end_energy - start_energy, there.failure)
+        acceptance = accept_probability(end_energy - start_energy, there.failure)
         energy = jnp.where(accept, end_energy, start_energy)
         info = Info(
             acceptance, acceptance, energy, there.failure, jnp.int32(1), there.num_solves, noise
@@ -217,7 +217,7 @@ def _kinetic_energy(momentum: Array) -> Array:
     return inner(momentum, momentum) / 2
 
 
-def _acceptance(energy_error: Array, failure: Array) -> Array:
+def accept_probability(energy_error: Array, failure: Array) -> Array:
     is_valid = (failure == Failure.NONE) & ~jnp.isnan(energy_error)
     return jnp.where(is_valid, jnp.exp(-jnp.maximum(energy_error, 0)), 0)
 
@@ -225,4 +225,4 @@ def _acceptance(energy_error: Array, failure: Array) -> Array:
 def _quality(origin: Point, momentum: Array, step: Step) -> Array:
     """Acceptance under the guide: what the force leaves out does not shrink with the step."""
     gained = _kinetic_energy(step.momentum) - _kinetic_energy(momentum)
-    return _acceptance(step.point.guide - origin.guide + gained, step.failure)
+    return accept_probability(step.point.guide - origin.guide + gained, step.failure)

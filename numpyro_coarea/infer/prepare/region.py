@@ -19,6 +19,8 @@ class Region:
     parts: LinearParts
     interior: Interior
     pins: Pins
+    is_free: np.ndarray  # which of the latents' values are not pinned
+    is_met: np.ndarray  # which of the linear rows read pinned latents alone
 
     def pinned_table(self, trace: Trace) -> SiteTable:
         """That of the pinned model, less the rows that read pinned latents alone."""
@@ -27,15 +29,9 @@ class Region:
             return table
         eps = jnp.finfo(jnp.result_type(float)).eps
         rounding = 64 * eps * (abs(rows) @ np.abs(np.append(self.interior.point, 1)))
-        is_met = abs(rows[:, :-1]) @ self.is_free == 0
         index = {place: row for row, place in enumerate(table.hard_places)}
-        places = self.parts.row_places
-        return table.without_rows({index[places[i]]: rounding[i] for i in np.flatnonzero(is_met)})
-
-    @property
-    def is_free(self) -> np.ndarray:
-        """Which of the latents' values are not pinned."""
-        return _is_free(self.parts, self.pins.entries)
+        places, met = self.parts.row_places, np.flatnonzero(self.is_met)
+        return table.without_rows({index[places[i]]: rounding[i] for i in met})
 
 
 def read_region(model: BoundModel, table: SiteTable, trace: Trace) -> Region | None:
@@ -60,8 +56,9 @@ def read_region(model: BoundModel, table: SiteTable, trace: Trace) -> Region | N
         )
     for name in parts.shapes:
         _require_density(table, trace[name], [pin for pin in entries if pin.site == name])
-    is_met = len(parts.row_places) == table.num_rows and not parts.rows[:, :-1][:, is_free].nnz
-    return Region(parts, interior, Pins(entries, meet_every_row=bool(entries) and is_met))
+    is_met = abs(parts.rows[:, :-1]) @ is_free == 0
+    pins = Pins(entries, meet_every_row=bool(entries and is_met.sum() == table.num_rows))
+    return Region(parts, interior, pins, is_free, is_met)
 
 
 def _is_free(parts: LinearParts, pins: tuple[Pin, ...]) -> np.ndarray:

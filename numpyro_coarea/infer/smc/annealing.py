@@ -138,16 +138,9 @@ class Annealer:
         if now.is_soft and now.precision > 0 and _ess(log_weights(hardened)) >= wanted:
             return hardened
         if (move := np.where(np.abs(edge) < np.abs(now.shift), edge - now.shift, 0)).any():
-
-            def shifted(share: float, last: Temperature = now) -> Temperature:
-                return last._replace(shift=last.shift + share * move)
-
-            if _ess(log_weights(now := shifted(1))) < wanted:
-                return shifted(
-                    optimize.brentq(
-                        lambda s: _ess(log_weights(shifted(s))) - wanted, 0, 1, xtol=1e-3
-                    )
-                )
+            now, has_arrived = _shifted(now, move, lambda at: _ess(log_weights(at)) - wanted)
+            if not has_arrived:
+                return now
 
         def surplus(log_precision: float) -> float:
             return _ess(log_weights(now._replace(precision=np.exp(log_precision)))) - wanted
@@ -171,6 +164,17 @@ class Annealer:
             f"{self.problem.table.site_names()}: {cause}. Use more particles, a prior that is "
             "nearer the data, or a larger `noise`."
         )
+
+
+def _shifted(now: Temperature, move: np.ndarray, surplus: Callable) -> tuple[Temperature, bool]:
+    """As far along `move` as leaves a surplus of effective particles, and whether that is all."""
+
+    def at(share: float) -> Temperature:
+        return now._replace(shift=now.shift + share * move)
+
+    if surplus(at(1)) >= 0:
+        return at(1), True
+    return at(optimize.brentq(lambda share: surplus(at(share)), 0, 1, xtol=1e-3)), False
 
 
 def _typed(temperature: Temperature, like: np.ndarray) -> Any:

@@ -30,6 +30,10 @@ class Temperature(NamedTuple):
     is_soft: Any  # False once only the hard rows are still tempered
     shift: Any = 0.0  # of each row's residual, while it is soft
 
+    @property
+    def offset(self) -> Any:
+        return self.shift * self.is_soft
+
 
 @register_dataclass
 @dataclass(frozen=True)
@@ -64,7 +68,7 @@ class Path:
 
     def rows(self, temperature: Temperature, x: Array) -> tuple[Array, Array]:
         residual, own = self.exact.rows_fn(x)
-        return residual + temperature.shift * temperature.is_soft, self.noise(own, temperature)
+        return residual + temperature.offset, self.noise(own, temperature)
 
     def surface(self, temperature: Temperature, scale: AnyArray) -> Surface:
         return replace(
@@ -80,7 +84,7 @@ class Path:
     def log_density(self, temperature: Temperature, x: Array, rows: tuple[Array, Array]) -> Array:
         """Of the latents alone, given what `exact.rows_fn` returns there."""
         surface = self.surface(temperature, jnp.ones_like(x))
-        residual = rows[0] + temperature.shift * temperature.is_soft
+        residual = rows[0] + temperature.offset
         eta = surface.solved_noise(residual, self.noise(rows[1], temperature))
         return -surface.marginal_potential(jnp.concatenate([x, eta]))
 

@@ -19,7 +19,7 @@ from numpyro_coarea.manifold.failures import Failure, first_failure
 from numpyro_coarea.manifold.polytope.box import Box
 from numpyro_coarea.manifold.projection import return_tolerance
 from numpyro_coarea.manifold.surface import AnyArray, Point, Surface
-from numpyro_coarea.manifold.transitions import Info, Tuning
+from numpyro_coarea.manifold.transitions import Info, Tuning, accept_probability
 
 LENGTH = 3.0  # the mean of a path, in radii of the polytope
 _MAX_STEPS = 1024
@@ -93,7 +93,7 @@ class Billiard:
             return surface.marginal_potential(at.position) + jnp.sum(stretch * shape.is_free)
 
         error = potential(new) - potential(point) - _height(shape, force, end.move)
-        acceptance = jnp.where(failure == Failure.NONE, jnp.exp(-jnp.maximum(error, 0)), 0)
+        acceptance = accept_probability(error, failure)
         accept = (jax.scipy.special.ndtr(noises[0, 0]) < acceptance) & jnp.any(end.move != 0)
         point, quality = select(accept, new, point), qualities.mean()
         energy = point.potential + end.momentum @ end.momentum / 2
@@ -120,7 +120,7 @@ def _follow(
     before, after = (
         _height(shape, force, p.move) + p.momentum @ p.momentum / 2 for p in (start, end)
     )
-    chance = jnp.nan_to_num(jnp.exp(jnp.minimum(before - after, 0)))
+    chance = accept_probability(after - before, jnp.int32(Failure.NONE))
     accept = (threshold < chance) & (end.num_hits < _max_hits(shape))
     return select(accept, end, start), (chance, count)
 
