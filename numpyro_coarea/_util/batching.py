@@ -75,7 +75,11 @@ def over_devices(fn: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
 def fast_key(key: Array) -> Array:
     """A Philox key from any key, for large batches: on a CPU the default generator is slow."""
     words = jax.random.key_data(key)
-    return jax.random.wrap_key_data(words[:2] ^ words[2:].sum(dtype=words.dtype), impl="philox4x32")
+    words = words[:2] ^ words[2:].sum(dtype=words.dtype)
+    try:
+        return jax.random.wrap_key_data(words, impl="philox4x32")
+    except ValueError:  # an older JAX has none, so its draws are others of the same law
+        return jax.random.wrap_key_data(words, impl="threefry2x32")
 
 
 def _largest_divisor(number: int, limit: int) -> int:

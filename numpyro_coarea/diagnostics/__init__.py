@@ -1,6 +1,8 @@
 """Reports, metrics and plots."""
 
 from numpyro_coarea.diagnostics.chains import effective_size
+from numpyro_coarea.diagnostics.comparison.evidence import evidence
+from numpyro_coarea.diagnostics.comparison.leave_one_out import leave_one_out
 from numpyro_coarea.diagnostics.geometry import density_ratio, informed_subspace, log_sensitivity
 from numpyro_coarea.diagnostics.hutchinson import hutchinson_log_det
 from numpyro_coarea.diagnostics.metrics import coverage, moment_errors, w1, w1_floor
@@ -18,8 +20,10 @@ __all__ = [
     "coverage",
     "density_ratio",
     "effective_size",
+    "evidence",
     "hutchinson_log_det",
     "informed_subspace",
+    "leave_one_out",
     "log_sensitivity",
     "moment_errors",
     "plot_covariances",

@@ -21,7 +21,7 @@ _MIN_ESS = 100
 _MIN_ANCESTORS = 20
 _RARE_SHARE = 0.005
 _FALSE_ALARM_RATE = 1e-6  # of the test of a lifted site's fit
-_MAX_PARETO_K, _MAX_OUT_OF_REACH = 0.7, 0.2
+_MAX_PARETO_K, MAX_OUT_OF_REACH = 0.7, 0.2
 _SINGULAR_RANGE = 30.0  # of √det G
 _WEIGH_BRANCHES = (
     "Use CoCoSMC to weigh the branches, or rule all but one out with the prior. With the default "
@@ -172,7 +172,7 @@ def heavy_weights(draws: Replay, moves: Moves) -> list[Finding]:
     if jumps is None or moves.num_local >= moves.num_iterations:
         return []
     is_heavy = jumps.pareto_k > _MAX_PARETO_K and jumps.efficiency < 0.05
-    if not (is_heavy or jumps.out_of_reach > _MAX_OUT_OF_REACH):
+    if not (is_heavy or jumps.out_of_reach > MAX_OUT_OF_REACH):
         return []
     message = (
         f"{draws.table.site_names()}: the charts cover part of the posterior poorly. Pareto k is "

@@ -3,11 +3,9 @@
 import textwrap
 from dataclasses import dataclass
 
-import jax
 import numpy as np
 
-from numpyro_coarea._util.deferred import blackjax
-from numpyro_coarea._util.weights import effective_count
+from numpyro_coarea._util.weights import effective_count, pareto_smoothed
 from numpyro_coarea.infer.chain import CoCoSState
 from numpyro_coarea.infer.plan import Plan
 from numpyro_coarea.manifold.atlas.charts import Atlas
@@ -98,9 +96,7 @@ def _jumps(state: JumpState, atlas: Atlas, num_iterations: int) -> Jumps:
     log_weights = np.concatenate([[], *(each - np.median(each) for each in solved if len(each))])
     pareto_k = efficiency = np.nan
     if len(log_weights) >= _MIN_WEIGHTS:
-        pareto_k = float(jax.jit(blackjax().diagnostics.psis_weights)(log_weights)[1])
-        # Perfect charts give weights that differ by rounding, and have no tail to fit.
-        pareto_k = pareto_k if np.isfinite(pareto_k) and np.ptp(log_weights) > 1e-3 else 0.0
+        pareto_k = pareto_smoothed(log_weights)[1]
         efficiency = effective_count(np.exp(log_weights - log_weights.max()))
         efficiency /= np.sum(~np.isnan(by_chain))
     with np.errstate(invalid="ignore"):

@@ -13,12 +13,13 @@ from numpyro_coarea.flows.fingerprint import Fingerprint
 from numpyro_coarea.flows.fit.fitted import Fitted
 from numpyro_coarea.flows.networks.transport import DENSITIES, DRAWS, Solver
 from numpyro_coarea.flows.records import TrainingRecord
-from numpyro_coarea.flows.trained import Data, Trained, checked
+from numpyro_coarea.flows.trained import Data, Trained
 from numpyro_coarea.flows.validate.calibration import Calibration, calibrate
-from numpyro_coarea.flows.validate.correction import Correction, correct
+from numpyro_coarea.flows.validate.correction import Correction, Corrections, correct
 from numpyro_coarea.flows.validate.importance import WeightedSamples, importance_sample
 from numpyro_coarea.flows.variables.bridge import Bridge
 from numpyro_coarea.flows.variables.schema import Schema
+from numpyro_coarea.infer.stepping import Sizes
 
 
 class CoCoFlow(eqx.Module):
@@ -160,22 +161,24 @@ class CoCoFlow(eqx.Module):
         flow = self._trained
         solver = flow.solver(num_steps, tolerance, max_steps)
         samples, record = queries.sample(flow, key, num_samples, data, solver, resolution)
-        return (samples, record) if return_record else checked(samples, record)
+        return (samples, record) if return_record else queries.reported(samples, record)
 
     def log_prob(
         self,
         samples: Data,
         data: Data | None = None,
         *,
+        return_record: bool = False,
         tolerance: float = DENSITIES.tolerance,
         max_steps: int = DENSITIES.max_steps,
-    ) -> Array:
+    ) -> Any:
         """The flow's log density at each draw: −inf outside the supports, NaN if the ODE fails.
 
         Under a hard constraint the posterior has no such density, though the flow does. That of a
         mean flow is the density of its draws in the limit of many steps.
         """
-        return queries.log_prob(self._trained, samples, data, Solver.of(tolerance, max_steps))
+        solver = Solver.of(tolerance, max_steps)
+        return queries.log_prob(self._trained, samples, data, solver, return_record)
 
     def importance_sample(
         self, key: Array, num_samples: int, data: Data | None = None
@@ -192,13 +195,13 @@ class CoCoFlow(eqx.Module):
         num_warmup: int = 100,
         num_samples: int = 200,
         progress_bar: bool = True,
-    ) -> Correction:
+    ) -> Correction | Corrections:
         """Exact draws, from vectorised CoCoS chains that start at the flow's projected draws.
 
         A model without constraints gets NUTS. `num_warmup` and `num_samples` are for each chain.
         """
-        sizes = {"num_chains": num_chains, "num_warmup": num_warmup, "num_samples": num_samples}
-        return correct(self._trained, key, data, progress_bar, **sizes)
+        sizes = Sizes(num_chains, num_warmup, num_samples)
+        return correct(self._trained, key, data, sizes, progress_bar)
 
     def calibrate(
         self,

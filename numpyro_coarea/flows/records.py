@@ -6,7 +6,9 @@ from typing import Literal
 import numpy as np
 
 TrainingStatus = Literal["criterion-met", "budget-exhausted", "optimizer-failed", "sampling-failed"]
-SamplingStatus = Literal["completed", "solver-failed", "field-regularity-failed", "sampling-failed"]
+SamplingStatus = Literal[
+    "completed", "solver-failed", "field-regularity-failed", "sampling-failed", "data-refused"
+]
 
 # A draw's status is an index into this.
 DRAW_STATUSES = ("success", "max-steps-reached", "non-finite", "model-failed")
@@ -153,9 +155,11 @@ class SamplingRecord:
     """What became of each draw that was asked for.
 
     Attributes:
-        draw_status: one of `DRAW_STATUSES` for each. Only the successes are returned.
+        draw_status: one of `DRAW_STATUSES` for each. Only the successes are returned,
+            but in a batch the others keep their places, as NaN.
         num_steps: the solver's steps for each.
         is_in_domain: whether the data resemble those of the training set.
+        message: in a batch, why this data set got no answer.
     """
 
     status: SamplingStatus
@@ -165,12 +169,15 @@ class SamplingRecord:
     is_in_domain: bool
     training: TrainingRecord
     ledger: Ledger
+    message: str = ""
 
     @property
     def ok(self) -> bool:
         return self.status == "completed"
 
     def __str__(self) -> str:
+        if self.message:
+            return f"{self.status}: {self.message}"
         names, counts = np.unique(self.draw_status, return_counts=True)
         draws = ", ".join(f"{count} {name}" for name, count in zip(names, counts, strict=True))
         return (

@@ -8,16 +8,17 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
+from jax import Array
 
 from numpyro_coarea.errors import ConstraintError
 from numpyro_coarea.infer.options import Options
 from numpyro_coarea.infer.plan import Plan
 from numpyro_coarea.infer.prepare import lifting, mass
-from numpyro_coarea.infer.prepare.lifting import Lifting
 from numpyro_coarea.infer.prepare.loose_series import is_loosely_read
 from numpyro_coarea.infer.prepare.problem import Problem
 from numpyro_coarea.infer.prepare.series import SeriesProblem
 from numpyro_coarea.manifold.atlas.charts import FEW_ROWS, Atlas
+from numpyro_coarea.manifold.atlas.fitting import Fit
 from numpyro_coarea.manifold.atlas.schedule import WIDE_BLOCK
 from numpyro_coarea.manifold.jacobian.sparse_layout import SparseLayout
 from numpyro_coarea.manifold.surface import AnyArray, Surface
@@ -90,20 +91,23 @@ def choose(problem: Problem, options: Options, is_searched: bool) -> Choice:
         ways.insert(0, lifting.cheapest_lifting(problem, positions))
     local, reason = ways[0], _TOO_LARGE
     if options.dense_mass and not (is_searched and len(problem.seeds) > 1):
-        return Choice(replace(_local_plan(problem, local), reason=_DENSE), local.scale, local.cost)
+        return Choice(
+            replace(local_plan(problem, local.unlifted), reason=_DENSE), local.scale, local.cost
+        )
     found: list[Choice] = []
     limits = FORCED_LIMITS if is_forced else LIMITS
     for way in ways if local.unlifted else ways[:1]:
-        plan = _local_plan(problem, way)
+        plan = local_plan(problem, way.unlifted)
         surface = plan.surface(problem.table, problem.surface)
-        if np.greater((surface.num_latents + surface.num_lifted, surface.num_rows), limits).any():
+        if not fits_charts(surface, limits):
             continue
         if found and (surface.num_rows > FEW_ROWS or found[0].stay <= _NEARLY_NORMAL):
             break
         try:
             with catching_throws(), np.errstate(all="ignore"):
                 seeds = problem.seeds if is_searched else start
-                found.append(_with_jumps(problem, way, plan, seeds, is_forced))
+                key = jax.random.key(0)
+                found.append(jumping_through(key, problem, plan, way.scale, seeds, is_forced)[0])
         except SolverThrew as error:
             if is_forced:
                 raise throw_error(problem.table.site_names(), error) from error
@@ -129,7 +133,9 @@ def choose(problem: Problem, options: Options, is_searched: bool) -> Choice:
             kind = "hmc" if is_carried and options.may_stop_early else "nuts"
             reason = Plan.reason if is_forced else _PAYING if is_paying else _BRANCHES
             return best._replace(plan=replace(best.plan, local=kind, reason=reason))
-    return Choice(replace(_local_plan(problem, local), reason=reason), local.scale, local.cost)
+    return Choice(
+        replace(local_plan(problem, local.unlifted), reason=reason), local.scale, local.cost
+    )
 
 
 def _should_reflect(problem: Problem, options: Options) -> bool:
@@ -160,20 +166,32 @@ def _likely_cost(choice: Choice) -> float:
     return choice.cost * (3 if choice.plan.unlifted else 1)
 
 
-def _local_plan(problem: Problem, way: Lifting) -> Plan:
-    may_throw = bool(way.unlifted) and problem.compiled.traits(problem.surface).has_callbacks
-    return Plan("nuts", way.unlifted, may_throw=may_throw)
+def fits_charts(surface: Surface, limits: tuple[int, int] = LIMITS) -> bool:
+    sizes = surface.num_latents + surface.num_lifted, surface.num_rows
+    return not np.greater(sizes, limits).any()
 
 
-def _with_jumps(
-    problem: Problem, way: Lifting, plan: Plan, seeds: AnyArray, is_forced: bool
-) -> Choice:
+def local_plan(problem: Problem, unlifted: tuple[str, ...]) -> Plan:
+    may_throw = bool(unlifted) and problem.compiled.traits(problem.surface).has_callbacks
+    return Plan("nuts", unlifted, may_throw=may_throw)
+
+
+def jumping_through(
+    key: Array,
+    problem: Problem,
+    plan: Plan,
+    scale: AnyArray,
+    seeds: AnyArray,
+    is_forced: bool = False,
+    guesses: np.ndarray | None = None,
+) -> tuple[Choice, Fit]:
+    """Fit charts, and judge how many jumps a draw needs."""
     fitter = problem.compiled.fitter(problem.surface)
     surface = plan.surface(problem.table, problem.surface)
     plan = replace(plan, is_batched=fitter.is_batched)
-    seeds = surface.rescaled(plan.position(problem.table, seeds), way.scale)
-    surface = replace(surface, scale=way.scale)
-    fit = fitter.fit(jax.random.key(0), surface, seeds, may_give_up=not is_forced)
+    seeds = surface.rescaled(plan.position(problem.table, seeds), scale)
+    surface = replace(surface, scale=scale)
+    fit = fitter.fit(key, surface, seeds, may_give_up=not is_forced, guesses=guesses)
     is_cheap = fitter.is_batched and not (surface.num_rows or surface.is_costly)
     block = _PLAIN_BLOCK if is_cheap and fit.stay > _NEARLY_NORMAL else _BLOCK
     is_useful = fit.stay < block
@@ -186,7 +204,7 @@ def _with_jumps(
         stay = max(stay, 1.5 * block / (1 if fit.kurtosis > _HEAVY_TAILS else 4))
     elif surface.has_workers and is_useful:
         block = WIDE_BLOCK
-    return Choice(plan, way.scale, cost, fit.atlas, block, stay, fit.num_basins)
+    return Choice(plan, scale, cost, fit.atlas, block, stay, fit.num_basins), fit
 
 
 def _proposal_cost(surface: Surface, solves: float) -> float:

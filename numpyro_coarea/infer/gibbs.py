@@ -12,7 +12,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from numpyro.infer import init_to_sample
-from numpyro.infer.gibbs import GIBBS_SITES_KWARG
 
 from numpyro_coarea._util.jaxprs import dependent_outputs
 from numpyro_coarea.errors import ConstraintError
@@ -29,6 +28,8 @@ from numpyro_coarea.model.traces import (
 
 def examine_block(model: BoundModel, owned: Collection[str]) -> bool:
     """Refuse a block that would be wrong. Whether other blocks' sites enter its lifted rows."""
+    from numpyro.infer.gibbs import GIBBS_SITES_KWARG  # NumPyro has it from 0.22, with `Gibbs`
+
     others, trace = model.kwargs.get(GIBBS_SITES_KWARG, {}), model.first_trace()
     own = {name: site["value"] for name, site in trace.items() if is_latent(site)}
     if stray := sorted(set(owned) - own.keys()):

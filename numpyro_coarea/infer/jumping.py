@@ -15,9 +15,9 @@ from numpyro_coarea.manifold.failures import Failure, first_failure
 from numpyro_coarea.manifold.settle import is_nearly_current
 from numpyro_coarea.manifold.surface import Surface
 
-# Iterations of warm-up in which a chain moves, if it jumps and its solver is costly. The charts
+# Iterations of warm-up in which a chain moves, if it jumps and they are dear. The charts
 # have found the posterior, and only the local moves between blocks remain to be tuned.
-COSTLY_WARMUP = 40
+SHORT_WARMUP = 40
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class JumpingChain:
     def step(self, surface: Surface, start: Array, state: CoCoSState) -> CoCoSState:
         if not surface.is_costly:
             return self._step(surface, start, state)
-        is_moving = state.i >= state.adapt_state.schedule.num_warmup - COSTLY_WARMUP
+        is_moving = state.i >= state.adapt_state.schedule.num_warmup - SHORT_WARMUP
         idle = state._replace(i=state.i + 1, atlas=None)
         # Chains side by side share their atlas, so it stays out of the branch.
         moved = update_if(

@@ -22,7 +22,7 @@ from numpyro_coarea.external.solver import setting_up
 from numpyro_coarea.infer import gibbs
 from numpyro_coarea.infer.chain import SHARED_FIELDS, Chain, CoCoSState, CutLatents
 from numpyro_coarea.infer.choice import Choice, choose, reason_not_to_choose, with_dense_blocks
-from numpyro_coarea.infer.jumping import COSTLY_WARMUP, JumpingChain
+from numpyro_coarea.infer.jumping import SHORT_WARMUP, JumpingChain
 from numpyro_coarea.infer.options import DEFAULT_DEPTH, Options
 from numpyro_coarea.infer.plan import Plan
 from numpyro_coarea.infer.prepare.cache import ProblemCache
@@ -171,20 +171,33 @@ class CoCoS(MCMCKernel):
             position, is_searched = np.tile(problem.start, (*batch, 1)), False
         else:
             position = search(rng_key, given)
-        problem = problem.unlifted() if choice.plan.unlifted else problem
-        table = problem.table
         choice = choice._replace(plan=replace(choice.plan, is_searched=is_searched))
+        is_short = choice.block and problem.surface.is_costly
+        num_idle = max(num_warmup - SHORT_WARMUP, 0) if is_short else 0
+        state = self._first_state(problem, choice, position, rng_key, num_warmup, num_idle)
+        return state._replace(polytope=jax.tree.map(jax.numpy.asarray, polytope))
+
+    def _first_state(
+        self,
+        problem: Problem,
+        choice: Choice,
+        position: AnyArray,
+        rng_key: Array,
+        num_warmup: int,
+        num_idle: int,
+    ) -> CoCoSState:
+        """`position` is on the problem's own surface."""
+        problem = problem.unlifted() if choice.plan.unlifted else problem
+        table, batch = problem.table, position.shape[:-1]
         surface = choice.plan.surface(table, self._surface(problem))
         # The search ran at the prior's scale, and the chain may have been given another.
         scale, mixing = self._options.mass(table, choice.plan.dense, choice.scale)
         position = surface.rescaled(choice.plan.position(table, position), scale)
         step_size = np.asarray(self._options.step_size, position.dtype)
         init = self._compiled_init(table, batch, choice.plan, choice.block)
-        num_idle = max(num_warmup - COSTLY_WARMUP, 0) if choice.block and surface.is_costly else 0
         schedule = Schedule.of(num_warmup, is_early=table.is_series, num_idle=num_idle)
         shared = replace(surface, scale=scale, mixing=mixing), step_size, schedule
-        state = init((*shared, choice.atlas, choice.stay), position, rng_key)
-        return state._replace(polytope=jax.tree.map(jax.numpy.asarray, polytope))
+        return init((*shared, choice.atlas, choice.stay), position, rng_key)
 
     def sample(self, state: CoCoSState, model_args: tuple, model_kwargs: dict | None) -> CoCoSState:
         problem, surface, start = self._resumed(state, model_args, model_kwargs)

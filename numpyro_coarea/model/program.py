@@ -77,7 +77,9 @@ class Program(NamedTuple):
 
     def bind(self, model: BoundModel) -> dict[str, Any]:
         """The functions on this model's data, by their names in a `Surface`."""
-        data = model.arrays if self.takes_data else []
+        return self.on(model.arrays if self.takes_data else [])
+
+    def on(self, data: list[Any]) -> dict[str, Any]:
         functions = {name: fn for name, fn in self._asdict().items() if callable(fn)}
         return {name: Partial(fn, data) for name, fn in functions.items()}
 

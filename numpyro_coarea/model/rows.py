@@ -43,7 +43,10 @@ class SiteRows(NamedTuple):
         return dist.StudentT(self.df, validate_args=False)
 
     def log_density(self, eta: Array) -> Array:
-        return jnp.sum(_masked(self.mask, self.law.log_prob(eta) + self.log_jacobian, 0))
+        return jnp.sum(self.log_densities(eta))
+
+    def log_densities(self, eta: Array) -> Array:
+        return _masked(self.mask, self.law.log_prob(eta) + self.log_jacobian, 0)
 
 
 def site_shape(site: Message) -> tuple[int, ...]:

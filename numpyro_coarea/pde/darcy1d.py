@@ -1,5 +1,7 @@
 """Steady flow through a porous rod."""
 
+from functools import partial
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -37,7 +39,7 @@ class Darcy1DSolver(Solver):
     def __call__(self, log_permeability: ArrayLike) -> Array:
         return self._solve(as_shaped("log-permeability", log_permeability, self.input_grid.shape))
 
-    @jax.jit(inline=True)
+    @partial(jax.jit, inline=True)
     def read(self, sensors: PointSensors, log_permeability: Array) -> Array:
         """`sensors(self(log_permeability))`, with every sum taken in one matrix product."""
         log_permeability = as_shaped("log-permeability", log_permeability, self.input_grid.shape)

@@ -1,6 +1,7 @@
 """Readings of a solution at points."""
 
 import itertools
+from functools import partial
 
 import equinox as eqx
 import jax
@@ -49,7 +50,7 @@ class PointSensors(eqx.Module):
         """One reading for each location."""
         return self._interpolate(as_shaped("values", values, self.grid.shape))
 
-    @jax.jit(inline=True)
+    @partial(jax.jit, inline=True)
     def _interpolate(self, values: Array) -> Array:
         indices, weights = self._stencils()
         return (values.ravel()[indices] * jnp.asarray(weights, values.dtype)).sum(axis=1)

@@ -4,6 +4,7 @@ import abc
 import copy
 import functools
 import math
+from functools import partial
 from typing import Self
 
 import equinox as eqx
@@ -94,7 +95,7 @@ class SpectralField(eqx.Module):
         (overlaps,) = transpose(values * jnp.asarray(quadrature, values.dtype))
         return overlaps / jnp.asarray(norms * self.amplitudes**2, values.dtype)
 
-    @jax.jit(inline=True)
+    @partial(jax.jit, inline=True)
     def _sum_directly(self, coefficients: Array) -> Array:
         matrix = self.amplitudes
         for wavenumbers in self.wavenumbers.T:
@@ -104,7 +105,7 @@ class SpectralField(eqx.Module):
             jnp.asarray(matrix, coefficients.dtype), coefficients, precision="highest"
         )
 
-    @jax.jit(inline=True)
+    @partial(jax.jit, inline=True)
     def _sum_by_fft(self, coefficients: Array) -> Array:
         axis_wavenumbers, slots = np.unique(self.wavenumbers, return_inverse=True)
         weights = coefficients * jnp.asarray(self.amplitudes, coefficients.dtype)

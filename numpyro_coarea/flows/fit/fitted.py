@@ -51,8 +51,10 @@ class Fitted(eqx.Module):
     def has_seen(self, data: np.ndarray) -> bool:
         return self.domain.contains(data, self.context(data))
 
-    def draw(self, key: Array, data: np.ndarray, solver: Solver) -> Solved:
-        """Unconstrained latents, one for each row of `data`."""
+    def draw(
+        self, key: Array, data: np.ndarray, solver: Solver, indices: np.ndarray | None = None
+    ) -> Solved:
+        """Unconstrained latents, one for each row of `data`. `indices` pick their base draws."""
         size, label = BATCH, if_long("sampling", data)
         if self.architecture.backbone != "mlp":
             size, label = _OPERATOR_BATCH, "sampling"
@@ -63,10 +65,12 @@ class Fitted(eqx.Module):
             solved = transport.push(on_device.field, solver, (start, context))
             return solved._replace(value=_outputs(on_device, solved.value, base, context))
 
-        return in_batches(batch, (np.arange(len(data)), data), size, label)
+        return in_batches(
+            batch, (np.arange(len(data)) if indices is None else indices, data), size, label
+        )
 
     def log_prob(self, latents: np.ndarray, data: np.ndarray, solver: Solver) -> np.ndarray:
-        """Of unconstrained latents, given one data set. NaN where the solver fails."""
+        """Of unconstrained latents, given one data set or one each. NaN if the solver fails."""
         normaliser = self.require_density()
         reduced = self.subspace.reduce(latents) if self.subspace else latents
         num_others = latents.shape[1] - reduced.shape[1]
@@ -74,7 +78,8 @@ class Fitted(eqx.Module):
         log_prob = (log_prob - num_others * np.log(2 * np.pi)) / 2
         x = normaliser.encode(reduced)
         log_prob -= normaliser.log_stretch(x)
-        x, contexts = x.astype(np.float32), np.tile(self.context(data), (len(x), 1))
+        x, contexts = x.astype(np.float32), self.context(data)
+        contexts = np.broadcast_to(contexts, (len(x), contexts.shape[-1]))
         if self.centring:
             x, log_stretch = self.centring.encode_rows(x, contexts)
             log_prob -= log_stretch

@@ -2,13 +2,11 @@
 
 from dataclasses import dataclass
 
-import jax
 import numpy as np
 from jax import Array
 
 from numpyro_coarea._util.arguments import require_counts
-from numpyro_coarea._util.deferred import blackjax
-from numpyro_coarea._util.weights import effective_count
+from numpyro_coarea._util.weights import effective_count, pareto_smoothed
 from numpyro_coarea.errors import ConstraintError, warn
 from numpyro_coarea.flows.fit.training_set import MIN_DRAWS
 from numpyro_coarea.flows.networks.transport import DENSITIES
@@ -59,7 +57,7 @@ def importance_sample(
             "The weights are all zero, or the flow's density is not finite at some of its draws. "
             "Check that the model can give these data, or raise `max_steps`."
         )
-    log_weights, pareto_k = jax.device_get(jax.jit(blackjax().diagnostics.psis_weights)(log_ratios))
+    weights, pareto_k = pareto_smoothed(log_ratios)
     # A small sample cannot support as heavy a tail.
     limit = min(_MAX_PARETO_K, 1 - 1 / np.log10(len(log_ratios)))
     if not pareto_k <= limit:
@@ -67,4 +65,4 @@ def importance_sample(
             f"The importance weights are unreliable: Pareto k is {pareto_k:.2f}, above "
             f"{limit:.2f}. Train the flow for longer, or use `correct`."
         )
-    return WeightedSamples(samples, np.exp(log_weights), float(pareto_k))
+    return WeightedSamples(samples, weights, pareto_k)

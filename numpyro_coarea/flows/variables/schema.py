@@ -107,6 +107,35 @@ class Schema:
 
     def read_data(self, data: Mapping[str, Any] | None) -> Any:
         """One data set of a user's, checked, as a vector."""
+        vector = self._joined(self._arrays(data), ())
+        if not is_traced(vector):
+            self.require_finite(vector)
+        return vector
+
+    def read_batch(self, data: Mapping[str, Any] | None) -> np.ndarray | None:
+        """Data with a leading axis, as rows, or None without one. They may hold NaN."""
+        arrays = self._arrays(data)
+        counts = {
+            site.name: len(arrays[site.name])
+            for site in self.inputs
+            if arrays[site.name].ndim and arrays[site.name].shape[1:] == site.shape
+        }
+        if len(set(counts.values())) > 1 or 0 in counts.values():
+            raise ConstraintError(
+                f"The sites hold these numbers of data sets: {counts}. Give each the same number, "
+                "at least one, or a single data set that all share."
+            )
+        return self._joined(arrays, (max(counts.values()),)) if counts else None
+
+    def require_finite(self, vector: np.ndarray) -> None:
+        names = np.repeat(self.input_names, [len(site.used) for site in self.inputs])
+        for name in names[~np.isfinite(vector)]:
+            raise ConstraintError(
+                f"Site '{name}': the data hold NaN or infinity. For missing readings, "
+                "train a flow with the site under numpyro.handlers.mask."
+            )
+
+    def _arrays(self, data: Mapping[str, Any] | None) -> dict[str, Any]:
         data = {} if data is None else data
         arrays = _read("data", data, {site.name: site.shape for site in self.inputs})
         if stray := sorted(data.keys() - arrays.keys()):
@@ -114,26 +143,41 @@ class Schema:
                 f"`data` names {stray}, but the flow reads only {self.input_names}. Remove them, "
                 "or train a flow with these sites named in `observed`."
             )
+        return arrays
+
+    def _joined(self, arrays: dict[str, Any], batch: tuple[int, ...]) -> Any:
+        whole = {}
         for site in self.inputs:
             values = arrays[site.name]
             # A lone number fills a site only if it cannot be meant for one entry of it.
             is_filler = values.shape == () and (math.prod(site.shape) == 1 or _is_zero(values))
-            if values.shape != site.shape and not is_filler:
+            if values.shape not in (site.shape, batch + site.shape) and not is_filler:
                 raise ConstraintError(
                     f"Site '{site.name}': the data have shape {values.shape}, but the flow was "
-                    f"trained on {site.shape}. Pass one data set of that shape."
+                    f"trained on {site.shape}. Pass one data set of that shape. `sample`, "
+                    "`log_prob` and `correct` also take many, along a new first axis."
                 )
-            arrays[site.name] = values = values + np.zeros(site.shape, values.dtype)
-            if not is_traced(values) and not np.isfinite(values.ravel()[site.used]).all():
-                raise ConstraintError(
-                    f"Site '{site.name}': the data hold NaN or infinity. For missing readings, "
-                    "train a flow with the site under numpyro.handlers.mask."
-                )
-        return self.join_data(arrays)
+            whole[site.name] = values + np.zeros(batch + site.shape, values.dtype)
+        return self.join_data(whole, batch)
 
     def read_samples(self, samples: Mapping[str, Any]) -> dict[str, Any]:
         """The latent sites of a user's draws, checked to share one leading axis."""
         return _read_batch("samples", samples, {site.name: site.shape for site in self.latents})
+
+    def read_sample_sets(self, samples: Mapping[str, Any], count: int) -> dict[str, Any]:
+        """Draws for each of `count` data sets, or the same for all, with one set after another."""
+        shapes = {site.name: site.shape for site in self.latents}
+        arrays = _read("samples", samples, shapes)
+        for name, values in arrays.items():
+            if values.ndim <= 1 + len(shapes[name]):
+                values = np.broadcast_to(values, (count, *values.shape))
+            if len(values) != count or values.ndim < 2:
+                raise ConstraintError(
+                    f"Site '{name}': `samples` has shape {arrays[name].shape}, but there are "
+                    f"{count} data sets. Give draws for each on a first axis, or one set for all."
+                )
+            arrays[name] = np.concatenate(values)
+        return self.read_samples(arrays)
 
     def read_data_sets(self, data: Mapping[str, Any], count: int) -> np.ndarray:
         """A user's data sets, one for each of `count` draws, as rows."""

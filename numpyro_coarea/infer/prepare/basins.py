@@ -16,7 +16,7 @@ from numpyro_coarea.manifold.surface import Point, Surface
 from numpyro_coarea.model.throws import SolverThrew, catching_throws
 
 # Two bottoms this near, in position and in potential, are one: as searched, and once polished.
-_ROUGHLY, _CLOSELY = (0.7, 0.7), (0.1, 0.1)
+ROUGHLY, _CLOSELY = (0.7, 0.7), (0.1, 0.1)
 
 
 @dataclass
@@ -44,7 +44,7 @@ class BasinFinder:
         is_found = np.isfinite(found.potential)
         potentials, bottoms = found.potential[is_found], found.bottom[is_found]
         is_typical = found.is_typical[is_found].all()
-        if len(bottoms) < 2 or (is_typical and _is_one(bottoms, potentials, _ROUGHLY)):
+        if len(bottoms) < 2 or (is_typical and _is_one(bottoms, potentials, ROUGHLY)):
             return []
         return self.extended(surface, found, [])
 

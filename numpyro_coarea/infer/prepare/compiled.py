@@ -21,6 +21,7 @@ from numpyro_coarea.infer.prepare.starts import StartSearch
 from numpyro_coarea.infer.prepare.strategy import Traits, candidate_layouts, strategies, traits_of
 from numpyro_coarea.manifold import probes
 from numpyro_coarea.manifold.atlas.fitting import Fitter
+from numpyro_coarea.manifold.atlas.integral import Integrator
 from numpyro_coarea.manifold.jacobian.layout import DenseLayout, Layout
 from numpyro_coarea.manifold.slacks import Slacks
 from numpyro_coarea.manifold.surface import Surface
@@ -44,6 +45,8 @@ class Request:
     compares_starts: bool = True  # whether to, even if the solver is costly
     reads_linear: bool = False  # whether linear rows may pin latents, and make a polytope
     is_dense: bool = False  # whether the Jacobian's pattern may change under the chain
+    is_one_of_many: bool = False  # whether other data of this shape will follow
+    has_fixed_pattern: bool = False  # whether they leave the Jacobian's pattern as it is
 
 
 class CompiledModel:
@@ -56,7 +59,8 @@ class CompiledModel:
         surface = patterned_surface(request, program, table)
         sparse &= not (request.is_traced or request.is_dense)
         layouts = candidate_layouts(surface, table, sparse=sparse)
-        if isinstance(layouts[0], DenseLayout) and not request.is_traced:
+        is_general = isinstance(layouts[0], DenseLayout) or request.has_fixed_pattern
+        if is_general and not request.is_traced:
             # A model that needs its arguments concrete fails here, and keeps them as constants.
             with suppress(Exception):
                 program = trace_program(model, table, takes_data=True)
@@ -76,9 +80,10 @@ class CompiledModel:
             _bare_surface(program.bind(request.model), table)
         )
         self._surface = next(self._strategies(request))
-        self.basins = BasinFinder()
+        self.basins, self._is_reused = BasinFinder(), request.is_one_of_many
         self._traits: Traits | None = None
         self._fitter: Fitter | None = None
+        self._integrator: Integrator | None = None
         self.probe = quick_jit(probes.probe, like_sampler=True)
         self.residuals = quick_jit(_residuals, like_sampler=True)
 
@@ -102,12 +107,17 @@ class CompiledModel:
 
     def fitter(self, surface: Surface) -> Fitter:
         is_batched = surface.has_workers or self.traits(surface).is_worth_batching
-        self._fitter = self._fitter or Fitter(is_batched=is_batched)
+        self._fitter = self._fitter or Fitter(is_batched=is_batched, is_reused=self._is_reused)
         return self._fitter
+
+    def integrator(self, surface: Surface) -> Integrator:
+        is_batched = self.fitter(surface).is_batched
+        self._integrator = self._integrator or Integrator(is_batched=is_batched)
+        return self._integrator
 
     def free(self) -> None:
         """Let go of the compiled code, which is built again if it is called."""
-        self._fitter = None
+        self._fitter = self._integrator = None
         for part in (self, self.search, self.basins):
             for each in vars(part).values():
                 if isinstance(each, quick_jit):

@@ -12,7 +12,7 @@ from jax import Array, lax
 from numpyro_coarea._util.batching import each
 from numpyro_coarea._util.tracing import array_module, is_traced
 from numpyro_coarea.errors import ConstraintError
-from numpyro_coarea.infer.prepare.basins import Basin, shortfall
+from numpyro_coarea.infer.prepare.basins import ROUGHLY, Basin, shortfall
 from numpyro_coarea.infer.prepare.compiled import CompiledModel, Request
 from numpyro_coarea.manifold.atlas.fitting import MAX_CHARTS
 from numpyro_coarea.manifold.polytope.billiard import Polytope
@@ -65,6 +65,22 @@ class Problem:
         basins = basins[: MAX_CHARTS - 4]
         bottoms = [each.bottom.position for each in basins if shortfall(each, basins) < _NO_MASS]
         return np.array(bottoms) if bottoms else self._lowest(self._attempts(2).bottom)[:1]
+
+    @property
+    def rough_seeds(self) -> np.ndarray:
+        """The distinct ends of the first attempts, which spares the cost of weighing them."""
+        is_cheap = self.compiled.traits(self.surface).is_worth_batching
+        bottoms = self._lowest(self._attempts(4 if is_cheap else 2).bottom)
+        gaps = np.abs(bottoms - bottoms[:, None]).max(axis=2)
+        return bottoms[~np.tril(gaps < ROUGHLY[0], -1).any(axis=1)][: MAX_CHARTS - 4]
+
+    def further_basins(self) -> np.ndarray:
+        """The bottoms of those with mass that have no seed, after 16 more attempts."""
+        known, (_, basins) = self._searched_further[0], self.rivals(has_jumps=True)
+        is_seeded = [index < len(known) <= MAX_CHARTS - 4 for index in range(len(basins))]
+        new = [each for each, has_seed in zip(basins, is_seeded, strict=True) if not has_seed]
+        heavy = [each for each in new if shortfall(each, basins) < _SOME_MASS and len(basins) > 1]
+        return np.reshape([each.bottom.position for each in heavy], (-1, len(self.start)))
 
     @property
     def num_sure_basins(self) -> int:
@@ -166,7 +182,7 @@ class Problem:
 
     def _lowest(self, positions: np.ndarray) -> np.ndarray:
         """Of the first attempts' positions, those on the surface, by potential."""
-        potentials = self._attempts(2).potential
+        potentials = np.concatenate([each.potential for each in self._rounds])[: len(positions)]
         order = np.argsort(potentials)[: np.isfinite(potentials).sum()]
         return positions[order] if len(order) else np.array([self.start])
 

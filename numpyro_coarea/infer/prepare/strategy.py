@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from numpyro_coarea._util.jaxprs import equations
 from numpyro_coarea._util.precision import full_precision
 from numpyro_coarea.errors import ConstraintError
 from numpyro_coarea.external.primitives import derivative_calls
@@ -129,6 +130,7 @@ class Traits(NamedTuple):
     has_callbacks: bool
     is_worth_batching: bool  # on a CPU, only small plain programs are
     has_gradient: bool  # in reverse mode, through the rows and the density together
+    may_hang: bool  # whether it has a loop or a callback that need not end
 
 
 def traits_of(surface: Surface) -> Traits:
@@ -149,7 +151,9 @@ def traits_of(surface: Surface) -> Traits:
     if surface.num_lifted:
         with suppress(Exception):
             has_gradient = bool(jax.jit(jax.grad(total)).lower(position))
-    return Traits(has_callbacks, is_small and not has_callbacks, has_gradient)
+    names = (each.primitive.name for each in equations(jax.make_jaxpr(total)(position)))
+    may_hang = has_callbacks or "while" in names
+    return Traits(has_callbacks, is_small and not has_callbacks, has_gradient, may_hang)
 
 
 def _solver_calls(fn: Callable, position: Any, surface: Surface) -> float:

@@ -18,6 +18,7 @@ from numpyro_coarea.manifold.surface import AnyArray, Point, Surface
 
 MAX_BENT = 12  # coordinates of z on which the first guess of v depends
 FEW_ROWS = 32  # past this, a chart's determinant costs more than most solves
+USUAL_CHARTS = 8  # only separate basins make more
 _WIDE_SHARE = 0.15
 _MAX_UNROLLED = 4
 _FADING = 8  # the power by which a chart's claim falls off past its depth
@@ -68,8 +69,25 @@ def log_density(z: Array) -> Array:
     return jnp.where(squares <= farthest(size) ** 2, jnp.logaddexp(narrow, wide), -jnp.inf)
 
 
-def farthest(size: int) -> float:
-    return _width(size) * float(special.chdtri(size, 0.005)) ** 0.5
+def farthest(size: int, beyond: float = 0.005) -> float:
+    """The length of z that this share of the widened draws would exceed."""
+    return _width(size) * float(special.chdtri(size, beyond)) ** 0.5
+
+
+def log_normaliser(atlas: Atlas) -> float:
+    """What the log weights leave out, of an integral over the latents in their own units."""
+    # The volumes are in the units of the fit, and the readers in the latents' own.
+    log_units = -np.linalg.slogdet(atlas.reader[0].astype(float))[1] - atlas.log_volume[0]
+    log_shares = special.logsumexp(atlas.log_share.astype(float))
+    return float(log_units + log_shares + atlas.axes.shape[1] / 2 * np.log(2 * np.pi))
+
+
+def padded(atlas: Atlas) -> Atlas:
+    """To the usual number of charts, so that the atlases of like problems share compiled code."""
+    extra = max(USUAL_CHARTS - len(atlas.depth), 0)
+    whole = Atlas(*(np.concatenate([leaf, np.repeat(leaf[:1], extra, 0)]) for leaf in atlas))
+    whole.log_share[len(atlas.depth) :] = -np.inf
+    return whole
 
 
 class Claims(NamedTuple):

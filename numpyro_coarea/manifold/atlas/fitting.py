@@ -17,18 +17,20 @@ from numpyro_coarea._util.precision import full_precision
 from numpyro_coarea._util.progress import set_up_bar
 from numpyro_coarea._util.tracing import array_module, fetch, is_traced, on_host, quick_jit
 from numpyro_coarea.manifold.atlas import charts, proposals, shapes
-from numpyro_coarea.manifold.atlas.charts import Atlas
+from numpyro_coarea.manifold.atlas.charts import USUAL_CHARTS, Atlas
+from numpyro_coarea.manifold.atlas.guesses import charts_around, projected
 from numpyro_coarea.manifold.atlas.refit import Sample, as_atlas, as_charts, refit
 from numpyro_coarea.manifold.surface import AnyArray, Surface
 
 MAX_CHARTS = 32
 _BATCH = 128
 _ROUNDS = (2, 4, 4, 8, 8, 16)  # batches, for each eight seeds
+_GUIDED_ROUNDS = (1, 4, 4, 8, 8)  # where rough draws have placed the charts
 _MAX_BATCHES, _TRACED_ROUND = 32, 8
 _MAX_KEPT_ENTRIES = 2**23
 _MAX_CHEAP_ENTRIES = 256  # of a Jacobian
-_SPLIT_UP_TO = 8  # charts
 _PERFECT, _GOOD_ENOUGH, _HOPELESS = 1.05, 1.7, 50.0  # proposals for an effective draw
+_GOOD_IF_GUIDED = 3.0  # the chains that follow are short
 _LONGEST_STAY = 64
 _SPACING = 1e-2
 _AT_THE_EDGE = 2**20  # the index of a batch that goes as far out as any proposal can
@@ -41,45 +43,79 @@ class Fit(NamedTuple):
     unsolved: float  # the share of proposals
     num_basins: int  # the seeds that no other seed's first chart held
     kurtosis: float = np.nan  # the largest of a coordinate, as far out as the charts go
+    sample: Sample | None = None  # the last round's proposals
 
 
 class Fitter:
-    """Keeps its compiled code, for other data on the same model."""
+    """Keeps its compiled code, for other data on the same model.
 
-    def __init__(self, *, is_batched: bool) -> None:
+    If it `is_reused`, even a cheap model repays the time that optimising its code takes.
+    """
+
+    def __init__(self, *, is_batched: bool, is_reused: bool = False) -> None:
         self.is_batched = is_batched
         self._measure = quick_jit(_measure)
         sample = partial(_sample, is_batched=is_batched)
-        self._sample_cheaply, self._sample = quick_jit(sample), jax.jit(full_precision(sample))
+        self._sample = jax.jit(full_precision(sample))
+        self._sample_cheaply = self._sample if is_reused else quick_jit(sample)
+        self._project = jax.jit(full_precision(partial(projected, is_batched=is_batched)))
 
-    def fit(self, key: Array, surface: Surface, seeds: AnyArray, *, may_give_up: bool) -> Fit:
-        """`seeds` are positions on the surface, one in each basin that is to be weighed."""
+    def fit(
+        self,
+        key: Array,
+        surface: Surface,
+        seeds: AnyArray,
+        *,
+        may_give_up: bool,
+        guesses: np.ndarray | None = None,
+    ) -> Fit:
+        """`seeds` are positions on the surface, one in each basin that is to be weighed.
+
+        `guesses` are rough draws of the latents. Unless the seeds' charts are good and hold them
+        already, they take those charts' place.
+        """
         surface = replace(surface, modes=surface.modes._replace(curvature=None))
-        units, size = charts.units(surface), _padded(max(len(seeds), _SPLIT_UP_TO))
+        units, size = charts.units(surface), _padded(max(len(seeds), USUAL_CHARTS))
         measured = each(partial(self._around, surface), seeds)
         atlas = on_host(partial(_first_atlas, size), _blank(surface, size), units, *measured)
         num_basins = len(seeds) if is_traced(atlas) else _num_charts(atlas)
         fit = Fit(
-            _leading(atlas, max(num_basins, _SPLIT_UP_TO)), np.nan, np.nan, np.nan, num_basins
+            _leading(atlas, max(num_basins, USUAL_CHARTS)), np.nan, np.nan, np.nan, num_basins
         )
         if is_traced(atlas):
             return fit._replace(atlas=self._improved_under_trace(key, fit.atlas, surface, seeds[0]))
-        share = len(fit.atlas.depth) // _SPLIT_UP_TO * (4 if self._is_cheap(surface) else 1)
-        rounds = np.minimum(share * np.array(_ROUNDS), _most_batches(surface))
+        share = len(fit.atlas.depth) // USUAL_CHARTS * (4 if self._is_cheap(surface) else 1)
+        cloud = None if guesses is None else self._cloud(key, surface, guesses, seeds[0])
+        rounds = np.array(_ROUNDS if cloud is None else _GUIDED_ROUNDS)
+        rounds = np.minimum(share * rounds, _most_batches(surface))
         with set_up_bar("fitting charts", rounds.sum() * _BATCH) as bar:
             for turn, batches in enumerate(np.split(np.arange(rounds.sum()), rounds.cumsum()[:-1])):
                 sample = self._batches(key, fit.atlas, surface, seeds[0], batches, bar.update)
                 fit = _judged(fit, sample)
+                if turn == 0 and cloud is not None and not _suits(fit, cloud.positions * units):
+                    first = charts_around(cloud, as_charts(fit.atlas, units), len(fit.atlas.depth))
+                    fit = fit._replace(atlas=as_atlas(first, len(fit.atlas.depth), units))
+                    continue
                 is_hopeless = may_give_up and turn >= 2 + (num_basins > 1) and fit.stay > _HOPELESS
                 if is_hopeless or fit.stay < _PERFECT:
                     break
                 fit = fit._replace(atlas=_improved(units, fit.atlas, sample, turn))
-                if turn >= 1 and fit.stay < _GOOD_ENOUGH:
+                if turn >= 1 and fit.stay < (_GOOD_ENOUGH if cloud is None else _GOOD_IF_GUIDED):
                     break
         # A solver that would throw in the middle of a long run had better do so now.
         if not surface.has_workers:
             self._batches(key, fit.atlas, surface, seeds[0], np.array([_AT_THE_EDGE]))
         return fit._replace(atlas=_leading(fit.atlas, _num_charts(fit.atlas)))
+
+    def _cloud(
+        self, key: Array, surface: Surface, guesses: np.ndarray, safe: Array
+    ) -> shapes.Cloud | None:
+        """Some of the guesses, moved to the surface. None if few arrive."""
+        count = _BATCH * min(4 if self._is_cheap(surface) else 2, _most_batches(surface))
+        chosen = guesses[np.linspace(0, len(guesses) - 1, count).astype(int)].astype(safe.dtype)
+        found = fetch(self._project(key, surface, chosen, safe))
+        is_near = np.isfinite(found[0]).all(axis=1)
+        return shapes.Cloud.of(*(leaf[is_near] for leaf in found)) if is_near.mean() > 0.1 else None
 
     def _improved_under_trace(
         self, key: Array, atlas: Atlas, surface: Surface, safe: Array
@@ -189,9 +225,13 @@ def _first_atlas(
     return as_atlas(first, size, units)
 
 
+def _suits(fit: Fit, points: np.ndarray) -> bool:
+    return fit.stay < _GOOD_ENOUGH and charts.covers(fit.atlas, points).mean() > 0.98
+
+
 def _judged(fit: Fit, sample: Sample) -> Fit:
     weights = sample.weights
-    fit = fit._replace(stay=expected_stay(sample), solves=sample.num_solves.mean())
+    fit = fit._replace(stay=expected_stay(sample), solves=sample.num_solves.mean(), sample=sample)
     if not weights.any():
         return fit._replace(unsolved=1.0)
     positions, kept = sample.positions[weights > 0].astype(float), weights[weights > 0]

@@ -3,7 +3,9 @@
 import warnings
 from typing import NamedTuple
 
+import jax
 import numpy as np
+from jax import Array
 from scipy.cluster.vq import kmeans2
 
 from numpyro_coarea._util.trees import stack
@@ -36,6 +38,11 @@ class Sample(NamedTuple):
         top = self.log_weights.max()
         return np.exp(self.log_weights.astype(float) - (top if np.isfinite(top) else 0))
 
+    def resampled(self, key: Array, count: int) -> np.ndarray:
+        """Positions that follow the posterior, as far as the charts reach."""
+        rng, weights = np.random.default_rng(np.asarray(jax.random.key_data(key))), self.weights
+        return rng.choice(self.positions, count, p=weights / weights.sum())
+
 
 def refit(charts: list[Chart], sample: Sample, num_wanted: int) -> list[Chart]:
     """Fit each chart to its share of the posterior, and split heavy ones towards `num_wanted`."""
@@ -45,7 +52,7 @@ def refit(charts: list[Chart], sample: Sample, num_wanted: int) -> list[Chart]:
     cloud = Cloud.of(*(each[is_solved] for each in sample[:3]))
     weights = (sample.weights[:, None] * sample.responsibilities)[is_solved].T[: len(charts)]
     masses = weights.sum(axis=1) / weights.sum()
-    room = np.array([effective_count(each) for each in weights]) / _points_for(charts[0])
+    room = np.array([effective_count(each) for each in weights]) / points_for(charts[0])
     pieces = _allotted(masses, room, num_wanted)
     fitted, tilt = [], _TILT if len(charts[0].axes) <= _MAX_TILTED else 0
     for index, (chart, mass, own) in enumerate(zip(charts, masses, weights, strict=True)):
@@ -81,7 +88,8 @@ def _rescaled(atlas: Atlas, units: np.ndarray) -> Atlas:
     return atlas._replace(reader=atlas.reader / units, **vectors)
 
 
-def _points_for(chart: Chart) -> int:
+def points_for(chart: Chart) -> int:
+    """How many it takes to fit one like it."""
     return 10 + 3 * min(len(chart.axes), 30)
 
 
@@ -107,12 +115,17 @@ def _split(cloud: Cloud, weights: np.ndarray, count: int, chart: Chart) -> list[
     """By the projector onto the normal space, or by position where that does not vary."""
     if count == 1:
         return [np.arange(len(weights))]
-    rng = np.random.default_rng(0)
     # The projector's action on the mean normals tells how it differs from their own.
     leaning = np.swapaxes(cloud.normals, 1, 2) @ (cloud.normals @ chart.normals.T)
     z = (cloud.positions - chart.centre) @ chart.reader[: len(chart.axes)].T
     features = np.hstack([leaning.reshape(len(z), -1), 0.02 * z[:, :12]])
-    chosen = rng.choice(len(z), 512, p=weights / weights.sum())
+    return clusters(features, weights, count)
+
+
+def clusters(features: np.ndarray, weights: np.ndarray, count: int) -> list[np.ndarray]:
+    """The indices of each of at most `count`."""
+    rng = np.random.default_rng(0)
+    chosen = rng.choice(len(features), 512, p=weights / weights.sum())
     with warnings.catch_warnings(action="ignore"):  # of an empty cluster, which is left out below
         centres, _ = kmeans2(features[chosen], count, minit="++", seed=rng)
     labels = np.argmin(np.sum(centres**2, axis=1) - 2 * features @ centres.T, axis=1)

@@ -1,0 +1,99 @@
+"""The log evidence of a finished run."""
+
+from dataclasses import dataclass
+
+import jax
+import numpy as np
+from jax import Array
+from numpyro.infer import MCMC
+
+from numpyro_coarea._util.arguments import require_key
+from numpyro_coarea.diagnostics.comparison.integrals import Integrals
+from numpyro_coarea.diagnostics.comparison.run import Run
+from numpyro_coarea.errors import ConstraintError
+from numpyro_coarea.infer.prepare.problem import Problem
+from numpyro_coarea.infer.smc.sampler import CoCoSMC
+from numpyro_coarea.model.prior import require_proper_prior
+
+
+@dataclass(frozen=True, repr=False)
+class Evidence:
+    """What `evidence` returns. Print it to read it.
+
+    Attributes:
+        log_evidence: the log density of all the data under the model.
+        standard_error: its Monte Carlo error.
+        effective_size: how many independent draws the estimate rests on.
+    """
+
+    log_evidence: float
+    standard_error: float
+    effective_size: float
+
+    def __repr__(self) -> str:
+        return f"log evidence {self.log_evidence:.3f} ± {self.standard_error:.3f}"
+
+
+def evidence(
+    mcmc: MCMC | CoCoSMC, *, key: Array | None = None, num_proposals: int | None = None
+) -> Evidence:
+    """The log density of a run's data under its model, for Bayes factors.
+
+    It counts constraints, ordinary likelihoods, `factor` sites and the probability of inequalities.
+    For an exact reading it is the density of the site's value at `obs`, so compare models only on
+    the same readings in the same units.
+
+    Args:
+        mcmc: a finished run of `CoCoS`, with any proposal. A `CoCoSMC` gives its own estimate.
+        key: for the new draws that it makes. By default it follows from the run's own key.
+        num_proposals: how many, at least 2,048. The default is 16,384 for a cheap model, and
+            otherwise 4,096. Four times as many halve the error.
+
+    Returns:
+        An `Evidence`, with `log_evidence` and `standard_error`.
+
+    Raises:
+        ConstraintError: if there is no evidence, as under an improper prior, or if the estimate
+            cannot be trusted: the run is unhealthy, the weights are heavy, or the model is too
+            large for charts. `CoCoSMC` is then the next step.
+
+    Example:
+        >>> from numpyro_coarea import diagnostics
+        >>> def model():
+        ...     x = numpyro.sample("x", dist.Normal().expand([4]))
+        ...     constraint("total", x.sum(), obs=1.0)
+        >>> mcmc = MCMC(CoCoS(model), num_warmup=200, num_samples=500, progress_bar=False)
+        >>> mcmc.run(jax.random.key(0))
+        >>> found = diagnostics.evidence(mcmc)
+        >>> bool(abs(found.log_evidence - dist.Normal(0, 2).log_prob(1.0)) < 0.02)
+        True
+    """
+    if isinstance(mcmc, CoCoSMC):
+        record = mcmc._finished()
+        require_density(mcmc._problem())
+        return Evidence(record.log_evidence, record.log_evidence_se, record.effective_ancestors)
+    run = Run.of(mcmc, "evidence")
+    require_density(run.problem)
+    remedy = "compare by `leave_one_out`: the evidence, CoCoSMC's too, needs a normalised prior"
+    require_proper_prior(run.trace, remedy)
+    integrals = Integrals(run, num_proposals)
+    found = integrals.of_all(key_of(mcmc, key), integrals.num_proposals)
+    return Evidence(found.log_value, found.standard_error, found.effective_size)
+
+
+def key_of(mcmc: MCMC, key: Array | None) -> Array:
+    """Runs with different keys get independent estimates."""
+    if key is not None:
+        require_key(key)
+        return key
+    words = np.asarray(jax.random.key_data(mcmc.last_state.rng_key))
+    return jax.random.fold_in(jax.random.key(0), np.bitwise_xor.reduce(words.ravel()))
+
+
+def require_density(problem: Problem) -> None:
+    if pins := problem.table.pins.entries:
+        raise ConstraintError(
+            f"{problem.table.site_names()}: the rows pin {problem.table.place_names(pins)} to a "
+            "bound, and such data have no density, under CoCoSMC either. Take those latents out "
+            "of the model."
+        )

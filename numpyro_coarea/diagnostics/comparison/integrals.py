@@ -1,0 +1,185 @@
+"""The density of a run's data, with all of its readings or without one, by charts and chains."""
+
+from dataclasses import replace
+from functools import cached_property
+
+import jax
+import numpy as np
+from jax import Array
+
+from numpyro_coarea._util.arguments import as_count
+from numpyro_coarea._util.batching import each
+from numpyro_coarea._util.progress import set_up_bar
+from numpyro_coarea.diagnostics.comparison.omission import Omissions
+from numpyro_coarea.diagnostics.comparison.run import Run
+from numpyro_coarea.errors import ConstraintError, warn
+from numpyro_coarea.infer.choice import FORCED_LIMITS, local_plan
+from numpyro_coarea.infer.plan import Plan
+from numpyro_coarea.infer.prepare.preparation import prepare
+from numpyro_coarea.infer.prepare.problem import Problem
+from numpyro_coarea.manifold.atlas import charts
+from numpyro_coarea.manifold.atlas.charts import FEW_ROWS, Atlas
+from numpyro_coarea.manifold.atlas.fitting import Fit
+from numpyro_coarea.manifold.atlas.integral import MIN_PROPOSALS, NUM_CHAINS, Integral
+from numpyro_coarea.manifold.surface import Surface
+from numpyro_coarea.model.throws import SolverThrew, catching_throws, throw_error
+
+_MANY_PROPOSALS, _FEW_PROPOSALS = 16_384, 4096
+_MIN_EFFECTIVE, _MAX_PARETO_K, _MIN_IF_HEAVY = 100, 0.7, 250
+_MAX_OUT_OF_REACH, _MAX_AT_EDGE, _MAX_ERROR = 0.25, 0.05, 0.1
+
+
+class Integrals:
+    def __init__(self, run: Run, num_proposals: int | None) -> None:
+        if num_proposals is not None:
+            as_count("num_proposals", num_proposals, MIN_PROPOSALS)
+        self._run, self._unlifted = run, _unlifted_sites(run)
+        problem = run.problem
+        if problem.table.is_series:  # charts take its loops as they were written
+            problem = prepare(replace(problem.request, may_cut=False))
+        self._problem, traits = problem, problem.compiled.traits(problem.surface)
+        is_cheap = traits.is_worth_batching and not problem.surface.is_costly
+        self.num_proposals = num_proposals or (_MANY_PROPOSALS if is_cheap else _FEW_PROPOSALS)
+        # A start is often chosen because the solver hangs elsewhere.
+        self._may_search = run.plan.is_searched or not traits.may_hang
+        if not self._may_search:
+            warn(
+                f"`{run.subject}` makes no search for other branches, since the run was given its "
+                "start and the solver may not end elsewhere. It counts those near the draws."
+            )
+
+    def of_all(self, key: Array, num_proposals: int) -> Integral:
+        run, problem = self._run, self._problem
+        is_healthy = not run.findings and run.plan.is_searched == self._may_search
+        atlas, unlifted = run.state.atlas if is_healthy else None, self._unlifted
+        if atlas is not None:  # only vectorized chains hold theirs once
+            atlas = jax.tree.map(lambda leaf: leaf[0], atlas) if atlas.depth.ndim > 1 else atlas
+            unlifted = run.plan.unlifted
+        plan, surface = self._target(problem, unlifted)
+        subject, (key, fit_key) = problem.table.site_names(), jax.random.split(key)
+        if atlas is None:
+            atlas = self._fit(fit_key, problem, plan, surface, subject, run.latents).atlas
+        return self._integral(key, atlas, surface, self._draws_on(surface), num_proposals, subject)
+
+    def without(self, key: Array, site: str, entry: int) -> Integral:
+        problem = self._omissions.problem_without(site, entry)
+        subject = f"Without {self._problem.table.place_names([(site, entry)])}"
+        plan, surface = self._target(problem, self._unlifted)
+        key, fit_key, start_key = jax.random.split(key, 3)
+        fit = self._fit(fit_key, problem, plan, surface, subject)
+        assert fit.sample is not None
+        if not fit.sample.weights.any():
+            raise self._refusal(subject, "no chart reaches the surface")
+        starts = fit.sample.resampled(start_key, NUM_CHAINS)
+        return self._integral(key, fit.atlas, surface, starts, self.num_proposals, subject)
+
+    @cached_property
+    def _omissions(self) -> Omissions:
+        return Omissions(self._problem, self._run.latents[-1])
+
+    def _target(self, problem: Problem, unlifted: tuple[str, ...]) -> tuple[Plan, Surface]:
+        run, plan = self._run, local_plan(problem, unlifted)
+        scale = run.scale
+        if unlifted != run.plan.unlifted and unlifted:  # the readings now set the scale
+            spread = run.latents.std(axis=0).astype(scale.dtype)
+            scale = np.where(spread > 0, spread, scale)
+        return plan, replace(plan.surface(problem.table, problem.surface), scale=scale)
+
+    def _draws_on(self, surface: Surface, count: int = NUM_CHAINS) -> np.ndarray:
+        latents = self._run.latents.astype(surface.scale.dtype)
+        spaced = latents[np.linspace(0, len(latents) - 1, count).astype(int)]
+        positions = each(lambda draw: np.asarray(_lift(surface, draw)), spaced)
+        # Rounding may put a draw on one of its bounds.
+        usable = positions[np.isfinite(positions).all(axis=1)]
+        return np.resize(usable, positions.shape)
+
+    def _fit(
+        self,
+        key: Array,
+        problem: Problem,
+        plan: Plan,
+        surface: Surface,
+        subject: str,
+        guesses: np.ndarray | None = None,
+    ) -> Fit:
+        def placed(positions: np.ndarray) -> np.ndarray:
+            unit = plan.surface(problem.table, problem.surface)
+            return unit.rescaled(plan.position(problem.table, positions), surface.scale)
+
+        try:
+            with catching_throws(), np.errstate(all="ignore"):
+                seeds = placed(problem.seeds) if self._may_search else self._draws_on(surface, 4)
+                fitter = problem.compiled.fitter(problem.surface)
+                fit = fitter.fit(key, surface, seeds, may_give_up=False, guesses=guesses)
+                if self._may_search and not surface.is_costly:
+                    further = placed(problem.further_basins()) * charts.units(surface)
+                    if not charts.covers(fit.atlas, further).all():
+                        raise self._refusal(subject, "each further search finds more branches")
+        except SolverThrew as error:
+            raise throw_error(subject, error) from error
+        except np.linalg.LinAlgError as error:
+            raise self._refusal(subject, f"no chart could be fitted ({error})") from error
+        return fit
+
+    def _integral(
+        self,
+        key: Array,
+        atlas: Atlas,
+        surface: Surface,
+        starts: np.ndarray,
+        num_proposals: int,
+        subject: str,
+    ) -> Integral:
+        integrator = self._problem.compiled.integrator(self._problem.surface)
+        try:
+            with catching_throws(), set_up_bar("weighing proposals", num_proposals) as bar:
+                padded = charts.padded(atlas)
+                found = integrator.integrate(
+                    key, padded, surface, starts, num_proposals, bar.update
+                )
+        except SolverThrew as error:
+            raise throw_error(subject, error) from error
+        if cause := _doubt(found):
+            raise self._refusal(subject, cause)
+        return found
+
+    def _refusal(self, subject: str, cause: str) -> ConstraintError:
+        return ConstraintError(
+            f"{subject}: `{self._run.subject}` cannot be trusted, since {cause}. Use CoCoSMC, "
+            "whose `log_evidence` needs no charts."
+        )
+
+
+_lift = jax.jit(Surface.lift)
+
+
+def _doubt(found: Integral) -> str | None:
+    size, k = found.effective_size, found.pareto_k
+    if size < _MIN_EFFECTIVE or (k > _MAX_PARETO_K and size < _MIN_IF_HEAVY):
+        return f"the weights are heavy: they are worth {size:.0f} draws, and Pareto k is {k:.2f}"
+    if found.out_of_reach > _MAX_OUT_OF_REACH:
+        return f"{found.out_of_reach:.0%} of the posterior is out of the charts' reach"
+    if found.at_edge > _MAX_AT_EDGE:
+        return "the posterior goes on past the charts' edge: it has a long tail, or is improper"
+    if not found.standard_error <= _MAX_ERROR:
+        return f"its error is {found.standard_error:.2g}, which a larger `num_proposals` may lower"
+    return None
+
+
+def _unlifted_sites(run: Run) -> tuple[str, ...]:
+    """Charts take few rows best. A model that is too large for them either way is refused."""
+    problem, table = run.problem, run.problem.table.own
+    noisy = {site.name: site.size for site in table.lifted if not site.is_inequality}
+    unlifted = () if table.num_rows <= FEW_ROWS else run.plan.unlifted
+    if table.num_rows > FEW_ROWS and sum(noisy.values()) >= 2 * table.num_latents:
+        has_gradient = problem.compiled.traits(problem.surface).has_gradient
+        unlifted = tuple(sorted(noisy)) if has_gradient else unlifted
+    num_gone = sum(noisy[name] for name in unlifted)
+    sizes = table.num_latents + table.num_lifted - num_gone, table.num_rows - num_gone
+    if np.greater(sizes, FORCED_LIMITS).any():
+        raise ConstraintError(
+            f"{table.site_names()}: `{run.subject}` needs charts, which take at most "
+            f"{FORCED_LIMITS[0]:,} coordinates and {FORCED_LIMITS[1]} rows, and this model has "
+            f"{sizes[0]:,} and {sizes[1]:,}. Use CoCoSMC for the evidence."
+        )
+    return unlifted

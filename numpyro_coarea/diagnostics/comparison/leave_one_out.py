@@ -1,0 +1,162 @@
+"""Each reading's density given the others.
+
+Reweighting the draws finds it only if they spread over what the other readings allow. For a linear
+model the tail index of those weights is the reading's leverage, which is near one for a precise
+reading. The leverage is measured far better than the tail, so it decides what is fitted again.
+"""
+
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+from numpyro.diagnostics import effective_sample_size
+from numpyro.infer import MCMC
+from scipy.special import logsumexp, softmax
+from tqdm.auto import tqdm
+
+from numpyro_coarea.diagnostics.comparison.evidence import key_of, require_density
+from numpyro_coarea.diagnostics.comparison.integrals import Integrals
+from numpyro_coarea.diagnostics.comparison.readings import Readings, readings_of
+from numpyro_coarea.diagnostics.comparison.run import Run
+from numpyro_coarea.errors import warn
+
+_MAX_LEVERAGE = 0.4  # at a half, the weights' variance becomes infinite
+_MAX_PARETO_K = 0.7
+_MAX_EXTRA = 8  # the whole model's evidence enters every ratio, so it gets more proposals
+
+
+def leave_one_out(
+    mcmc: MCMC,
+    *,
+    sites: str | Iterable[str] | None = None,
+    key: Array | None = None,
+    num_proposals: int | None = None,
+) -> Any:
+    """The log density of each reading given all the others, to compare models by prediction.
+
+    Use it in place of `arviz.loo`, which is wrong for precise readings and has nothing to say of
+    exact ones. For those, the model is fitted again without each, and the density is a ratio of
+    evidences. Loose readings and ordinary likelihoods keep Pareto-smoothed importance sampling.
+
+    Args:
+        mcmc: a finished run of `CoCoS`. Its prior may be improper.
+        sites: the sites whose readings are left out in turn. By default all observed ones, so name
+            them if some constraints are laws and not readings. The rest always hold.
+        key: for the new draws that it makes. By default it follows from the run's own key.
+        num_proposals: for each fit, as for `evidence`.
+
+    Returns:
+        ArviZ's own `ELPDData`, which `arviz.compare` takes. Under every release of ArviZ it has:
+
+            - `elpd`: the sum of the log densities. Higher is better.
+            - `standard_error`: its Monte Carlo error. ArviZ's `se` is the error that comes from
+              having only these readings, and is usually far larger.
+            - `pointwise`: the log densities by site, in each site's shape. Masked ones are NaN.
+
+    Raises:
+        ConstraintError: if a reading follows from the others, or a fit cannot be trusted.
+
+    Example:
+        >>> from numpyro_coarea import diagnostics
+        >>> def model(y):
+        ...     steps = numpyro.sample("steps", dist.Normal().expand([4]))
+        ...     constraint("walk", jnp.cumsum(steps)[:2], obs=y)
+        >>> mcmc = MCMC(CoCoS(model), num_warmup=200, num_samples=500, progress_bar=False)
+        >>> mcmc.run(jax.random.key(0), jnp.array([0.5, 1.0]))
+        >>> diagnostics.leave_one_out(mcmc).pointwise["walk"].round(1)
+        array([-0.6, -1. ])
+    """
+    run = Run.of(mcmc, "leave_one_out")
+    require_density(run.problem)
+    readings, key = readings_of(run, sites), key_of(mcmc, key)
+    result, elpd, pareto_k = _smoothed(readings)
+    is_doubtful = ~(pareto_k <= _MAX_PARETO_K) | (readings.leverage > _MAX_LEVERAGE)
+    is_refitted = readings.is_constraint & is_doubtful
+    places, variance = readings.places, 0.0
+    if is_refitted.any():
+        refitted = [places[index] for index in np.flatnonzero(is_refitted)]
+        elpd[is_refitted], variance = _refitted(Integrals(run, num_proposals), key, refitted)
+    pareto_k = np.where(is_refitted, 0, np.fmax(pareto_k, readings.leverage))
+    if not is_refitted.all():
+        variance += _smoothed_variance(readings.log_likelihood[:, ~is_refitted])
+        _warn_of_weights(run, [places[i] for i in np.flatnonzero(pareto_k > _MAX_PARETO_K)])
+    fitted = logsumexp(readings.log_likelihood, axis=0) - np.log(len(readings.log_likelihood))
+    totals = {
+        "elpd": float(elpd.sum()),
+        "se": float(np.sqrt(len(elpd) * elpd.var())),
+        "p": float(np.where(is_refitted, readings.leverage, fitted - elpd).sum()),
+        "warning": bool(np.any(pareto_k > _MAX_PARETO_K)),
+        "standard_error": float(variance**0.5),
+        "pointwise": readings.by_site(elpd),
+    }
+    like = result.pareto_k
+    return _with(result, totals, elpd_i=like.copy(data=elpd), pareto_k=like.copy(data=pareto_k))
+
+
+def _refitted(
+    integrals: Integrals, key: Array, places: list[tuple[str, int]]
+) -> tuple[np.ndarray, float]:
+    """The log densities, and the variance of their sum."""
+    keys = jax.random.split(key, 1 + len(places))
+    whole = integrals.of_all(keys[-1], integrals.num_proposals * min(len(places), _MAX_EXTRA))
+    bar = tqdm(places, "leaving readings out", delay=2, leave=False)
+    parts = [integrals.without(keys[index], *place) for index, place in enumerate(bar)]
+    log_values, errors = np.array([part[:2] for part in parts]).T
+    return whole.log_value - log_values, (len(places) * whole.standard_error) ** 2 + errors @ errors
+
+
+def _smoothed(readings: Readings) -> tuple[Any, np.ndarray, np.ndarray]:
+    """ArviZ's result, with its log densities and tail indices."""
+    import arviz as az
+    import xarray as xr
+
+    values = np.nan_to_num(readings.log_likelihood)
+    # ArviZ fits no tail to a constant.
+    jitter = 1e-6 * np.random.default_rng(0).standard_normal((len(values), 1))
+    values = values + jitter * (np.ptp(values, axis=0) < 1e-9)
+    group = xr.Dataset({"y": (("chain", "draw", "reading"), values[None])})
+    groups: dict[str, Any] = {"posterior": group, "log_likelihood": group}
+    is_early = az.__version__.startswith("0.")
+    data = az.InferenceData(**groups) if is_early else xr.DataTree.from_dict(groups)
+    with warnings.catch_warnings(action="ignore"):  # of weights that are replaced, or warned of
+        result = az.loo(data, pointwise=True, reff=_effective_share(values.sum(axis=1)))
+    elpd = result.loo_i if is_early else result.elpd_i
+    return result, np.array(elpd, float), np.array(result.pareto_k, float)
+
+
+def _smoothed_variance(log_likelihood: np.ndarray) -> float:
+    """Of the sum over these readings, whose errors share the draws."""
+    influence = softmax(-log_likelihood, axis=0).sum(axis=1)
+    return float(len(influence) * influence.var() / _effective_share(influence))
+
+
+def _effective_share(series: np.ndarray) -> float:
+    with np.errstate(all="ignore"):
+        share = effective_sample_size(series[None]) / len(series)
+    return float(share) if 0 < share < 1 else 1.0
+
+
+def _warn_of_weights(run: Run, places: list[tuple[str, int]]) -> None:
+    if unmixed := [each for each in run.findings if each.kind in ("branches", "r_hat", "ess")]:
+        warn(f"`leave_one_out` reweights draws that are not sound. {unmixed[0]}")
+    if places:
+        warn(
+            f"Site {sorted({name for name, _ in places})}: {len(places)} reading(s) weigh too much "
+            "on the posterior to be left out by reweighting, so `elpd` may be far too high. Write "
+            "a precise site as a `constraint` with `noise`, or name it in ManifoldConstraint's "
+            "`lift`, and it will be fitted again."
+        )
+
+
+def _with(result: Any, totals: dict[str, Any], **arrays: Any) -> Any:
+    """Before release 1 of ArviZ the result is a pandas Series, with other names."""
+    fields = totals | arrays
+    if hasattr(result, "loo_i"):
+        older = {"elpd_loo": fields["elpd"], "p_loo": fields["p"], "loo_i": fields["elpd_i"]}
+        fields = dict(result) | older | fields
+        return type(result)(data=list(fields.values()), index=list(fields))
+    vars(result).update(fields)
+    return result

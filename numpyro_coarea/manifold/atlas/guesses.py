@@ -1,0 +1,69 @@
+"""First charts from rough draws of the posterior, such as a flow's. They need not be right."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from numpyro_coarea._util.trees import stack
+from numpyro_coarea.manifold.atlas import refit, shapes
+from numpyro_coarea.manifold.atlas.charts import FEW_ROWS, Chart, covers
+from numpyro_coarea.manifold.atlas.shapes import Cloud
+from numpyro_coarea.manifold.surface import Surface
+
+_STEPS = 3
+_MIN_VISITS = 8
+_NEAR = 0.1  # the last step of a point that will do for a chart
+_PLAUSIBLE = 4.0  # noise, in standard deviations
+_POSITION_WEIGHT = 0.1  # beside that of the normals
+
+
+def projected(
+    key: Array, surface: Surface, latents: Array, safe: Array, *, is_batched: bool
+) -> tuple[Array, Array, Array]:
+    """Positions near the surface, or NaN, with their duals and tolerances."""
+
+    def step(position: Array, _: None) -> tuple[Array, tuple]:
+        is_usable = jnp.isfinite(jnp.sum(surface.residual(position))) & surface.is_safe(position)
+        # Derivatives of a failed solve may throw.
+        point = surface.point(jnp.where(is_usable, position, safe), with_force=False)
+        move = jnp.where(is_usable, point.factor.correction(point.residual), jnp.nan)
+        length = jnp.linalg.norm(move)
+        return position - move / jnp.maximum(1, length), (length, point)
+
+    def project(inputs: tuple[Array, Array]) -> tuple[Array, Array, Array]:
+        coordinates, solved = surface.split(surface.lift(inputs[0]))
+        # A rough draw misses precise readings by many times their noise.
+        eta = jnp.where(jnp.abs(solved) < _PLAUSIBLE, solved, inputs[1])
+        position, seen = lax.scan(step, jnp.concatenate([coordinates, eta]), length=_STEPS)
+        length, point = jax.tree.map(lambda leaf: leaf[-1], seen)
+        is_near = (length < _NEAR) & point.is_finite
+        return jnp.where(is_near, position, jnp.nan), surface.duals(point), point.tolerance
+
+    inputs = latents, jax.random.normal(key, (len(latents), surface.num_lifted), latents.dtype)
+    if is_batched and surface.num_rows <= FEW_ROWS:
+        return jax.vmap(surface.for_vmap(project))(inputs)
+    return lax.map(project, inputs)
+
+
+def charts_around(cloud: Cloud, seeded: list[Chart], size: int) -> list[Chart]:
+    """At most `size`: one for each cluster, and the seeds' own where the cloud does not go."""
+    kept = [chart for chart in seeded if not _is_visited(chart, cloud)]
+    count = min(size - len(kept), len(cloud.positions) // refit.points_for(seeded[0]))
+    if count < 1:
+        return seeded
+    # With their signs, the normals tell the two sides of a fold apart.
+    normals = cloud.normals.reshape(len(cloud.positions), -1)
+    features = np.hstack([normals, _POSITION_WEIGHT * cloud.positions])
+    weights, fitted = np.ones(len(features)), []
+    for part in refit.clusters(features, weights, count):
+        centre = cloud.positions[part].mean(axis=0)
+        parent = min(seeded, key=lambda chart: float(np.linalg.norm(chart.centre - centre)))
+        fitted.append(shapes.from_points(cloud.take(part), weights[part], parent))
+    return fitted + kept
+
+
+def _is_visited(chart: Chart, cloud: Cloud) -> bool:
+    """By points on its own side of any fold."""
+    is_covered = covers(stack([chart]), cloud.positions)
+    return np.sum(np.linalg.det(cloud.normals[is_covered] @ chart.normals.T) > 0) >= _MIN_VISITS
