@@ -1,5 +1,7 @@
 """First charts from rough draws of the posterior, such as a flow's. They need not be right."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,11 +13,19 @@ from numpyro_coarea.manifold.atlas.charts import FEW_ROWS, Chart, covers
 from numpyro_coarea.manifold.atlas.shapes import Cloud
 from numpyro_coarea.manifold.surface import Surface
 
-_STEPS = 3
+_MAX_STEPS = 5
 _MIN_VISITS = 8
-_NEAR = 0.1  # the last step of a point that will do for a chart
+_NEAR = 0.05  # the last step of a point that will do for a chart
 _PLAUSIBLE = 4.0  # noise, in standard deviations
 _POSITION_WEIGHT = 0.1  # beside that of the normals
+
+
+class _Iterate(NamedTuple):
+    position: Array
+    duals: Array
+    tolerance: Array
+    length: Array  # of the last step
+    turns: Array | int
 
 
 def projected(
@@ -23,22 +33,28 @@ def projected(
 ) -> tuple[Array, Array, Array]:
     """Positions near the surface, or NaN, with their duals and tolerances."""
 
-    def step(position: Array, _: None) -> tuple[Array, tuple]:
+    def step(state: _Iterate) -> _Iterate:
+        position = state.position
         is_usable = jnp.isfinite(jnp.sum(surface.residual(position))) & surface.is_safe(position)
         # Derivatives of a failed solve may throw.
         point = surface.point(jnp.where(is_usable, position, safe), with_force=False)
-        move = jnp.where(is_usable, point.factor.correction(point.residual), jnp.nan)
-        length = jnp.linalg.norm(move)
-        return position - move / jnp.maximum(1, length), (length, point)
+        move = point.factor.correction(point.residual)
+        length = jnp.where(is_usable & point.is_finite, jnp.linalg.norm(move), jnp.nan)
+        position -= move / jnp.maximum(1, length)
+        return _Iterate(position, surface.duals(point), point.tolerance, length, state.turns + 1)
 
     def project(inputs: tuple[Array, Array]) -> tuple[Array, Array, Array]:
         coordinates, solved = surface.split(surface.lift(inputs[0]))
         # A rough draw misses precise readings by many times their noise.
         eta = jnp.where(jnp.abs(solved) < _PLAUSIBLE, solved, inputs[1])
-        position, seen = lax.scan(step, jnp.concatenate([coordinates, eta]), length=_STEPS)
-        length, point = jax.tree.map(lambda leaf: leaf[-1], seen)
-        is_near = (length < _NEAR) & point.is_finite
-        return jnp.where(is_near, position, jnp.nan), surface.duals(point), point.tolerance
+        position, far = jnp.concatenate([coordinates, eta]), jnp.array(jnp.inf, eta.dtype)
+        duals = jnp.zeros((surface.num_rows, len(position)), eta.dtype)
+        end = lax.while_loop(
+            lambda state: (state.length > _NEAR) & (state.turns < _MAX_STEPS),
+            step,
+            _Iterate(position, duals, far, far, 0),
+        )
+        return jnp.where(end.length <= _NEAR, end.position, jnp.nan), end.duals, end.tolerance
 
     inputs = latents, jax.random.normal(key, (len(latents), surface.num_lifted), latents.dtype)
     if is_batched and surface.num_rows <= FEW_ROWS:
