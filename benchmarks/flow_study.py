@@ -1,4 +1,4 @@
-"""How accurate CoCoFlow is, what correcting it costs, and whether it is calibrated.
+"""How accurate CoCoFlow is by each route, and whether it is calibrated.
 
 Trained flows are saved, and shared with `python -m benchmarks.reproduce`.
 """
@@ -19,36 +19,13 @@ from numpyro.infer import MCMC
 from scipy.spatial import KDTree
 
 from benchmarks.reproduce import instances
-from benchmarks.reproduce.flow_results import KEY, cpu_seconds, simulated, train
+from benchmarks.reproduce.flow_results import KEY, simulated, train
 from benchmarks.reproduce.study import Study
 from numpyro_coarea import CoCoS, baselines, constraint
 from numpyro_coarea.baselines.draws import from_chains
 from numpyro_coarea.diagnostics import Summary, plot_marginals, w1, w1_floor
 from numpyro_coarea.diagnostics.summary import levels
 from numpyro_coarea.flows import CoCoFlow, projection_student
-
-
-def correction(study: Study) -> None:
-    """Darcy 1-D: the flow, its correction, and the same chains from a cold start."""
-    rows, key = {}, jax.random.key(KEY)
-    for case in (instances.darcy1d(8, index) for index in range(3)):
-        flow, data = simulated(study, case).flow, {"y": case.y}
-        drawn = flow.sample(key, 20_000, data)
-        rows[case.name, "flow"] = _against(drawn, 20_000, case.reference)
-        result, seconds = cpu_seconds(partial(flow.correct, key, data))
-        row = _against(result.samples, result.effective_size, case.reference)
-        rows[case.name, "corrected"] = row | {
-            "cpu_s": seconds,
-            "shift": result.shift["theta"],
-            "shift_floor": result.shift_floor["theta"],
-            "residual": result.max_residual,
-        }
-        sizes = {n: getattr(result.mcmc, n) for n in ("num_chains", "num_warmup", "num_samples")}
-        chains, seconds = cpu_seconds(partial(_chains, case.model, case.y, **sizes))
-        cold = from_chains(chains)
-        row = _against(cold.samples, cold.effective_size, case.reference)
-        rows[case.name, "cold start"] = row | {"cpu_s": seconds}
-    study.save_table("flow_correction", pd.DataFrame(rows).T)
 
 
 def routes(study: Study) -> None:
@@ -145,7 +122,7 @@ def _chains(model: Any, *args: Any, **sizes: int) -> dict[str, Any]:
 
 
 def main() -> None:
-    steps = {step.__name__: step for step in (correction, routes, calibration, learned_prior)}
+    steps = {step.__name__: step for step in (routes, calibration, learned_prior)}
     parser = argparse.ArgumentParser(prog="python -m benchmarks.flow_study", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=steps, default=list(steps))
     parser.add_argument("--output", type=Path, default=Path("output/reproduce"))

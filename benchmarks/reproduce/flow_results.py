@@ -78,10 +78,9 @@ def flow_darcy2d(study: Study) -> None:
 
 
 def flow_cost(study: Study) -> None:
-    """The time of 1,000 draws beside CoCoS, and the queries after which training has paid off."""
-    quadric = instances.quadric()
-    costly = [instances.darcy1d(), instances.burgers1d(16), instances.darcy2d()]
-    rows = {case.name: _cost(study, case) for case in study.size([quadric, *costly], [quadric])}
+    """The time of a query by each method, and the queries after which training has paid off."""
+    cases = study.size([instances.darcy1d(), instances.darcy2d()], [instances.quadric()])
+    rows = {case.name: _cost(study, case) for case in cases}
     study.save_table("flow_cost", pd.DataFrame(rows).T)
 
 
@@ -154,30 +153,35 @@ def _student(study: Study, quadric: Instance, key: Array, **options: Any) -> CoC
 
 
 def _cost(study: Study, instance: Instance) -> dict[str, float]:
-    """CPU seconds for 1,000 draws, or for a warm-up and 1,000 effective draws. Compiled first."""
-    flow, training = simulated(study, instance)
-    key = jax.random.key(KEY)
-    query = partial(flow.sample, key, 1000, {"y": instance.y})
-    flow_seconds = np.median([cpu_seconds(query)[1] for _ in range(5)])
+    """CPU seconds for 1,000 effective draws on a new data set, once all is compiled."""
+    (flow, training), key = simulated(study, instance), jax.random.key(KEY)
+    rows = [instance.model.simulate(each)[1] for each in jax.random.split(key, study.size(3, 1))]
+    lengths = study.size((100, 1280), (30, 80))
+    kernel = CoCoS(instance.model)
+    mcmc = MCMC(kernel, num_warmup=lengths[0], num_samples=lengths[1], jit_model_args=True)
 
-    lengths = study.size(
-        {"num_warmup": 150, "num_samples": 250}, {"num_warmup": 30, "num_samples": 30}
-    )
-    kernel = CoCoS(instance.model, proposal="hmc")
-    mcmc = MCMC(kernel, num_chains=4, chain_method="vectorized", **lengths)
-    for _ in range(2):
-        mcmc.post_warmup_state = None
-        _, seconds = cpu_seconds(lambda: (mcmc.run(key, instance.y), mcmc.get_samples()))
-    size = from_chains(mcmc.get_samples(group_by_chain=True)).effective_size
-    # Warm-up is paid once, however many draws follow.
-    warmup_share = mcmc.num_warmup / (mcmc.num_warmup + mcmc.num_samples)
-    cocos_seconds = seconds * (warmup_share + (1 - warmup_share) * 1000 / size)
-    saving = cocos_seconds - flow_seconds
-    return {
-        "training_s": training,
-        "flow_s": flow_seconds,
-        "cocos_s": cocos_seconds,
-        "queries_to_pay_off": np.ceil(training / saving) if saving > 0 else np.inf,
+    def by_flow(y: Array) -> float:
+        return len(flow.sample(key, 1000, {"y": y})["theta"])
+
+    def by_correction(y: Array) -> float:
+        sizes = {"num_chains": 4, "num_warmup": lengths[0], "num_samples": lengths[1] // 4}
+        return flow.correct(key, {"y": y}, **sizes, progress_bar=False).effective_size
+
+    def by_cocos(y: Array) -> float:
+        mcmc.run(key, y)
+        return from_chains(mcmc.get_samples(group_by_chain=True)).effective_size
+
+    def seconds(query: Callable[[Array], float]) -> float:
+        """Of the second pass over the data. A run that falls short is charged in proportion."""
+        found = np.array([cpu_seconds(partial(query, y)) for y in 2 * rows])[len(rows) :]
+        return float(np.mean(found[:, 1] * np.maximum(1, 1000 / found[:, 0])))
+
+    times = {"flow_s": seconds(by_flow), "cocos_s": seconds(by_cocos)}
+    times["correct_s"] = study.size(partial(seconds, by_correction), lambda: np.nan)()
+    savings = {name: times["cocos_s"] - times[f"{name}_s"] for name in ("flow", "correct")}
+    return {"training_s": training, **times} | {
+        f"{name}_pays_after": np.ceil(training / saving) if saving > 0 else np.inf
+        for name, saving in savings.items()
     }
 
 

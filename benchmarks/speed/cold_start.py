@@ -8,6 +8,7 @@ import tarfile
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import jax
@@ -24,10 +25,7 @@ ROOT = Path(__file__).parents[2]
 
 def cold(seeds: Sequence[int], baseline: str) -> Iterator[Measurement]:
     """Darcy 1-D through `MCMC`, with and without JAX's persistent cache."""
-    with tempfile.TemporaryDirectory() as earlier, tempfile.TemporaryDirectory() as cache:
-        archive = subprocess.check_output(["git", "archive", baseline, "numpyro_coarea"], cwd=ROOT)
-        with tarfile.open(fileobj=io.BytesIO(archive)) as files:
-            files.extractall(earlier, filter="data")
+    with checked_out(baseline) as earlier, tempfile.TemporaryDirectory() as cache:
         # Each takes about as many draws as it needs.
         theirs = np.array([_in_a_process(earlier, seed, 4 * ESS) for seed in seeds])
         ours = np.array([_in_a_process(ROOT, seed, 2 * ESS) for seed in seeds])
@@ -36,6 +34,16 @@ def cold(seeds: Sequence[int], baseline: str) -> Iterator[Measurement]:
     yield Measurement(work, "seconds", ours)
     yield Measurement(work, f"× the speed of `{baseline}`", theirs / ours)
     yield Measurement(work, "the same, with the persistent cache", theirs / np.array(cached))
+
+
+@contextmanager
+def checked_out(commit: str) -> Iterator[str]:
+    """A folder that holds the package as it was then."""
+    archive = subprocess.check_output(["git", "archive", commit, "numpyro_coarea"], cwd=ROOT)
+    with tempfile.TemporaryDirectory() as folder:
+        with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+            files.extractall(folder, filter="data")
+        yield folder
 
 
 def _in_a_process(package: str | Path, seed: int, num_samples: int, cache: str = "") -> float:
