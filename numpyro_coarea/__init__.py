@@ -9,6 +9,8 @@ from numpyro_coarea.infer.kernel import CoCoS
 from numpyro_coarea.infer.smc.sampler import CoCoSMC
 from numpyro_coarea.model.handlers import ManifoldConstraint, constraint, inequality
 
+__version__ = "0.2.0"
+
 __all__ = [
     "CoCoS",
     "CoCoSMC",

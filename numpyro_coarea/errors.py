@@ -7,11 +7,17 @@ from traceback import walk_stack
 
 
 class ConstraintError(ValueError):
-    """A model or its data cannot be conditioned on as written."""
+    """A model or its data cannot be conditioned on as written.
+
+    It is a `ValueError`. Its message names the site, the cause and a next step.
+    """
 
 
 class ConstraintWarning(UserWarning):
-    """Sampling goes on, but something about the model or the run needs attention."""
+    """Sampling goes on, but something about the model or the run needs attention.
+
+    It is a `UserWarning`.
+    """
 
 
 def warn(message: str) -> None:

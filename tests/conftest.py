@@ -8,7 +8,7 @@ os.environ.setdefault("MPLBACKEND", "Agg")
 # The suite's time goes on compiling, which these flags make twice as fast.
 flags = "--xla_backend_optimization_level=1 --xla_llvm_disable_expensive_passes=true"
 flags += " --xla_cpu_parallel_codegen_split_count=1"  # the other worker has the other core
-if version("jaxlib").startswith("0.10."):
+if int(version("jaxlib").split(".")[1]) < 11:
     flags += " --xla_cpu_use_fusion_emitters=false"
 os.environ.setdefault("XLA_FLAGS", flags)
 

@@ -1,6 +1,7 @@
 """What the sampler's tests share."""
 
 import json
+import os
 from pathlib import Path
 
 import jax
@@ -25,9 +26,9 @@ def slow_but(quick, cases):
 
 
 def public_data(name):
-    path = ROOT.parent / "shared" / "data" / name
+    path = Path(os.environ.get("COAREA_DATA", ROOT.parent / "shared" / "data")) / name
     if not path.exists():
-        pytest.skip(f"the public data set {name} is not beside the checkout")
+        pytest.skip(f"the public data set {name} is not in the folder that COAREA_DATA names")
     return path
 
 

@@ -62,8 +62,11 @@ def interpret(
 
 def evaluate(equation: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
     primitive = equation.primitive
+    params: Any = primitive.get_bind_params(equation.params)
+    if isinstance(params, tuple):  # before JAX 0.10, the functions that it calls come first
+        operands, params = [*params[0], *operands], params[1]
     with equation.ctx.manager:
-        results = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
+        results = primitive.bind(*operands, **params)
     return list(results) if primitive.multiple_results else [results]
 
 

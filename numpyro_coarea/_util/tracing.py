@@ -30,7 +30,7 @@ class quick_jit:
 
     def __init__(self, fn: Callable, *, like_sampler: bool = False) -> None:
         options: dict[str, Any] = {"xla_backend_optimization_level": 0}
-        if jax.lib.__version__.startswith("0.10.") and not like_sampler:  # twice as fast there
+        if jax.__version_info__ < (0, 11) and not like_sampler:  # twice as fast there
             options["xla_cpu_use_fusion_emitters"] = False
         self._nested: Any = jax.jit(full_precision(fn))
         self._outer: Any = jax.jit(self._nested, compiler_options=options)

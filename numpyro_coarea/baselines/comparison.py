@@ -42,12 +42,30 @@ def compare(
     """Run CoCoS, `Hausdorff` and both projections, and tabulate their errors on the latent sites.
 
     Args:
-        reference: independent draws by site, or their Summary. By default further CoCoS chains,
-            and then CoCoS's row shows the Monte Carlo error and is no evidence that it is right.
+        key: a JAX random key.
+        model: a NumPyro model.
+        model_args: its positional arguments, as a tuple.
+        model_kwargs: its keyword arguments.
+        reference: independent draws by site, or their Summary. By default further CoCoS chains, and
+            then CoCoS's row shows the Monte Carlo error and is no evidence that it is right.
         band: adds `rejection` with this band.
         noise: adds `soft_penalty` and `guided_langevin` with this noise.
         damping: adds `Tikhonov` with this damping.
         num_samples: for each method.
+        progress_bar: whether to show progress.
+
+    Returns:
+        A pandas table with a row for each method. The manual's page on shortcuts explains its
+        columns.
+
+    Raises:
+        ConstraintError: if a prior is improper, or the model has an inequality.
+
+    Example:
+        >>> key, model = jax.random.key(0), problems.curve()
+        >>> table = baselines.compare(key, model, (0.0,), num_samples=1000, progress_bar=False)
+        >>> list(table.index)
+        ['CoCoS', 'Hausdorff', 'projection', 'weighted projection']
     """
     require_counts(100, num_samples=num_samples)
     settings = {"band": band, "noise": noise, "damping": damping}

@@ -46,8 +46,26 @@ def projection(
     likelihoods weigh the prior draws.
 
     Args:
-        weighted: resample by 1/√det G. That is still biased, since projection moves mass along
-            the surface in a way that no function of G undoes.
+        key: a JAX random key.
+        model: a NumPyro model.
+        model_args: its positional arguments, as a tuple.
+        model_kwargs: its keyword arguments.
+        num_samples: how many draws.
+        weighted: resample by 1/√det G. That is still biased, since projection moves mass along the
+            surface in a way that no function of G undoes.
+        progress_bar: whether to show progress.
+
+    Returns:
+        The `Draws`.
+
+    Raises:
+        ConstraintError: if a prior is improper, or hardly any draw arrives.
+
+    Example:
+        >>> key, model = jax.random.key(0), problems.curve()
+        >>> found = baselines.projection(key, model, (0.0,), num_samples=100, progress_bar=False)
+        >>> np.allclose(model.forward(found.samples["theta"].T), 0, atol=1e-6)
+        True
     """
     require_counts(2, num_samples=num_samples)
     flat = FlatModel(model, model_args, model_kwargs)

@@ -47,7 +47,18 @@ class _UnitMass(CoCoS):
 class Hausdorff(_UnitMass):
     """Biased: the prior restricted to the surface, whose density is √det G times too large.
 
-    The surface lies in unconstrained coordinates. `options` are those of `CoCoS`.
+    It is `CoCoS` without the co-area factor. The surface lies in unconstrained coordinates.
+
+    Args:
+        model: a NumPyro model.
+        options: those of `CoCoS`.
+
+    Raises:
+        ConstraintError: if an option would change the mass matrix, on which this law depends.
+
+    Example:
+        >>> kernel = baselines.Hausdorff(problems.curve())
+        >>> mcmc = MCMC(kernel, num_warmup=200, num_samples=1000)  # then run it like any other
     """
 
     def _surface(self, problem: Problem) -> Surface:
@@ -58,7 +69,19 @@ class Tikhonov(_UnitMass):
     """Biased: the co-area factor with G + damping·I for G, on the hard rows.
 
     It tends to `CoCoS` as `damping` falls below G's eigenvalues, and to `Hausdorff` as it rises
-    above them. `options` are those of `CoCoS`.
+    above them.
+
+    Args:
+        model: a NumPyro model.
+        damping: a positive number.
+        **options: those of `CoCoS`.
+
+    Raises:
+        ConstraintError: if an option would change the mass matrix, on which this law depends.
+
+    Example:
+        >>> kernel = baselines.Tikhonov(problems.curve(), damping=1e-6)
+        >>> mcmc = MCMC(kernel, num_warmup=200, num_samples=1000)  # then run it like any other
     """
 
     def __init__(self, model: Callable, *, damping: float, **options: Any) -> None:

@@ -26,6 +26,19 @@ class soft_penalty(Messenger):
     """Biased: the model with `noise` on every hard site, for NUTS, SVI or CoCoS to sample.
 
     The bias is of the order of noise², and NUTS slows down as the noise falls.
+
+    Args:
+        fn: the model.
+        noise: the standard deviation.
+
+    Raises:
+        ConstraintError: if `noise` is not positive.
+
+    Example:
+        >>> soft = baselines.soft_penalty(problems.curve(), noise=0.1)
+        >>> density, _ = numpyro.infer.util.log_density(soft, (0.0,), {}, {"theta": np.ones(2)})
+        >>> bool(np.isfinite(density))
+        True
     """
 
     def __init__(self, fn: Callable | None = None, *, noise: float) -> None:
@@ -59,8 +72,28 @@ def guided_langevin(
     them. No step drifts further than 1. Draws at which the model fails lower `acceptance`.
 
     Args:
+        key: a JAX random key.
+        model: a NumPyro model.
+        model_args: its positional arguments, as a tuple.
+        model_kwargs: its keyword arguments.
+        noise: the standard deviation that stands in for each exact reading.
+        num_samples: how many draws.
+        num_steps: of each walk.
         step_size: h in x ← x − h∇U + √(2h)·ξ. By default a fifth of the inverse of the median
             curvature of U under the prior.
+        progress_bar: whether to show progress.
+
+    Returns:
+        The `Draws`.
+
+    Raises:
+        ConstraintError: if a prior is improper, or nearly every walk fails.
+
+    Example:
+        >>> key, model = jax.random.key(0), problems.curve()
+        >>> found = baselines.guided_langevin(key, model, (0.0,), noise=0.1, progress_bar=False)
+        >>> found.samples["theta"].shape
+        (1000, 2)
     """
     require_counts(2, num_samples=num_samples)
     require_counts(num_steps=num_steps)

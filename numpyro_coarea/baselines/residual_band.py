@@ -36,9 +36,27 @@ def rejection(
     A noisy site adds simulated noise to its residual. Other likelihoods weigh the kept draws.
 
     Args:
+        key: a JAX random key.
+        model: a NumPyro model.
+        model_args: its positional arguments, as a tuple.
+        model_kwargs: its keyword arguments.
         band: in the units of the constraint sites.
+        num_samples: how many draws.
         max_proposals: when to give up.
         batch_size: how many proposals are in memory at once.
+        progress_bar: whether to show progress.
+
+    Returns:
+        The `Draws`.
+
+    Raises:
+        ConstraintError: if a prior is improper, or `max_proposals` are not enough.
+
+    Example:
+        >>> key, model = jax.random.key(0), problems.curve()
+        >>> found = baselines.rejection(key, model, (0.0,), band=0.05, progress_bar=False)
+        >>> round(found.acceptance, 2)
+        0.03
     """
     require_positive(band=band, max_proposals=max_proposals)
     require_counts(2, num_samples=num_samples)
@@ -85,10 +103,30 @@ def band_convergence(
     bands: Sequence[float],
     **options: Any,
 ) -> "DataFrame":
-    """Run `rejection` with its `options` at each band, and tabulate how the latents' law settles.
+    """Run `rejection` at several bands, and tabulate how the latents' law settles.
 
     `floor` is the W1 to expect between two halves of a run, and `w1_to_next` the W1 to the next
     narrower band. A band is narrow enough only once the second has fallen to the first.
+
+    Args:
+        key: a JAX random key.
+        model: a NumPyro model.
+        model_args: its positional arguments, as a tuple.
+        model_kwargs: its keyword arguments.
+        bands: at least two widths.
+        **options: those of `rejection`.
+
+    Returns:
+        A pandas table with a row for each band, the widest first.
+
+    Raises:
+        ConstraintError: as `rejection` does.
+
+    Example:
+        >>> key, model = jax.random.key(0), problems.curve()
+        >>> options = {"bands": [0.4, 0.2], "progress_bar": False}
+        >>> list(baselines.band_convergence(key, model, (0.0,), **options))
+        ['acceptance', 'effective_size', 'floor', 'w1_to_next']
     """
     if np.ndim(bands) != 1 or len(set(bands)) < 2:
         raise ConstraintError(f"`bands` must list at least two different widths: got {bands!r}.")

@@ -15,8 +15,22 @@ _MIN_LENGTH = 20
 def effective_size(chains: Samples) -> float:
     """How many independent draws would give quantiles as precise, on average over coordinates.
 
-    `chains` are grouped, as from `get_samples(group_by_chain=True)`. This is the size to give
-    `w1_floor`: the least ESS of any coordinate would raise the floor, and so flatter the chains.
+    This is the size to give `w1_floor`: the least ESS of any coordinate would raise the floor, and
+    so flatter the chains. It warns if the chains disagree.
+
+    Args:
+        chains: as from `get_samples(group_by_chain=True)`.
+
+    Returns:
+        The number of draws.
+
+    Raises:
+        ConstraintError: if the draws are not grouped by chain, or a chain has fewer than 20.
+
+    Example:
+        >>> chains = np.random.default_rng(0).normal(size=(4, 500, 2)).repeat(4, axis=1)
+        >>> 1500 < diagnostics.effective_size(chains) < 2500  # each draw is there four times
+        True
     """
     sites = chains.values() if isinstance(chains, Mapping) else [chains]
     arrays = [np.asarray(each) for each in sites]

@@ -32,6 +32,14 @@ _WEIGH_BRANCHES = (
 
 @dataclass(frozen=True)
 class Finding:
+    """One thing that is wrong with a run.
+
+    Attributes:
+        kind: a short fixed name, such as "branches" or "r_hat".
+        message: what was seen.
+        next_step: what to do about it.
+    """
+
     kind: str
     message: str
     next_step: str

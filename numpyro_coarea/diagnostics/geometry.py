@@ -35,7 +35,26 @@ def log_sensitivity(
     model_args: tuple = (),
     model_kwargs: dict | None = None,
 ) -> np.ndarray:
-    """log √det G at each draw. The more it varies, the more the co-area factor matters."""
+    """log √det G at each draw. The more it varies, the more the co-area factor matters.
+
+    Args:
+        model: a NumPyro model.
+        samples: draws by site, as from `get_samples()`.
+        model_args: its positional arguments, as a tuple.
+        model_kwargs: its keyword arguments.
+
+    Returns:
+        One number for each draw.
+
+    Raises:
+        ConstraintError: if the draws lack a latent site, or the model has no constraint with data.
+
+    Example:
+        >>> model = problems.curve()
+        >>> theta = np.array([[0.0, 0.0], [np.pi / 4, 1.0]])  # where the curve is steep, and flat
+        >>> diagnostics.log_sensitivity(model, {"theta": theta}, (0.0,)).round(2)
+        array([0.8, 0. ])
+    """
     flat = FlatModel(model, model_args, model_kwargs)
     return half_log_dets(unit_surface(flat.model), flat.flatten(samples))
 
@@ -52,6 +71,26 @@ def informed_subspace(
 
     Noisy rows are divided by their noise, and hard rows keep their units. The latents are not
     whitened, so this is the likelihood-informed subspace when their prior is standard normal.
+
+    Args:
+        model: a NumPyro model.
+        samples: draws by site, as from `get_samples()`.
+        model_args: its positional arguments, as a tuple.
+        model_kwargs: its keyword arguments.
+        rank: how many directions.
+
+    Returns:
+        A named tuple of the `directions`, as columns, and their `eigenvalues`.
+
+    Raises:
+        ConstraintError: if `rank` is more than the number of latents.
+
+    Example:
+        >>> model = problems.curve()
+        >>> theta = np.array([[0.0, 0.0], [np.pi / 4, 1.0]])  # where the curve is steep, and flat
+        >>> found = diagnostics.informed_subspace(model, {"theta": theta}, (0.0,), rank=1)
+        >>> found.directions.shape
+        (2, 1)
     """
     flat = FlatModel(model, model_args, model_kwargs)
     require_counts(rank=rank)
@@ -72,6 +111,23 @@ def density_ratio(draws: ArrayLike, reference: ArrayLike, num_bins: int = 10) ->
     """The density of draws over that of a reference, given the `log_sensitivity` of each.
 
     The bins hold equal shares of the reference, whose outer 1% on each side is left out.
+
+    Args:
+        draws: the `log_sensitivity` of each draw.
+        reference: that of each draw of the reference.
+        num_bins: how many bins.
+
+    Returns:
+        A named tuple: each bin's `log_sensitivity` and `ratio`, and the `slope` of the ratio's
+        logarithm. That is 0 for right draws, and 1 without the co-area factor.
+
+    Raises:
+        ConstraintError: if √det G does not vary, or the two hardly overlap.
+
+    Example:
+        >>> reference = np.random.default_rng(0).normal(size=20_000)
+        >>> round(diagnostics.density_ratio(reference + 1, reference).slope)
+        1
     """
     require_counts(2, num_bins=num_bins)
     ours, theirs = as_matrix(draws).ravel(), as_matrix(reference).ravel()

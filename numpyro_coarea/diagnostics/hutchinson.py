@@ -28,7 +28,28 @@ def hutchinson_log_det(
     *,
     num_probes: int = 32,
 ) -> Estimate:
-    """log det G at one draw, as the mean of zᵀ(log G)z over random signs z."""
+    """log det G at one draw, as the mean of zᵀ(log G)z over random signs z.
+
+    Args:
+        key: a JAX random key.
+        model: a NumPyro model.
+        sample: one draw, by site.
+        model_args: its positional arguments, as a tuple.
+        model_kwargs: its keyword arguments.
+        num_probes: how many vectors of signs.
+
+    Returns:
+        A named tuple of its `value` and `standard_error`. It is a diagnostic: no sampler uses it.
+
+    Raises:
+        ConstraintError: if the draws lack a latent site, or the model has no constraint with data.
+
+    Example:
+        >>> key, point = jax.random.key(0), {"theta": np.zeros(2)}
+        >>> found = diagnostics.hutchinson_log_det(key, problems.curve(), point, (0.0,))
+        >>> round(found.value, 2)  # log 5
+        1.61
+    """
     require_counts(2, num_probes=num_probes)
     flat = FlatModel(model, model_args, model_kwargs)
     (point,) = flat.flatten({name: value[None] for name, value in flat.latents(sample).items()})

@@ -27,6 +27,21 @@ def w1(draws: Samples | Summary, reference: Samples | Summary) -> float:
     """The 1-Wasserstein distance between marginals, averaged over coordinates.
 
     It is the mean absolute difference of the quantiles, at 400 levels or at those of a Summary.
+
+    Args:
+        draws: an array with a row for each draw, a dict of them by site, or a `Summary`.
+        reference: likewise, of the law to compare with.
+
+    Returns:
+        The distance, in the units of the draws.
+
+    Raises:
+        ConstraintError: if the two have different sites or sizes, or hold NaN.
+
+    Example:
+        >>> draws, other = np.random.default_rng(0).normal(size=(2, 4000, 2))
+        >>> round(diagnostics.w1(draws + 1, other), 1)
+        1.0
     """
     ours, theirs = _paired_quantiles(draws, reference)
     return float(np.abs(ours - theirs).mean())
@@ -37,6 +52,21 @@ def w1_floor(reference: Samples | Summary, num_draws: float | None = None) -> fl
 
     The reference's own sampling error is included. Without `num_draws`, this is the distance to
     expect between two halves of the reference.
+
+    Args:
+        reference: independent draws, or their `Summary`.
+        num_draws: how many, or the `effective_size` of Markov chains.
+
+    Returns:
+        The distance. Draws that lie about this near are as good as exact.
+
+    Raises:
+        ConstraintError: if `num_draws` is not positive.
+
+    Example:
+        >>> draws, other = np.random.default_rng(0).normal(size=(2, 4000, 2))
+        >>> round(diagnostics.w1_floor(other, 4000), 2)
+        0.03
     """
     if num_draws is not None and not num_draws > 0:
         raise ConstraintError(f"`num_draws` must be positive: got {num_draws!r}.")
@@ -50,7 +80,24 @@ def w1_floor(reference: Samples | Summary, num_draws: float | None = None) -> fl
 
 
 def moment_errors(draws: Samples | Summary, reference: Samples | Summary) -> MomentErrors:
-    """The errors of the mean, the standard deviations and the covariance."""
+    """The errors of the mean, the standard deviations and the covariance.
+
+    Args:
+        draws: an array with a row for each draw, a dict of them by site, or a `Summary`.
+        reference: likewise, of the law to compare with.
+
+    Returns:
+        A named tuple: the Euclidean distance of the `mean`, the average relative error of the `sd`,
+        and the relative Frobenius error of the `covariance`.
+
+    Raises:
+        ConstraintError: if the two have different sites or sizes, or hold NaN.
+
+    Example:
+        >>> draws, other = np.random.default_rng(0).normal(size=(2, 4000, 2))
+        >>> round(diagnostics.moment_errors(2 * draws, draws).sd, 2)
+        1.0
+    """
     (mean, covariance), (true_mean, true_covariance) = moments(draws), moments(reference)
     _require_same_coordinates(draws, reference, len(mean), len(true_mean))
     sd, true_sd = np.sqrt(np.diag(covariance)), np.sqrt(np.diag(true_covariance))
@@ -63,7 +110,24 @@ def moment_errors(draws: Samples | Summary, reference: Samples | Summary) -> Mom
 
 
 def coverage(draws: Samples | Summary, reference: Samples | Summary, prob: float = 0.9) -> float:
-    """The reference's mass in the draws' central intervals, averaged over coordinates that vary."""
+    """The reference's mass in the draws' central intervals, averaged over coordinates that vary.
+
+    Args:
+        draws: an array with a row for each draw, a dict of them by site, or a `Summary`.
+        reference: likewise, of the law to compare with.
+        prob: the intervals' probability.
+
+    Returns:
+        A share, which is `prob` if the draws are right.
+
+    Raises:
+        ConstraintError: if the two do not match, or `prob` is out of range.
+
+    Example:
+        >>> draws, other = np.random.default_rng(0).normal(size=(2, 4000, 2))
+        >>> round(diagnostics.coverage(draws / 2, other), 1)
+        0.6
+    """
     ours, theirs = _paired_quantiles(draws, reference)
     p = levels(theirs.shape[1])
     if not 0 < prob <= p[-1] - p[0]:

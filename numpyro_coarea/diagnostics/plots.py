@@ -34,7 +34,25 @@ def plot_field(
     truth: ArrayLike | None = None,
     sensors: PointSensors | None = None,
 ) -> "Figure":
-    """Draws of a field on `grid`: bands in one dimension, and maps of mean and spread in two."""
+    """Draws of a field on `grid`: bands in one dimension, and maps of mean and spread in two.
+
+    Args:
+        grid: where the values live.
+        draws: the field's values, with the draws along the first axis.
+        truth: values to draw beside them.
+        sensors: sensors to mark.
+
+    Returns:
+        A new matplotlib figure.
+
+    Raises:
+        ConstraintError: if a shape is not the grid's.
+
+    Example:
+        >>> rod = pde.Darcy1D()
+        >>> fields = jax.vmap(rod.field)(np.random.default_rng(0).normal(size=(100, 8)))
+        >>> figure = diagnostics.plot_field(rod.solver.input_grid, fields, sensors=rod.sensors)
+    """
     values = np.asarray(draws)
     if values.shape[1:] != grid.shape or (truth is not None and np.shape(truth) != grid.shape):
         raise ConstraintError(
@@ -66,7 +84,21 @@ def plot_field(
 
 
 def plot_sensitivity(forward: ForwardModel, coefficients: ArrayLike) -> "Figure":
-    """A field, its solution, and Σᵢ|∂yᵢ/∂field|: where the sensors see the field."""
+    """A field, its solution, and Σᵢ|∂yᵢ/∂field|: where the sensors see the field.
+
+    Args:
+        forward: a `pde.ForwardModel` with a ready solver.
+        coefficients: one field's.
+
+    Returns:
+        A new matplotlib figure.
+
+    Raises:
+        ConstraintError: if the solver has no `input_grid` and `output_grid`.
+
+    Example:
+        >>> figure = diagnostics.plot_sensitivity(pde.Darcy1D(), np.zeros(8))
+    """
     solver: Any = getattr(forward, "solver", None)
     if not hasattr(solver, "input_grid") or not hasattr(solver, "output_grid"):
         raise ConstraintError(
@@ -87,7 +119,23 @@ def plot_sensitivity(forward: ForwardModel, coefficients: ArrayLike) -> "Figure"
 def plot_marginals(
     methods: Mapping[str, Samples], reference: Samples | Summary, coordinates: Sequence[int] = (0,)
 ) -> "Figure":
-    """Each method's density along some coordinates, over that of the reference."""
+    """Each method's density along some coordinates, over that of the reference.
+
+    Args:
+        methods: draws by label.
+        reference: draws, or their `Summary`.
+        coordinates: which to draw, counting through the sites in sorted order.
+
+    Returns:
+        A new matplotlib figure.
+
+    Raises:
+        ConstraintError: if the draws have different numbers of coordinates.
+
+    Example:
+        >>> draws, other = np.random.default_rng(0).normal(size=(2, 4000, 2))
+        >>> figure = diagnostics.plot_marginals({"narrow": draws / 2}, other, coordinates=(0, 1))
+    """
     table = quantiles(reference)
     matrices = {label: as_matrix(draws) for label, draws in methods.items()}
     sizes = {len(table), *(matrix.shape[1] for matrix in matrices.values())}
@@ -114,7 +162,22 @@ def plot_marginals(
 
 
 def plot_covariances(methods: Mapping[str, Samples], reference: Samples | Summary) -> "Figure":
-    """The covariance of the reference and of each method on one scale, with the relative error."""
+    """The covariance of the reference and of each method on one scale, with the relative error.
+
+    Args:
+        methods: draws by label.
+        reference: draws, or their `Summary`.
+
+    Returns:
+        A new matplotlib figure.
+
+    Raises:
+        ConstraintError: if the draws have different numbers of coordinates.
+
+    Example:
+        >>> draws, other = np.random.default_rng(0).normal(size=(2, 4000, 2))
+        >>> figure = diagnostics.plot_covariances({"narrow": draws / 2}, other)
+    """
     covariances = {"reference": moments(reference)[1]}
     for label, draws in methods.items():
         error = moment_errors(draws, reference).covariance
@@ -129,7 +192,22 @@ def plot_covariances(methods: Mapping[str, Samples], reference: Samples | Summar
 
 
 def plot_density_ratio(methods: Mapping[str, ArrayLike], reference: ArrayLike) -> "Figure":
-    """Each method's `density_ratio` against √det G, given the `log_sensitivity` of all draws."""
+    """Each method's `density_ratio` against √det G, given the `log_sensitivity` of all draws.
+
+    Args:
+        methods: the `log_sensitivity` of each method's draws, by label.
+        reference: that of the reference's.
+
+    Returns:
+        A new matplotlib figure.
+
+    Raises:
+        ConstraintError: as `density_ratio` does.
+
+    Example:
+        >>> reference = np.random.default_rng(0).normal(size=20_000)
+        >>> figure = diagnostics.plot_density_ratio({"tilted": reference + 1}, reference)
+    """
     sensitivity = np.exp(density_ratio(reference, reference).log_sensitivity)
     figure, (axes,) = panels(1, width=6.5)
     for label, values in methods.items():

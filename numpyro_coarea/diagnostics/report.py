@@ -30,7 +30,7 @@ _SENSITIVE = (
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """Print it to read it.
+    """What `diagnose` returns. Print it to read it.
 
     Attributes:
         findings: what is wrong, each with a `kind`, a `message` and a `next_step`.
@@ -61,6 +61,7 @@ class Report:
 
     @property
     def ok(self) -> bool:
+        """Whether there is no finding."""
         return not self.findings
 
     def __repr__(self) -> str:
@@ -101,6 +102,18 @@ def diagnose(mcmc: MCMC | CoCoSMC, *, scout: bool | None = None) -> Report:
 
     Returns:
         A `Report`, with `ok` and the `findings`. Print it to read it.
+
+    Raises:
+        ConstraintError: if it is given another kind of run, or one with no draws.
+
+    Example:
+        >>> def model(total):
+        ...     x = numpyro.sample("x", dist.Normal().expand([3]))
+        ...     constraint("total", x.sum(), obs=total)
+        >>> mcmc = MCMC(CoCoS(model), num_warmup=100, num_samples=200, progress_bar=False)
+        >>> mcmc.run(jax.random.key(0), 3.0)
+        >>> diagnose(mcmc).ok
+        True
     """
     if isinstance(mcmc, CoCoSMC):
         return _diagnose_particles(mcmc)

@@ -24,6 +24,15 @@ class Summary:
         covariance: of shape (d, d).
         quantiles: of shape (d, n), at the levels (k + ½)/n.
         effective_size: how many independent draws it is worth.
+
+    Raises:
+        ConstraintError: if the shapes do not agree.
+
+    Example:
+        >>> quantiles = dist.Normal().icdf((np.arange(400) + 0.5) / 400)
+        >>> exact = diagnostics.Summary(mean=[0.0], covariance=[[1.0]], quantiles=[quantiles])
+        >>> diagnostics.w1(np.random.default_rng(0).normal(size=4000), exact) < 0.05
+        True
     """
 
     mean: np.ndarray
@@ -44,7 +53,22 @@ class Summary:
 
     @classmethod
     def of(cls, draws: Samples, effective_size: float | None = None) -> Self:
-        """Summarise draws. They count as independent unless `effective_size` says otherwise."""
+        """Summarise draws.
+
+        Args:
+            draws: an array with a row for each draw, or a dict of them by site.
+            effective_size: what they are worth. By default they count as independent.
+
+        Returns:
+            Their `Summary`.
+
+        Raises:
+            ConstraintError: if they hold NaN, or there are fewer than two.
+
+        Example:
+            >>> diagnostics.Summary.of({"x": [1.0, 2.0, 6.0]}).mean
+            array([3.])
+        """
         matrix = as_matrix(draws)
         size = len(matrix) if effective_size is None else effective_size
         return cls(*moments(matrix), quantiles(matrix), size)

@@ -117,7 +117,7 @@ class ExternalModel:
             name: the model's name there.
             config: sent with every request.
             timeout: the seconds after which a request counts as lost.
-            options: `executor`, `retries` and `difference_step`. Threads suit a server.
+            **options: `executor`, `retries` and `difference_step`. Threads suit a server.
 
         Returns:
             A model from one vector to another. Several blocks of either are joined, in order.
@@ -133,12 +133,24 @@ class ExternalModel:
         return cls(served.forward, sum(served.output_sizes), name=name, timeout=timeout, **options)
 
     def __call__(self, x: ArrayLike) -> Array:
-        """The solver's output at one input. For many, use `jax.vmap`."""
+        """The solver's output at one input. For many, use `jax.vmap`.
+
+        Args:
+            x: an array of any shape, the same at every call.
+
+        Returns:
+            An array of `output_shape`, which is NaN if the solver failed.
+
+        Example:
+            >>> square([2.0, 4.0]).tolist()
+            [4.0, 16.0]
+        """
         x = jnp.asarray(x)
         return solve(self._solver, as_shaped("input", x, x.shape))
 
     @property
     def output_shape(self) -> tuple[int, ...]:
+        """The shape of what it returns."""
         return self._solver.output_shape
 
     @property
@@ -148,6 +160,10 @@ class ExternalModel:
 
     def check(self, x: ArrayLike, tolerance: float = 1e-4) -> dict[str, float]:
         """Compare each derivative with finite differences at `x`, for 13 solves.
+
+        Args:
+            x: an input at which the solver works.
+            tolerance: the largest relative error to pass.
 
         Returns:
             The relative error of each, by its name.

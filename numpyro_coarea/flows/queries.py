@@ -136,7 +136,21 @@ def as_prior(
 
 
 def to_arviz(samples: Mapping[str, Any]) -> "Dataset":
-    """Independent draws as ArviZ's posterior group, with one chain."""
+    """Independent draws as ArviZ's posterior group, with one chain.
+
+    Args:
+        samples: draws by site, as from `get_samples()`.
+
+    Returns:
+        An xarray dataset, which `arviz.summary` and ArviZ's plots take.
+
+    Raises:
+        ConstraintError: if `samples` is not a dict.
+
+    Example:
+        >>> flows.to_arviz({"x": np.zeros((100, 3))})["x"].shape
+        (1, 100, 3)
+    """
     import arviz as az
 
     require_dict("samples", samples)

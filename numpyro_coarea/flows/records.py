@@ -173,6 +173,7 @@ class SamplingRecord:
 
     @property
     def ok(self) -> bool:
+        """Whether every draw succeeded."""
         return self.status == "completed"
 
     def __str__(self) -> str:

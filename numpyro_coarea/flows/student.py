@@ -28,7 +28,28 @@ def projection_student(
     num_projections: int = 50_000,
     **options: Any,
 ) -> CoCoFlow:
-    """Biased: a flow trained on `baselines.projection`, for the data in the model's arguments."""
+    """Biased: a flow trained on `baselines.projection`, for the data in the model's arguments.
+
+    Args:
+        key: a JAX random key.
+        model: a NumPyro model.
+        model_args: its positional arguments, as a tuple.
+        model_kwargs: its keyword arguments.
+        num_projections: how many prior draws.
+        **options: those of `CoCoFlow`'s training.
+
+    Returns:
+        A `CoCoFlow` that answers only those data.
+
+    Raises:
+        ConstraintError: as `baselines.projection` does.
+
+    Example:
+        >>> small = {"max_steps": 500, "width": 16, "depth": 2, "progress_bar": False}
+        >>> inputs = jax.random.key(0), problems.quadric(), (1.0,)
+        >>> flows.projection_student(*inputs, num_projections=2000, **small).record.source.route
+        'unweighted-projections'
+    """
     require_key(key)
     settings, bridge = Options.of(options), Bridge(model, model_args, model_kwargs)
     data_key, training_key = jax.random.split(key)

@@ -58,7 +58,11 @@ def run_with_checkpoints(
         mcmc: with `CoCoS` or `NUTS`. Chains that are not vectorized take turns.
         path: the file. Each save replaces it atomically.
         rng_key: the same key each time.
+        *args: the model's positional arguments.
         checkpoint_seconds: the time between saves.
+        extra_fields: as for `mcmc.run`.
+        init_params: as for `mcmc.run`.
+        **kwargs: its keyword arguments.
 
     Returns:
         `mcmc`, finished.
@@ -67,11 +71,9 @@ def run_with_checkpoints(
         ConstraintError: if the file is from a run with other settings, data or another model.
 
     Example:
-        >>> import numpyro.distributions as dist
-        >>> from numpyro import sample
-        >>> from numpyro_coarea import CoCoS, constraint, run_with_checkpoints
         >>> def model(total):
-        ...     constraint("total", sample("x", dist.Normal().expand([3])).sum(), obs=total)
+        ...     x = numpyro.sample("x", dist.Normal().expand([3]))
+        ...     constraint("total", x.sum(), obs=total)
         >>> mcmc = MCMC(CoCoS(model), num_warmup=100, num_samples=200, progress_bar=False)
         >>> run_with_checkpoints(mcmc, "run.npz", jax.random.key(0), 3.0).get_samples()["x"].shape
         (200, 3)

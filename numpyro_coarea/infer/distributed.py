@@ -13,10 +13,27 @@ from numpyro_coarea.infer.chain import SHARED_FIELDS
 
 
 def run_distributed(mcmc: MCMC, rng_key: Array, *args: Any, **kwargs: Any) -> MCMC:
-    """Run `mcmc` on every process of `jax.distributed`, and return all their chains to each.
+    """Run `mcmc` on every process of `jax.distributed`, and gather all their chains.
 
-    Call it on every process with the same key and data. `mcmc` keeps its own process's chains and
-    can be resumed. The result is for reading: `get_samples`, `diagnose` and `az.from_numpyro`.
+    Call it on every process with the same key and data. `mcmc` keeps its own process's chains, and
+    can be resumed.
+
+    Args:
+        mcmc: with the number of chains that each process is to run.
+        rng_key: a JAX random key.
+        *args: the model's positional arguments.
+        **kwargs: its keyword arguments, and those of `mcmc.run`.
+
+    Returns:
+        A copy that holds every chain, for `get_samples`, `diagnose` and `arviz.from_numpyro`.
+
+    Example:
+        >>> def model(total):
+        ...     x = numpyro.sample("x", dist.Normal().expand([3]))
+        ...     constraint("total", x.sum(), obs=total)
+        >>> mcmc = MCMC(CoCoS(model), num_warmup=100, num_samples=200, progress_bar=False)
+        >>> run_distributed(mcmc, jax.random.key(0), 3.0).num_chains == jax.process_count()
+        True
     """
     mcmc.run(jax.random.fold_in(rng_key, jax.process_index()), *args, **kwargs)
     shared = {name: getattr(mcmc.last_state, name) for name in SHARED_FIELDS}

@@ -53,7 +53,10 @@ _CHAIN_AXES: Any = CoCoSState._make(
 
 
 class CoCoS(MCMCKernel):
-    """MCMC on the surface where a model's constraints hold, weighted by the co-area factor.
+    """A kernel for NumPyro's `MCMC` that samples where a model's constraints hold.
+
+    It includes the co-area factor, finds its own start and chooses its own moves. It supports
+    `warmup`, `post_warmup_state`, thinning, `jit_model_args`, an outer `jit`, pickling and `Gibbs`.
 
     Args:
         model: a NumPyro model with at least one constraint or inequality.
@@ -65,17 +68,33 @@ class CoCoS(MCMCKernel):
             their sorted names, or a dict of diagonals by tuples of names. For a dense block it may
             be a matrix. By default it is taken from the prior.
         dense_mass: True for a dense mass matrix, or a list of tuples of site names, each a dense
-            block. By default "auto" makes one block of a few small sites, unless it jumps.
+            block. False keeps it diagonal. By default "auto" makes one block of a few small sites,
+            unless it jumps.
         adapt_step_size: whether warm-up tunes the step size.
         adapt_mass_matrix: whether warm-up tunes the mass matrix.
         target_accept_prob: by default 0.8 for "nuts", 0.9 for "hmc" and 0.35 for "random_walk".
-        trajectory_length: the mean length of an "hmc" trajectory.
+        trajectory_length: the mean length of an "hmc" trajectory, in units of the adapted scales.
+            By default 1.6.
         num_steps: a fixed number of steps for "hmc", in place of a jittered length. Their size is
-            then jittered, so that no trajectory keeps returning to its start.
-        max_tree_depth: the most doublings that "nuts" may make. Unless it is given, trees also
-            stop at a quarter turn where warm-up has shown that to be enough.
+            then drawn from 0.6 to 1 times the step size, so that no trajectory keeps returning to
+            its start.
+        max_tree_depth: the most doublings that "nuts" may make. Unless it is given, trees also stop
+            at a quarter turn where warm-up has shown that to be enough.
         init_strategy: where the search for a start begins. Any but the default is only projected.
         forward_mode_differentiation: try forward mode first. It is found anyway when it is needed.
+
+    Raises:
+        ConstraintError: if an option is out of range. `mcmc.run` raises it for a model that cannot
+            be sampled, naming the site, the cause and a next step.
+
+    Example:
+        >>> def model(total):
+        ...     x = numpyro.sample("x", dist.Normal().expand([3]))
+        ...     constraint("total", x.sum(), obs=total)
+        >>> mcmc = MCMC(CoCoS(model), num_warmup=100, num_samples=200, progress_bar=False)
+        >>> mcmc.run(jax.random.key(0), 3.0)
+        >>> np.allclose(mcmc.get_samples()["x"].sum(axis=1), 3)
+        True
     """
 
     _is_block = False  # of `Gibbs`

@@ -38,9 +38,23 @@ ArrayFn = Callable[[Array], Array]
 def nuts(
     logdensity_fn: ArrayFn, constraint_fn: ArrayFn, step_size: float, *, max_tree_depth: int = 10
 ) -> SamplingAlgorithm:
-    """NUTS on the density conditioned on `constraint_fn(x) = 0`, for a vector x.
+    """NUTS on a density conditioned on `constraint_fn(x) = 0`, with the co-area factor.
 
-    `init` moves its position onto the surface, or to NaN if it cannot.
+    Args:
+        logdensity_fn: the log of prior times likelihood, of a vector x.
+        constraint_fn: the rows, which must be zero. It may return any shape.
+        step_size: the length of a step. It is not adapted.
+        max_tree_depth: the most doublings of a trajectory.
+
+    Returns:
+        A BlackJAX `SamplingAlgorithm`. Its `init` moves a position onto the surface, or to NaN if
+        it cannot. Its `step` gives the next state, and an info whose `failure` is a `Failure`.
+
+    Example:
+        >>> sampler = manifold.nuts(lambda x: 2 * x[2], lambda x: x @ x - 1, step_size=0.4)
+        >>> state, info = jax.jit(sampler.step)(jax.random.key(0), sampler.init(jnp.ones(3)))
+        >>> bool(jnp.isclose(state.position @ state.position, 1))
+        True
     """
     return _algorithm(NoUTurn(max_tree_depth), logdensity_fn, constraint_fn, step_size)
 
@@ -52,14 +66,45 @@ def hmc(
     *,
     trajectory_length: float = Hamiltonian.trajectory_length,
 ) -> SamplingAlgorithm:
-    """Static HMC with a jittered length, on the same target as `nuts`."""
+    """Static HMC with a jittered length, on the same target as `nuts`.
+
+    Args:
+        logdensity_fn: the log of prior times likelihood, of a vector x.
+        constraint_fn: the rows, which must be zero. It may return any shape.
+        step_size: the length of a step. It is not adapted.
+        trajectory_length: its mean.
+
+    Returns:
+        The algorithm, as for `nuts`.
+
+    Example:
+        >>> sampler = manifold.hmc(lambda x: 2 * x[2], lambda x: x @ x - 1, step_size=0.4)
+        >>> state, info = jax.jit(sampler.step)(jax.random.key(0), sampler.init(jnp.ones(3)))
+        >>> bool(jnp.isclose(state.position @ state.position, 1))
+        True
+    """
     return _algorithm(Hamiltonian(trajectory_length), logdensity_fn, constraint_fn, step_size)
 
 
 def random_walk(
     logdensity_fn: ArrayFn, constraint_fn: ArrayFn, step_size: float
 ) -> SamplingAlgorithm:
-    """A tangent random walk, on the same target as `nuts`."""
+    """A tangent random walk, on the same target as `nuts`.
+
+    Args:
+        logdensity_fn: the log of prior times likelihood, of a vector x.
+        constraint_fn: the rows, which must be zero. It may return any shape.
+        step_size: the length of a step. It is not adapted.
+
+    Returns:
+        The algorithm, as for `nuts`.
+
+    Example:
+        >>> sampler = manifold.random_walk(lambda x: 2 * x[2], lambda x: x @ x - 1, step_size=0.4)
+        >>> state, info = jax.jit(sampler.step)(jax.random.key(0), sampler.init(jnp.ones(3)))
+        >>> bool(jnp.isclose(state.position @ state.position, 1))
+        True
+    """
     return _algorithm(RandomWalk(), logdensity_fn, constraint_fn, step_size)
 
 
@@ -73,17 +118,30 @@ def atlas_hmc(
 ) -> SamplingAlgorithm:
     """A move of `hmc`, and then jumps through charts, which are fitted here and now.
 
-    `starts` has a row near each branch that is to be weighed. Both functions must allow `vmap`.
+    Both functions must allow `vmap`.
+
+    Args:
+        logdensity_fn: the log of prior times likelihood, of a vector x.
+        constraint_fn: the rows, which must be zero. It may return any shape.
+        step_size: the length of a step. It is not adapted.
+        starts: a row near each branch that is to be weighed, and at most 32.
+        num_jumps: how many follow each move.
 
     Returns:
         The algorithm. The info of a step is a pair: that of the move, and the block of jumps,
         whose `points.position[path]` are all draws.
 
+    Raises:
+        ConstraintError: if a start does not lead to the surface.
+
     Example:
         >>> starts = jnp.array([[1.0, 0.0], [-1.0, 0.0]])
         >>> hyperbola = lambda x: x[0] ** 2 - x[1] ** 2 - 1
-        >>> sampler = atlas_hmc(lambda x: -x @ x / 2, hyperbola, 0.4, starts)
-        >>> point, (info, block) = sampler.step(jax.random.key(0), sampler.init(starts[0]))
+        >>> sampler = manifold.atlas_hmc(lambda x: -x @ x / 2, hyperbola, 0.4, starts)
+        >>> point = sampler.init(starts[0])
+        >>> point, (info, block) = jax.jit(sampler.step)(jax.random.key(0), point)
+        >>> block.points.position[block.path].shape
+        (32, 2)
     """
     require_counts(num_jumps=num_jumps)
     local, starts = hmc(logdensity_fn, constraint_fn, step_size), jnp.atleast_2d(starts)

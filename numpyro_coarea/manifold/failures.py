@@ -10,6 +10,17 @@ DIVERGENCE_THRESHOLD = 1000.0
 
 
 class Failure(IntEnum):
+    """Why a trajectory ended early. The proposal is then rejected.
+
+    Attributes:
+        NONE: it did not.
+        PROJECTION: a step could not be brought back to the surface. Correct runs have these.
+        REVERSE: a step, run backwards, did not return. Correct runs have these too.
+        NON_FINITE: the model gave NaN or infinity.
+        DIVERGENCE: the energy grew, as in NUTS.
+        JACOBIAN: the model was finite, but its Jacobian was NaN or singular.
+    """
+
     NONE = 0
     PROJECTION = 1  # no point of the surface was found along the normals
     REVERSE = 2  # the step run backwards did not return

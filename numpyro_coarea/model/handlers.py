@@ -32,15 +32,34 @@ from numpyro_coarea.model.sites import (
 
 
 def constraint(name: str, value: Any, obs: Any = 0.0, *, noise: Any = None) -> Array:
-    """Demand that `value == obs`, and return `value`.
+    """Demand that `value == obs`, inside a NumPyro model.
+
+    Each entry of `value` is one equation, called a row. How a row is written matters: `a - b = 0`
+    and `a / b - 1 = 0` give different posteriors.
 
     Args:
         name: the site's name.
-        value: a function of the latent sites, of any shape.
-        obs: the data. None conditions on nothing: the site then records the value plus its noise,
-            so that `Predictive` simulates data. `Predictive` shows a hard site's value in any case.
+        value: a real function of the latent sites, of any shape.
+        obs: the data, which broadcast to `value`. Noisy readings may also repeat along leading
+            axes. None conditions on nothing: the site then records the value plus its noise, so
+            that `Predictive` simulates data. `Predictive` shows a hard site's value in any case.
         noise: a standard deviation, as a number, an array or a latent site's value. The site is
-            then the likelihood `Normal(value, noise)`, which CoCoS lifts. None or zero is hard.
+            then the likelihood `Normal(value, noise)`. None, or all zeros, makes it hard: exact.
+
+    Returns:
+        `value`, as an array.
+
+    Raises:
+        ConstraintError: if `obs` or `noise` does not fit the shape of `value`, if `noise` is
+            negative or partly zero, or if `value` is a comparison.
+
+    Example:
+        >>> def model(total):
+        ...     x = numpyro.sample("x", dist.Normal().expand([3]))
+        ...     constraint("total", x.sum(), obs=total)
+        >>> simulated = numpyro.infer.Predictive(model, num_samples=5)(jax.random.key(0), None)
+        >>> np.allclose(simulated["total"], simulated["x"].sum(axis=1))
+        True
     """
     fn, data = distribution(name, value, obs, noise)
     around = read_enclosure(name, fn, active_handlers(), has_data=obs is not None)
@@ -67,12 +86,17 @@ def inequality(name: str, value: Any, lower: Any = None, upper: Any = None) -> A
     Returns:
         `value`.
 
+    Raises:
+        ConstraintError: if there is no bound, if a bound does not fit the shape of `value`, or if
+            `value` is a comparison.
+
     Example:
-        >>> import numpyro.distributions as dist
-        >>> from numpyro_coarea import inequality
         >>> def rising():
-        ...     levels = numpyro.sample("levels", dist.Normal().expand([5]))
+        ...     levels = numpyro.sample("levels", dist.Normal().expand([3]))
         ...     inequality("rises", jnp.diff(levels), lower=0)
+        >>> falling = {"levels": jnp.array([0.0, 2.0, 1.0])}
+        >>> float(numpyro.infer.util.log_density(rising, (), {}, falling)[0])
+        -inf
     """
     fn = Within.of(name, value, lower, upper)
     around = read_enclosure(name, fn, active_handlers(), has_data=True)
@@ -102,6 +126,18 @@ class ManifoldConstraint(Messenger):
         lift: names of observed Normal, LogNormal or StudentT sites for CoCoS to lift.
         bounds: a pair (lower, upper) by site, as for `inequality`. Each names a deterministic site,
             which stays among CoCoS's draws.
+
+    Raises:
+        ConstraintError: if a name matches no site, or a site of the wrong kind.
+
+    Example:
+        >>> def theirs():
+        ...     x = numpyro.sample("x", dist.Normal().expand([3]))
+        ...     numpyro.deterministic("total", x.sum())
+        >>> ours = ManifoldConstraint(theirs, data={"total": 3.0})  # a model for CoCoS
+        >>> trace = numpyro.handlers.trace(numpyro.handlers.seed(ours, 0)).get_trace()
+        >>> trace["total"]["is_observed"]
+        True
     """
 
     _bounds: Mapping[str, tuple] = MappingProxyType({})  # for those pickled by an earlier release

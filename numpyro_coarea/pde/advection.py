@@ -52,9 +52,16 @@ class Advection2D(InitialValueModel):
         num_cells: The number of cells along each side.
         velocity: b.
         final_time: When the sensors read.
-        time_step: The longest step to take. The default has a Courant number of 0.6, and one
-            above 1 is refused.
+        time_step: The longest step to take. The default has a Courant number of 0.6, and one above
+            1 is refused.
         locations: Where the sensors are. The default is (i/8, j/8) for i, j = 0…7.
+
+    Raises:
+        ValueError: if a setting is out of range, or the time step is unstable.
+
+    Example:
+        >>> pde.Advection2D(9, num_cells=8)(np.zeros(9)).shape
+        (64,)
     """
 
     def __init__(

@@ -64,9 +64,16 @@ class AllenCahn2D(InitialValueModel):
         num_cells: The number of cells along each side.
         diffusivity: D.
         final_time: When the sensors read.
-        time_step: The longest step to take. The default is the lesser of h²/16D and 1/64, and
-            one above 1/(1 + 4D/h²) is refused.
+        time_step: The longest step to take. The default is the lesser of h²/16D and 1/64, and one
+            above 1/(1 + 4D/h²) is refused.
         locations: Where the sensors are. The default is (i/8, j/8) for i, j = 0…7.
+
+    Raises:
+        ValueError: if a setting is out of range, or the time step is unstable.
+
+    Example:
+        >>> pde.AllenCahn2D(9, num_cells=8)(np.zeros(9)).shape
+        (64,)
     """
 
     def __init__(

@@ -92,6 +92,13 @@ class Burgers1D(ForwardModel):
         num_cells: The number of cells.
         viscosity: ν.
         locations: Where the sensors are.
+
+    Raises:
+        ValueError: if a setting is out of range, or the grid cannot resolve the modes.
+
+    Example:
+        >>> pde.Burgers1D(num_modes=8)(np.zeros(8)).shape
+        (3,)
     """
 
     def __init__(

@@ -76,6 +76,13 @@ class Darcy1D(ForwardModel):
         num_cells: The number of cells. κ is taken at their midpoints and u at their ends.
         source: A number, values at the nodes, or a function of x.
         locations: Where the sensors are.
+
+    Raises:
+        ValueError: if a setting is out of range, or the grid cannot resolve the modes.
+
+    Example:
+        >>> pde.Darcy1D(num_modes=8)(np.zeros(8)).shape
+        (3,)
     """
 
     def __init__(

@@ -62,6 +62,13 @@ class Darcy2D(ForwardModel):
         locations: Where the sensors are.
         method: `"cholesky"` factorises once for the solution and all its derivatives. `"cg"`
             iterates without a matrix, which saves time and memory on large grids.
+
+    Raises:
+        ValueError: if a setting is out of range, or the grid cannot resolve the modes.
+
+    Example:
+        >>> pde.Darcy2D(num_modes=16)(np.zeros(16)).shape
+        (3,)
     """
 
     def __init__(
@@ -91,6 +98,21 @@ class Darcy2D(ForwardModel):
         """The variant with a `GaussianField` for log κ, a layered source and 7 × 7 sensors.
 
         The source is 1000 up to y = 4/6, 2000 up to y = 5/6, and 3000 above.
+
+        Args:
+            num_modes: The number of coefficients, or `None` for all that the grid resolves.
+            num_cells: The number of cells along each side.
+            method: As for `Darcy2D`.
+
+        Returns:
+            The `ForwardModel`.
+
+        Raises:
+            ValueError: if a setting is out of range, or the grid cannot resolve the modes.
+
+        Example:
+            >>> pde.Darcy2D.layered(9, num_cells=8)(np.zeros(9)).shape
+            (49,)
         """
         solver = Darcy2DSolver(num_cells, _layered_source, method)
         field = GaussianField(solver.input_grid, num_modes)

@@ -26,6 +26,20 @@ class ForwardModel(eqx.Module):
     """Maps coefficients to `sensors(solver(field(coefficients)))`.
 
     Each part is any JAX function or equinox module of one argument.
+
+    Args:
+        field: From coefficients to values on a grid.
+        solver: From those to the solution.
+        sensors: From that to the readings.
+
+    Raises:
+        ValueError: if a part cannot be called, or two parts' grids differ.
+
+    Example:
+        >>> rod = pde.Darcy1D()
+        >>> mean_pressure = pde.ForwardModel(rod.field, rod.solver, jnp.mean)
+        >>> mean_pressure(np.zeros(8)).shape
+        ()
     """
 
     field: Part
@@ -44,11 +58,36 @@ class ForwardModel(eqx.Module):
                 _check_same_grid("sensors", sensors.grid, "output_grid", solver.output_grid)
 
     def __call__(self, coefficients: ArrayLike) -> Array:
-        """The sensors' readings."""
+        """Solve, and read the sensors.
+
+        Args:
+            coefficients: One field's. For many, use `jax.vmap`.
+
+        Returns:
+            The readings, which are NaN if the solve fails.
+
+        Raises:
+            ValueError: if the shape is wrong.
+
+        Example:
+            >>> rod(np.zeros(8)).round(3).tolist()
+            [0.094, 0.125, 0.094]
+        """
         return self.sensors(self.solve(coefficients))
 
     def solve(self, coefficients: ArrayLike) -> Array:
-        """The whole solution."""
+        """Solve, with no sensors.
+
+        Args:
+            coefficients: One field's.
+
+        Returns:
+            The solution on the solver's `output_grid`.
+
+        Example:
+            >>> rod.solve(np.zeros(8)).shape
+            (49,)
+        """
         return self.solver(self.field(coefficients))
 
 

@@ -21,12 +21,20 @@ class GaussianField(SpectralField):
 
     Args:
         grid: Where the field is evaluated.
-        num_modes: How many leading modes to keep, whatever the grid. `None` keeps every mode
-            that `grid` resolves.
-        boundary: `"neumann"`, `"dirichlet"` or `"periodic"`. The default is periodic on a
-            periodic grid, and Neumann on any other.
+        num_modes: How many leading modes to keep, whatever the grid. `None` keeps every mode that
+            `grid` resolves.
+        boundary: `"neumann"`, `"dirichlet"` or `"periodic"`. The default is periodic on a periodic
+            grid, and Neumann on any other.
         kappa: The inverse of the correlation length.
         alpha: The smoothness. The variance stays finite under refinement if it exceeds ndim/2.
+
+    Raises:
+        ValueError: if `kappa` or `alpha` is negative, or the variance would be infinite.
+
+    Example:
+        >>> field = pde.GaussianField(pde.Grid(16), num_modes=5)
+        >>> field(np.ones(5)).shape
+        (17,)
     """
 
     grid: Grid = eqx.field(static=True)

@@ -22,6 +22,13 @@ class Grid(eqx.Module):
         ndim: 1 or 2.
         points: `"nodes"` are i/n for i = 0…n, `"midpoints"` are (i + ½)/n for i < n, and
             `"periodic"` are i/n for i < n, with 1 the same point as 0.
+
+    Raises:
+        ValueError: if a setting is out of range.
+
+    Example:
+        >>> pde.Grid(4, points="midpoints").axis
+        array([0.125, 0.375, 0.625, 0.875])
     """
 
     num_cells: int = eqx.field(static=True)

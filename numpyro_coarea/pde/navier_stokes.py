@@ -101,12 +101,19 @@ class NavierStokes2D(InitialValueModel):
         num_modes: The number of coefficients, or `None` for all that the grid resolves.
         num_cells: The number of cells along each side.
         viscosity: ν.
-        forcing: The source of vorticity: values on the grid, or a function of x and y. Its mean
-            is dropped, since no periodic force has a curl with a mean.
+        forcing: The source of vorticity: values on the grid, or a function of x and y. Its mean is
+            dropped, since no periodic force has a curl with a mean.
         final_time: When the sensors read.
         time_step: The longest step to take. The default is 0.001, or less if that is unstable.
         max_speed: A time step that is unstable at this value of |q₁| + |q₂| is refused.
         locations: Where the sensors are. The default is (i/8, j/8) for i, j = 0…7.
+
+    Raises:
+        ValueError: if a setting is out of range, or the time step is unstable.
+
+    Example:
+        >>> pde.NavierStokes2D(9, num_cells=8)(np.zeros(9)).shape
+        (64,)
     """
 
     def __init__(

@@ -72,6 +72,13 @@ class PoissonBenchmark(ForwardModel):
     Args:
         num_cells: The number of elements along each side: a multiple of 8.
         source: A number, values at the nodes, or a function of x and y.
+
+    Raises:
+        ValueError: if `num_cells` is not a multiple of 8.
+
+    Example:
+        >>> pde.PoissonBenchmark(num_cells=8)(np.zeros(64)).shape
+        (169,)
     """
 
     def __init__(self, *, num_cells: int = 32, source: GridFunction = 10.0) -> None:

@@ -20,6 +20,14 @@ class PointSensors(eqx.Module):
     Args:
         grid: Where the values live.
         locations: Of shape `(num_sensors, ndim)`, or `(num_sensors,)` in one dimension.
+
+    Raises:
+        ValueError: if a sensor lies outside the grid.
+
+    Example:
+        >>> sensors = pde.PointSensors(pde.Grid(2), [0.25, 1.0])
+        >>> sensors([0.0, 4.0, 6.0]).tolist()
+        [2.0, 6.0]
     """
 
     grid: Grid = eqx.field(static=True)
@@ -47,7 +55,17 @@ class PointSensors(eqx.Module):
         self.locations = tuple(map(tuple, points.tolist()))
 
     def __call__(self, values: ArrayLike) -> Array:
-        """One reading for each location."""
+        """Read the sensors.
+
+        Args:
+            values: On the grid.
+
+        Returns:
+            One reading for each location.
+
+        Raises:
+            ValueError: if the shape is not the grid's.
+        """
         return self._interpolate(as_shaped("values", values, self.grid.shape))
 
     @partial(jax.jit, inline=True)

@@ -51,20 +51,55 @@ class SpectralField(eqx.Module):
         return len(self.wavenumbers)
 
     def __call__(self, coefficients: ArrayLike) -> Array:
-        """The field's values at the points of its grid."""
+        """Evaluate the field.
+
+        Args:
+            coefficients: One for each mode.
+
+        Returns:
+            The values at the points of its grid.
+
+        Raises:
+            ValueError: if the shape is wrong.
+        """
         coefficients = as_shaped("coefficients", coefficients, (self.num_modes,))
         if self.num_modes * math.prod(self.grid.shape) <= _MAX_DENSE_ENTRIES:
             return self._sum_directly(coefficients)
         return self._sum_by_fft(coefficients)
 
     def coefficients(self, values: ArrayLike) -> Array:
-        """The coefficients of the field nearest to `values` in L²: the inverse of a call."""
+        """The inverse of a call.
+
+        Args:
+            values: On the field's grid.
+
+        Returns:
+            The coefficients of the field nearest to `values` in L².
+
+        Example:
+            >>> np.allclose(field.coefficients(field(np.ones(5))), 1)
+            True
+        """
         values = as_shaped("values", values, self.grid.shape)
         self.check_resolved()
         return self._project(values)
 
     def on(self, grid: Grid) -> Self:
-        """The same map from coefficients to functions, evaluated on another grid."""
+        """The same map from coefficients to functions, evaluated on another grid.
+
+        Args:
+            grid: With as many dimensions.
+
+        Returns:
+            The field on that grid.
+
+        Raises:
+            ValueError: if the dimensions differ.
+
+        Example:
+            >>> field.on(pde.Grid(32))(np.ones(5)).shape
+            (33,)
+        """
         if not isinstance(grid, Grid) or grid.ndim != self.grid.ndim:
             raise ValueError(f"Expected a Grid with ndim={self.grid.ndim}, got {grid!r}.")
         # The grid is static, which puts it beyond the reach of eqx.tree_at.
@@ -74,7 +109,14 @@ class SpectralField(eqx.Module):
         return field
 
     def check_resolved(self) -> None:
-        """Refuse a grid on which some modes cannot be told apart."""
+        """Refuse a grid on which some modes cannot be told apart.
+
+        Raises:
+            ValueError: if the grid is too coarse.
+
+        Example:
+            >>> field.check_resolved()
+        """
         resolved = basis.resolved_wavenumbers(self.boundary, self.grid)
         if not np.isin(self.wavenumbers, resolved).all():
             raise ValueError(

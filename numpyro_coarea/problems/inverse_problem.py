@@ -24,6 +24,13 @@ class InverseProblem:
         noise: the readings' standard deviation, or None if they are exact.
         prior_mean: of each coefficient.
         prior_sd: of each coefficient.
+
+    Raises:
+        ConstraintError: if `forward` cannot be called, or `size` or `prior_sd` is not positive.
+
+    Example:
+        >>> model = problems.InverseProblem(lambda theta: theta[:2] * theta[2:], size=4, noise=0.01)
+        >>> kernel = CoCoS(model)  # then mcmc.run(key, y)
     """
 
     forward: Any
@@ -41,12 +48,28 @@ class InverseProblem:
             raise ConstraintError(f"`prior_sd` must be positive: got {self.prior_sd!r}.")
 
     def __call__(self, y: Any = None) -> None:
-        """The model, conditioned on the readings `y` if they are given."""
+        """Run the model, as NumPyro does.
+
+        Args:
+            y: the readings. None conditions on nothing.
+        """
         prior = dist.Normal(self.prior_mean, self.prior_sd).expand([self.size]).to_event(1)
         constraint("y", self.forward(numpyro.sample("theta", prior)), obs=y, noise=self.noise)
 
     def simulate(self, key: Array) -> tuple[Array, Array]:
-        """Coefficients from the prior, and their readings. For many, use `jax.vmap`."""
+        """Draw one data set. For many, use `jax.vmap`.
+
+        Args:
+            key: a JAX random key.
+
+        Returns:
+            Coefficients from the prior, and their readings.
+
+        Example:
+            >>> theta, y = model.simulate(jax.random.key(0))
+            >>> y.shape
+            (2,)
+        """
         trace = handlers.trace(handlers.seed(self, key)).get_trace()
         return trace["theta"]["value"], trace["y"]["value"]
 

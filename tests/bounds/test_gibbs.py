@@ -6,11 +6,14 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
-from numpyro.infer import NUTS, DiscreteGibbs, Gibbs
+from numpyro.infer import NUTS
 from scipy import stats
 from support import assert_mean, chains_of, draws_of, normal
 
 from numpyro_coarea import CoCoS, ConstraintError, constraint, inequality
+
+pytest.importorskip("numpyro.infer.gibbs", reason="NumPyro has Gibbs from 0.22")
+Gibbs, DiscreteGibbs = numpyro.infer.Gibbs, numpyro.infer.DiscreteGibbs
 
 
 def gibbs(model, *args, others=(), chains=1, method="sequential", draws=6000, **options):

@@ -19,6 +19,7 @@ from numpyro_coarea import (
 
 SIZE = 5
 WAYS = ["obs", "condition", "substitute", "handler", "uncondition", "block"]
+pytestmark = pytest.mark.skipif(not hasattr(handlers, "uncondition"), reason="an older NumPyro")
 FAULTS = {"column mask": "mask has shape", "contradiction": "contradictory|differs from its data"}
 
 

@@ -199,15 +199,6 @@ HONOURED = {
     "condition inside": (with_data(handlers.condition(two_sites(), {"c": 7})), FULL),
     "substitute data": (handlers.substitute(two_sites(7.0), C3), FULL),
     "substitute outside": (handlers.substitute(with_data(value=7.0), C3), FULL),
-    "uncondition": (
-        handlers.condition(handlers.uncondition(two_sites(3.0)), {"balance": 0.0}),
-        NONE,
-    ),
-    "uncondition, noisy": (
-        with_data(handlers.uncondition(two_sites(3.0, 0.1)), 0.0, "balance"),
-        NONE,
-    ),
-    "uncondition outside": (with_data(handlers.uncondition(with_data()), 0.0, "balance"), NONE),
     "block": (handlers.block(two_sites(3.0), hide=["c"]), NONE),
     "block by name": (handlers.block(with_data(), lambda site: site["name"] == "other"), FULL),
     "block outside": (handlers.block(with_data(), hide=["c"]), NONE),
@@ -235,6 +226,18 @@ HONOURED = {
     "mask on a simulation": (masked_simulation, [2, 2]),
     "plate of one": (in_plate(1, noise=1.0), READINGS / 2),
 }
+if hasattr(handlers, "uncondition"):  # an older NumPyro has none
+    HONOURED |= {
+        "uncondition": (
+            handlers.condition(handlers.uncondition(two_sites(3.0)), {"balance": 0.0}),
+            NONE,
+        ),
+        "uncondition, noisy": (
+            with_data(handlers.uncondition(two_sites(3.0, 0.1)), 0.0, "balance"),
+            NONE,
+        ),
+        "uncondition outside": (with_data(handlers.uncondition(with_data()), 0.0, "balance"), NONE),
+    }
 REFUSED = {
     **{
         f"column mask, {kind}": (

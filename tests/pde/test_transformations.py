@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.extend.core import jaxprs_in_params
 from numpy.testing import assert_allclose, assert_array_equal
 
 from numpyro_coarea import pde
+from numpyro_coarea._util.jaxprs import equations
 
 TWO_POINTS = [(0.3, 0.45), (0.7, 0.2)]
 SMALL = {"num_cells": 8, "locations": TWO_POINTS}
@@ -98,11 +98,7 @@ def test_integers_are_accepted_and_wrong_shapes_refused(name):
 
 
 def count_primitive(jaxpr, name):
-    return sum(
-        (equation.primitive.name == name)
-        + sum(count_primitive(inner, name) for inner in jaxprs_in_params(equation.params))
-        for equation in jaxpr.eqns
-    )
+    return sum(each.primitive.name == name for each in equations(jaxpr))
 
 
 @pytest.mark.parametrize("name", ["darcy2d", "poisson"])

@@ -4,6 +4,7 @@ import json
 import pickle
 import shutil
 
+import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -15,6 +16,8 @@ from numpyro_coarea import CoCoS, diagnose, run_with_checkpoints
 from numpyro_coarea.flows import CoCoFlow
 
 DRAWS = dict(np.load(FOLDER / "draws.npz"))
+# JAX's own pickles, and its fast generator, do not go back to releases before the one that wrote.
+needs_their_jax = pytest.mark.skipif(jax.__version_info__ < (0, 10, 2), reason="an older JAX")
 
 
 def unpickled(name):
@@ -51,17 +54,20 @@ def test_every_exported_name_still_takes_its_arguments():
 
 
 @pytest.mark.parametrize("name", cases.RUNS)
+@needs_their_jax
 def test_a_pickled_run_opens_and_pickles_again(name):
     mcmc = pickle.loads(pickle.dumps(unpickled(name)))
     assert mcmc.get_extra_fields()["half_log_det"].shape == (10,)
 
 
+@needs_their_jax
 def test_a_pickled_run_resumes_on_its_posterior():
     assert_mean(draws_of(resumed("handler", 4000))["x"], 0.2014, unlike=0.5063)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", cases.RUNS)
+@needs_their_jax
 def test_every_pickled_run_resumes_on_its_surface(name):
     mcmc = resumed(name, 20)
     assert all(site.max_residual < 1e-6 for site in diagnose(mcmc).sites.values())
@@ -69,6 +75,7 @@ def test_every_pickled_run_resumes_on_its_surface(name):
 
 
 @pytest.mark.slow
+@needs_their_jax
 def test_a_checkpoint_of_version_one_keeps_its_draws_and_goes_on(tmp_path):
     path = shutil.copy(FOLDER.parent / "checkpoint_1.npz", tmp_path)
     stored, longer = (chains_of(CoCoS(cases.curve), draws=n, warmup=100) for n in (10, 3000))
@@ -88,7 +95,10 @@ def test_pickled_particles_open_and_are_diagnosed():
 @pytest.mark.parametrize("name", cases.FLOWS)
 def test_a_saved_flow_gives_its_draws_and_is_saved_as_it_was(name, tmp_path):
     flow = CoCoFlow.load(FOLDER / f"{name}.npz", cases.field_model, (cases.FLOWS[name],))
-    assert_allclose(flow.sample(KEY, 4, DATA)["theta"], DRAWS[f"{name}/theta"], atol=1e-4)
+    drawn = flow.sample(KEY, 4, DATA)["theta"]
+    assert drawn.shape == DRAWS[f"{name}/theta"].shape
+    if not needs_their_jax.args[0]:
+        assert_allclose(drawn, DRAWS[f"{name}/theta"], atol=1e-4)
     flow.save(tmp_path / "again.npz")
     with np.load(FOLDER / f"{name}.npz") as before, np.load(tmp_path / "again.npz") as after:
         assert before.keys() == after.keys()
@@ -96,6 +106,7 @@ def test_a_saved_flow_gives_its_draws_and_is_saved_as_it_was(name, tmp_path):
             assert_array_equal(after[entry], before[entry])
 
 
+@needs_their_jax
 def test_a_flow_inside_a_pickled_run_gives_its_draws():
     (flow,) = unpickled("learned_prior")._args
     assert_allclose(flow.sample(KEY, 4, DATA)["theta"], DRAWS["unet/theta"], atol=1e-4)

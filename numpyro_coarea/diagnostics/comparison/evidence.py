@@ -58,14 +58,13 @@ def evidence(
             large for charts. `CoCoSMC` is then the next step.
 
     Example:
-        >>> from numpyro_coarea import diagnostics
-        >>> def model():
-        ...     x = numpyro.sample("x", dist.Normal().expand([4]))
-        ...     constraint("total", x.sum(), obs=1.0)
-        >>> mcmc = MCMC(CoCoS(model), num_warmup=200, num_samples=500, progress_bar=False)
-        >>> mcmc.run(jax.random.key(0))
-        >>> found = diagnostics.evidence(mcmc)
-        >>> bool(abs(found.log_evidence - dist.Normal(0, 2).log_prob(1.0)) < 0.02)
+        >>> def model(total):
+        ...     x = numpyro.sample("x", dist.Normal().expand([3]))
+        ...     constraint("total", x.sum(), obs=total)
+        >>> mcmc = MCMC(CoCoS(model), num_warmup=100, num_samples=200, progress_bar=False)
+        >>> mcmc.run(jax.random.key(0), 3.0)
+        >>> exact = dist.Normal(0, 3**0.5).log_prob(3.0)
+        >>> bool(abs(diagnostics.evidence(mcmc).log_evidence - exact) < 0.02)
         True
     """
     if isinstance(mcmc, CoCoSMC):

@@ -60,14 +60,14 @@ def leave_one_out(
         ConstraintError: if a reading follows from the others, or a fit cannot be trusted.
 
     Example:
-        >>> from numpyro_coarea import diagnostics
-        >>> def model(y):
-        ...     steps = numpyro.sample("steps", dist.Normal().expand([4]))
-        ...     constraint("walk", jnp.cumsum(steps)[:2], obs=y)
-        >>> mcmc = MCMC(CoCoS(model), num_warmup=200, num_samples=500, progress_bar=False)
-        >>> mcmc.run(jax.random.key(0), jnp.array([0.5, 1.0]))
-        >>> diagnostics.leave_one_out(mcmc).pointwise["walk"].round(1)
-        array([-0.6, -1. ])
+        >>> def model(total):
+        ...     x = numpyro.sample("x", dist.Normal().expand([3]))
+        ...     constraint("total", x.sum(), obs=total)
+        >>> mcmc = MCMC(CoCoS(model), num_warmup=100, num_samples=200, progress_bar=False)
+        >>> mcmc.run(jax.random.key(0), 3.0)
+        >>> found = diagnostics.leave_one_out(mcmc)  # of one reading, it is the evidence
+        >>> round(found.elpd, 1), list(found.pointwise)
+        (-3.0, ['total'])
     """
     run = Run.of(mcmc, "leave_one_out")
     require_density(run.problem)

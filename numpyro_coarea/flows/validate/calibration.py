@@ -43,7 +43,14 @@ class Calibration:
         return bool(np.abs(self._excess()).max() <= self._band())
 
     def coverage(self, prob: float = 0.9) -> float:
-        """How often central intervals hold the truth, over all data sets and coordinates."""
+        """How often central intervals hold the truth, over all data sets and coordinates.
+
+        Args:
+            prob: the intervals' probability.
+
+        Returns:
+            A share, which is `prob` for a calibrated flow.
+        """
         if not 0 < prob < 1:
             raise ConstraintError(f"`prob` must lie between 0 and 1: got {prob!r}.")
         # A rank stands for an interval of levels, of which only a part may lie inside.
@@ -53,7 +60,11 @@ class Calibration:
         return float(np.maximum(inside, 0).mean())
 
     def plot(self) -> "Figure":
-        """Each coordinate's rank distribution less the uniform, and coverage less its level."""
+        """Each coordinate's rank distribution less the uniform, and coverage less its level.
+
+        Returns:
+            A new matplotlib figure.
+        """
         figure, (left, right) = panels(2)
         levels = np.linspace(0, 1, self.num_samples + 2)
         left.axhspan(-self._band(), self._band(), color="0.9", label="99% band")

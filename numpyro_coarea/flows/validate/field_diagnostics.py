@@ -17,14 +17,36 @@ if TYPE_CHECKING:
 
 
 class FieldMoments(NamedTuple):
-    """A field's mean and standard deviation at each point of its grid."""
+    """A field's mean and standard deviation at each point of its grid.
+
+    Attributes:
+        mean: of the grid's shape.
+        sd: likewise.
+    """
 
     mean: Any
     sd: Any
 
 
 def field_moments(field: GaussianField, coefficients: ArrayLike) -> FieldMoments:
-    """Of draws of the coefficients, whose values are never all held at once."""
+    """The mean and standard deviation of a field, whose values are never all held at once.
+
+    Args:
+        field: the `GaussianField` that the coefficients belong to.
+        coefficients: draws of them, with a row for each.
+
+    Returns:
+        The `FieldMoments`.
+
+    Raises:
+        ConstraintError: if the draws do not have the field's number of modes.
+
+    Example:
+        >>> field = pde.GaussianField(pde.Grid(8, ndim=2), num_modes=9)
+        >>> draws = 1 + np.random.default_rng(0).normal(size=(500, 9))
+        >>> flows.field_moments(field, draws).sd.shape
+        (9, 9)
+    """
     draws = _read(field, coefficients, minimum=2)
     centre, squares = draws.mean(axis=0), np.zeros(field.grid.shape)
     # With few modes, a triangular factor has the same sums of squares in far fewer rows.
@@ -36,7 +58,25 @@ def field_moments(field: GaussianField, coefficients: ArrayLike) -> FieldMoments
 
 
 def field_errors(moments: FieldMoments, reference: FieldMoments) -> FieldMoments:
-    """The L² error of each moment, over the L² norm of the reference's."""
+    """The L² error of each moment, over the L² norm of the reference's.
+
+    Args:
+        moments: from `field_moments`.
+        reference: likewise.
+
+    Returns:
+        `FieldMoments` with one relative error in each place.
+
+    Raises:
+        ConstraintError: if their grids differ.
+
+    Example:
+        >>> field = pde.GaussianField(pde.Grid(8, ndim=2), num_modes=9)
+        >>> draws = 1 + np.random.default_rng(0).normal(size=(500, 9))
+        >>> ours, theirs = flows.field_moments(field, 2 * draws), flows.field_moments(field, draws)
+        >>> round(float(flows.field_errors(ours, theirs).sd), 2)
+        1.0
+    """
     if len({np.shape(each) for each in (*moments, *reference)}) > 1:
         raise ConstraintError(
             f"The moments have shape {np.shape(moments[0])} and the reference's "
@@ -50,6 +90,23 @@ def energy_spectrum(field: GaussianField, coefficients: ArrayLike) -> tuple[np.n
     """Each whole wavenumber k, and the mean square of the modes whose |k| rounds to it.
 
     The modes are the field's own, since an FFT would smear a field that is not periodic.
+
+    Args:
+        field: the `GaussianField` that the coefficients belong to.
+        coefficients: draws of them, with a row for each.
+
+    Returns:
+        The wavenumbers, and the energy at each.
+
+    Raises:
+        ConstraintError: if the draws do not have the field's number of modes.
+
+    Example:
+        >>> field = pde.GaussianField(pde.Grid(8, ndim=2), num_modes=9)
+        >>> draws = 1 + np.random.default_rng(0).normal(size=(500, 9))
+        >>> wavenumbers, energy = flows.energy_spectrum(field, draws)
+        >>> bool(energy[0] > energy[-1])
+        True
     """
     energies = np.mean(_read(field, coefficients) ** 2, axis=0) * field.amplitudes**2
     lengths = np.rint(np.linalg.norm(field.wavenumbers, axis=1)).astype(int)
@@ -58,7 +115,24 @@ def energy_spectrum(field: GaussianField, coefficients: ArrayLike) -> tuple[np.n
 
 
 def plot_spectra(field: GaussianField, methods: Mapping[str, ArrayLike], axes: Any = None) -> Any:
-    """The `energy_spectrum` of each method's coefficients. The first is drawn as the reference."""
+    """The `energy_spectrum` of each method's coefficients. The first is drawn as the reference.
+
+    Args:
+        field: the `GaussianField` that the coefficients belong to.
+        methods: draws of the coefficients, by label.
+        axes: matplotlib axes to draw on. By default a new figure's.
+
+    Returns:
+        The figure.
+
+    Raises:
+        ConstraintError: if the draws do not have the field's number of modes.
+
+    Example:
+        >>> field = pde.GaussianField(pde.Grid(8, ndim=2), num_modes=9)
+        >>> draws = 1 + np.random.default_rng(0).normal(size=(500, 9))
+        >>> figure = flows.plot_spectra(field, {"exact": draws, "narrow": draws / 2})
+    """
     axes = panels(1, width=5)[1][0] if axes is None else axes
     for index, (label, coefficients) in enumerate(methods.items()):
         shells, energies = energy_spectrum(field, coefficients)
@@ -72,7 +146,23 @@ def plot_spectra(field: GaussianField, methods: Mapping[str, ArrayLike], axes: A
 def plot_errors(
     field: GaussianField, truth: ArrayLike, moments: FieldMoments, reference: FieldMoments
 ) -> "Figure":
-    """The field of the coefficients `truth`, then each moment beside the reference's."""
+    """The field of the coefficients `truth`, then each moment beside the reference's.
+
+    Args:
+        field: the `GaussianField` that the coefficients belong to.
+        truth: the true coefficients.
+        moments: from `field_moments`.
+        reference: likewise.
+
+    Returns:
+        A new matplotlib figure.
+
+    Example:
+        >>> field = pde.GaussianField(pde.Grid(8, ndim=2), num_modes=9)
+        >>> draws = 1 + np.random.default_rng(0).normal(size=(500, 9))
+        >>> ours, theirs = (flows.field_moments(field, part) for part in np.split(draws, 2))
+        >>> figure = flows.plot_errors(field, draws[0], ours, theirs)
+    """
     import matplotlib.pyplot as plt
 
     errors, grid = field_errors(moments, reference), field.grid

@@ -31,6 +31,7 @@ class WeightedSamples:
 
     @property
     def effective_size(self) -> float:
+        """How many independent draws they are worth."""
         return effective_count(self.weights)
 
 

@@ -25,12 +25,27 @@ _MIN_PARTICLES = 50
 
 
 class CoCoSMC:
-    """Carries particles from the prior to the surface, so that every branch gets its weight.
+    """Sequential Monte Carlo from the prior to the constraints, for branches and the evidence.
+
+    It needs no search for a start, so it suits very many branches, isolated solutions and rare
+    events.
 
     Args:
         model: a NumPyro model with at least one constraint site, and proper priors.
         num_particles: the size of the population. It is spread over the local devices.
         progress_bar: whether to show the stages.
+
+    Raises:
+        ConstraintError: if there are fewer than 50 particles.
+
+    Example:
+        >>> def model(total):
+        ...     x = numpyro.sample("x", dist.Normal().expand([3]))
+        ...     constraint("total", x.sum(), obs=total)
+        >>> smc = CoCoSMC(model, num_particles=500, progress_bar=False)
+        >>> smc.run(jax.random.key(0), 3.0)
+        >>> smc.get_samples()["x"].shape
+        (500, 3)
     """
 
     def __init__(
@@ -46,7 +61,19 @@ class CoCoSMC:
         self._annealer: Annealer | None = None
 
     def run(self, rng_key: Array, *args: Any, **kwargs: Any) -> None:
-        """The other arguments go to the model."""
+        """Draw the particles. Call it outside `jit`.
+
+        Args:
+            rng_key: a JAX random key.
+            *args: the model's positional arguments.
+            **kwargs: its keyword arguments.
+
+        Raises:
+            ConstraintError: if a prior is improper, or the particles cannot reach the data.
+
+        Example:
+            >>> smc.run(jax.random.key(1), total=-1.0)
+        """
         if is_traced((rng_key, args, kwargs)):
             raise ConstraintError("CoCoSMC chooses its stages in Python. Call it outside `jit`.")
         self._args, self._kwargs, self._record = args, kwargs, None
@@ -72,7 +99,21 @@ class CoCoSMC:
         self._record = record
 
     def get_samples(self, group_by_chain: bool = False) -> dict[str, Array]:
-        """Equally weighted draws. `group_by_chain` adds a leading axis of one, as `MCMC` would."""
+        """The particles, as equally weighted draws.
+
+        Args:
+            group_by_chain: whether to add a leading axis of one, as `MCMC` would.
+
+        Returns:
+            The latent and deterministic sites, by name.
+
+        Raises:
+            ConstraintError: before `run`.
+
+        Example:
+            >>> smc.get_samples(group_by_chain=True)["x"].shape
+            (1, 500, 3)
+        """
         self._finished()
         return jax.tree.map(lambda each: each[None] if group_by_chain else each, self._samples)
 
@@ -92,7 +133,21 @@ class CoCoSMC:
         return self._finished().log_evidence_se
 
     def to_arviz(self, **options: Any) -> Any:
-        """The particles as one chain. The options are those of `az.from_numpyro`."""
+        """The particles as one chain, for ArviZ.
+
+        Args:
+            **options: those of `arviz.from_numpyro`.
+
+        Returns:
+            What `arviz.from_numpyro` does.
+
+        Raises:
+            ConstraintError: before `run`.
+
+        Example:
+            >>> smc.to_arviz().posterior["x"].shape
+            (1, 500, 3)
+        """
         import arviz as az
 
         shell = MCMC(self._kernel, num_warmup=0, num_samples=self.num_particles)

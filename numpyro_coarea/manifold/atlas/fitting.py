@@ -85,7 +85,7 @@ class Fitter:
         if is_traced(atlas):
             return fit._replace(atlas=self._improved_under_trace(key, fit.atlas, surface, seeds[0]))
         share = len(fit.atlas.depth) // USUAL_CHARTS * (4 if self._is_cheap(surface) else 1)
-        cloud = None if guesses is None else self._cloud(key, surface, guesses, seeds[0])
+        cloud = None if guesses is None else self._cloud(surface, guesses, seeds[0])
         rounds = np.array(_ROUNDS if cloud is None else _GUIDED_ROUNDS)
         rounds = np.minimum(share * rounds, _most_batches(surface))
         with set_up_bar("fitting charts", rounds.sum() * _BATCH) as bar:
@@ -107,13 +107,12 @@ class Fitter:
             self._batches(key, fit.atlas, surface, seeds[0], np.array([_AT_THE_EDGE]))
         return fit._replace(atlas=_leading(fit.atlas, _num_charts(fit.atlas)))
 
-    def _cloud(
-        self, key: Array, surface: Surface, guesses: np.ndarray, safe: Array
-    ) -> shapes.Cloud | None:
+    def _cloud(self, surface: Surface, guesses: np.ndarray, safe: Array) -> shapes.Cloud | None:
         """Some of the guesses, moved to the surface. None if few arrive."""
         count = _BATCH * min(4 if self._is_cheap(surface) else 2, _most_batches(surface))
         chosen = guesses[np.linspace(0, len(guesses) - 1, count).astype(int)].astype(safe.dtype)
-        found = fetch(self._project(key, surface, chosen, safe))
+        noise = np.random.default_rng(0).standard_normal((count, surface.num_lifted), safe.dtype)
+        found = fetch(self._project(surface, chosen, noise, safe))
         is_near = np.isfinite(found[0]).all(axis=1)
         return shapes.Cloud.of(*(leaf[is_near] for leaf in found)) if is_near.mean() > 0.1 else None
 

@@ -29,9 +29,12 @@ class _Iterate(NamedTuple):
 
 
 def projected(
-    key: Array, surface: Surface, latents: Array, safe: Array, *, is_batched: bool
+    surface: Surface, latents: Array, noise: Array, safe: Array, *, is_batched: bool
 ) -> tuple[Array, Array, Array]:
-    """Positions near the surface, or NaN, with their duals and tolerances."""
+    """Positions near the surface, or NaN, with their duals and tolerances.
+
+    `noise` holds standard normals, for the lifted rows.
+    """
 
     def step(state: _Iterate) -> _Iterate:
         position = state.position
@@ -43,10 +46,12 @@ def projected(
         position -= move / jnp.maximum(1, length)
         return _Iterate(position, surface.duals(point), point.tolerance, length, state.turns + 1)
 
-    def project(inputs: tuple[Array, Array]) -> tuple[Array, Array, Array]:
-        coordinates, solved = surface.split(surface.lift(inputs[0]))
+    def project(row: Array) -> tuple[Array, Array, Array]:
+        guess, eta = surface.split(row)
+        coordinates, solved = surface.split(surface.lift(guess))
         # A rough draw misses precise readings by many times their noise.
-        eta = jnp.where(jnp.abs(solved) < _PLAUSIBLE, solved, inputs[1])
+        if surface.num_lifted:  # on empty arrays, this makes JAX 0.10 miscompile calls to LAPACK
+            eta = jnp.where(jnp.abs(solved) < _PLAUSIBLE, solved, eta)
         position, far = jnp.concatenate([coordinates, eta]), jnp.array(jnp.inf, eta.dtype)
         duals = jnp.zeros((surface.num_rows, len(position)), eta.dtype)
         end = lax.while_loop(
@@ -56,7 +61,7 @@ def projected(
         )
         return jnp.where(end.length <= _NEAR, end.position, jnp.nan), end.duals, end.tolerance
 
-    inputs = latents, jax.random.normal(key, (len(latents), surface.num_lifted), latents.dtype)
+    inputs = jnp.hstack([latents, noise])
     if is_batched and surface.num_rows <= FEW_ROWS:
         return jax.vmap(surface.for_vmap(project))(inputs)
     return lax.map(project, inputs)
