@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 
-.PHONY: demo test test-all lint docs benchmark reproduce
+.PHONY: demo test test-all test-oldest lint docs benchmark reproduce
 
 demo: $(READY)
 	$(BIN)/python examples/darcy.py
@@ -14,6 +14,9 @@ test: $(READY)
 test-all: $(READY)
 	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
 
+test-oldest: .venv-oldest/.installed
+	.venv-oldest/bin/python -m pytest -m "not slow" -o cache_dir=.venv-oldest/cache $(ARGS)
+
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -21,7 +24,7 @@ lint: $(READY)
 	$(BIN)/lint-imports --no-cache
 
 docs: $(READY)
-	$(BIN)/mkdocs build --strict
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
 
 benchmark: $(READY)
 	$(BIN)/python -m benchmarks.speed $(ARGS)
@@ -32,4 +35,11 @@ reproduce: $(READY)
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --editable '.[test,lint,docs,benchmark]'
+	touch $@
+
+# Each dependency is pinned to its floor.
+.venv-oldest/.installed: pyproject.toml
+	$(PYTHON) -m venv .venv-oldest
+	sed -n '/^dependencies/,/^]/s/ *"\(.*\)>=\(.*\)",/\1==\2/p' $< > .venv-oldest/floors.txt
+	.venv-oldest/bin/python -m pip install --constraint .venv-oldest/floors.txt --editable '.[test]'
 	touch $@

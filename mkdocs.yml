@@ -1,30 +1,80 @@
 site_name: numpyro_coarea
 site_description: Condition NumPyro models on exact equations, with the co-area factor.
 theme:
-  name: readthedocs
-  highlightjs: false
+  name: material
+  font: false # the site loads nothing from elsewhere
+  features: [content.code.copy, navigation.footer, navigation.tabs, search.highlight]
+extra_css: [style.css]
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            docstring_section_style: list
+            docstring_options: { returns_multiple_items: false, returns_named_value: false }
+            filters: ["!^_", "^__call__$"]
+            members_order: source
+            merge_init_into_class: true
+            separate_signature: true
+            show_bases: false
+            show_root_full_path: false
+            show_root_heading: true
+            show_source: false
+markdown_extensions:
+  - l2m4m:LaTeX2MathMLExtension # typesets $...$ as MathML, when the site is built
+  - admonition
+  - def_list
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc: { permalink: true, toc_depth: 3 }
 validation:
   omitted_files: warn
   anchors: warn
 nav:
-  - Quick start: index.md
-  - Conditioning on an equation: conditioning.md
-  - Handlers around a constraint: handlers.md
-  - What CoCoS chooses: choosing.md
-  - Jumps through an atlas: atlas.md
-  - Troubleshooting: troubleshooting.md
-  - Branches and the evidence: branches.md
-  - Inequalities and bounds: bounds.md
-  - Long time series: series.md
-  - Your own solver: solvers.md
-  - Large problems: scale.md
-  - Forward models: pde.md
-  - Inverse problems: inverse-problems.md
-  - Comparing methods: baselines.md
-  - Flows: flows.md
-  - One-step posteriors: one-step.md
-  - API: api.md
-  - Accuracy: accuracy.md
-  - Speed: speed.md
-  - The co-area paper: reproduction.md
-  - Architecture: architecture.md
+  - Tutorial:
+      - Home: index.md
+      - Install: install.md
+      - A first model: tutorial.md
+      - Gallery: gallery.md
+  - How to:
+      - State a model:
+          - Noisy and missing readings: readings.md
+          - Inequalities and bounds: bounds.md
+          - Long time series: series.md
+          - Your own solver: solvers.md
+          - Ready PDE solvers: pde.md
+          - Ready inverse problems: inverse-problems.md
+          - Handlers around a constraint: handlers.md
+      - Fit it:
+          - Choose the sampler: choosing.md
+          - Separate branches: branches.md
+          - Large problems: scale.md
+          - Troubleshooting: troubleshooting.md
+      - After the fit:
+          - Compare models: comparing.md
+          - Measure a shortcut's error: baselines.md
+          - Many data sets, by a flow: flows.md
+          - Fields in one step: one-step.md
+  - Mathematics:
+      - Conditioning on an equation: conditioning.md
+      - Moving on the surface: moves.md
+      - Jumps through an atlas: atlas.md
+      - Bibliography: bibliography.md
+  - Reference:
+      - API:
+          - Models and samplers: reference/index.md
+          - diagnostics: reference/diagnostics.md
+          - flows: reference/flows.md
+          - external: reference/external.md
+          - pde: reference/pde.md
+          - problems: reference/problems.md
+          - baselines: reference/baselines.md
+          - manifold: reference/manifold.md
+      - Glossary: glossary.md
+      - Measurements:
+          - Accuracy: accuracy.md
+          - Speed: speed.md
+          - The co-area paper: reproduction.md
+          - Public data: data.md
+      - Architecture: architecture.md

@@ -10,7 +10,6 @@ PAGES = {
     path.name: path.read_text("utf-8") for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
 }
 WITH_CODE = {name for name, text in PAGES.items() if BLOCK.search(text)}
-TRAINS_FOR_MINUTES = {"flows.md", "one-step.md"}
 
 
 def run_page(name):
@@ -26,7 +25,7 @@ def test_the_readme_model():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", sorted(WITH_CODE - TRAINS_FOR_MINUTES - {"README.md"}))
+@pytest.mark.parametrize("name", sorted(WITH_CODE - {"README.md"}))
 def test_page(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert run_page(name)
@@ -39,3 +38,8 @@ def test_troubleshooting_quotes_real_messages():
     quotes = re.findall(r"^\| (?!The )(.+?) \|", tables, re.MULTILINE)
     assert len(quotes) > 20
     assert [quote for quote in quotes if quote not in source] == []
+
+
+def test_the_gallery_has_every_example():
+    scripts = [path.stem for path in ROOT.glob("examples/*.py")]
+    assert [name for name in scripts if f"`{name}" not in PAGES["gallery.md"]] == []

@@ -61,7 +61,7 @@ def compare(
     Raises:
         ConstraintError: if a prior is improper, or the model has an inequality.
 
-    Example:
+    Examples:
         >>> key, model = jax.random.key(0), problems.curve()
         >>> table = baselines.compare(key, model, (0.0,), num_samples=1000, progress_bar=False)
         >>> list(table.index)

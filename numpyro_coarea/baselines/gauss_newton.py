@@ -61,7 +61,7 @@ def projection(
     Raises:
         ConstraintError: if a prior is improper, or hardly any draw arrives.
 
-    Example:
+    Examples:
         >>> key, model = jax.random.key(0), problems.curve()
         >>> found = baselines.projection(key, model, (0.0,), num_samples=100, progress_bar=False)
         >>> np.allclose(model.forward(found.samples["theta"].T), 0, atol=1e-6)

@@ -56,7 +56,7 @@ class Hausdorff(_UnitMass):
     Raises:
         ConstraintError: if an option would change the mass matrix, on which this law depends.
 
-    Example:
+    Examples:
         >>> kernel = baselines.Hausdorff(problems.curve())
         >>> mcmc = MCMC(kernel, num_warmup=200, num_samples=1000)  # then run it like any other
     """
@@ -79,7 +79,7 @@ class Tikhonov(_UnitMass):
     Raises:
         ConstraintError: if an option would change the mass matrix, on which this law depends.
 
-    Example:
+    Examples:
         >>> kernel = baselines.Tikhonov(problems.curve(), damping=1e-6)
         >>> mcmc = MCMC(kernel, num_warmup=200, num_samples=1000)  # then run it like any other
     """

@@ -34,7 +34,7 @@ class soft_penalty(Messenger):
     Raises:
         ConstraintError: if `noise` is not positive.
 
-    Example:
+    Examples:
         >>> soft = baselines.soft_penalty(problems.curve(), noise=0.1)
         >>> density, _ = numpyro.infer.util.log_density(soft, (0.0,), {}, {"theta": np.ones(2)})
         >>> bool(np.isfinite(density))
@@ -89,7 +89,7 @@ def guided_langevin(
     Raises:
         ConstraintError: if a prior is improper, or nearly every walk fails.
 
-    Example:
+    Examples:
         >>> key, model = jax.random.key(0), problems.curve()
         >>> found = baselines.guided_langevin(key, model, (0.0,), noise=0.1, progress_bar=False)
         >>> found.samples["theta"].shape

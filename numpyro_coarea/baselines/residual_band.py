@@ -52,7 +52,7 @@ def rejection(
     Raises:
         ConstraintError: if a prior is improper, or `max_proposals` are not enough.
 
-    Example:
+    Examples:
         >>> key, model = jax.random.key(0), problems.curve()
         >>> found = baselines.rejection(key, model, (0.0,), band=0.05, progress_bar=False)
         >>> round(found.acceptance, 2)
@@ -122,7 +122,7 @@ def band_convergence(
     Raises:
         ConstraintError: as `rejection` does.
 
-    Example:
+    Examples:
         >>> key, model = jax.random.key(0), problems.curve()
         >>> options = {"bands": [0.4, 0.2], "progress_bar": False}
         >>> list(baselines.band_convergence(key, model, (0.0,), **options))

@@ -27,7 +27,7 @@ def effective_size(chains: Samples) -> float:
     Raises:
         ConstraintError: if the draws are not grouped by chain, or a chain has fewer than 20.
 
-    Example:
+    Examples:
         >>> chains = np.random.default_rng(0).normal(size=(4, 500, 2)).repeat(4, axis=1)
         >>> 1500 < diagnostics.effective_size(chains) < 2500  # each draw is there four times
         True

@@ -49,7 +49,7 @@ def log_sensitivity(
     Raises:
         ConstraintError: if the draws lack a latent site, or the model has no constraint with data.
 
-    Example:
+    Examples:
         >>> model = problems.curve()
         >>> theta = np.array([[0.0, 0.0], [np.pi / 4, 1.0]])  # where the curve is steep, and flat
         >>> diagnostics.log_sensitivity(model, {"theta": theta}, (0.0,)).round(2)
@@ -85,7 +85,7 @@ def informed_subspace(
     Raises:
         ConstraintError: if `rank` is more than the number of latents.
 
-    Example:
+    Examples:
         >>> model = problems.curve()
         >>> theta = np.array([[0.0, 0.0], [np.pi / 4, 1.0]])  # where the curve is steep, and flat
         >>> found = diagnostics.informed_subspace(model, {"theta": theta}, (0.0,), rank=1)
@@ -124,7 +124,7 @@ def density_ratio(draws: ArrayLike, reference: ArrayLike, num_bins: int = 10) ->
     Raises:
         ConstraintError: if √det G does not vary, or the two hardly overlap.
 
-    Example:
+    Examples:
         >>> reference = np.random.default_rng(0).normal(size=20_000)
         >>> round(diagnostics.density_ratio(reference + 1, reference).slope)
         1

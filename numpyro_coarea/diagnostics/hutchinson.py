@@ -44,7 +44,7 @@ def hutchinson_log_det(
     Raises:
         ConstraintError: if the draws lack a latent site, or the model has no constraint with data.
 
-    Example:
+    Examples:
         >>> key, point = jax.random.key(0), {"theta": np.zeros(2)}
         >>> found = diagnostics.hutchinson_log_det(key, problems.curve(), point, (0.0,))
         >>> round(found.value, 2)  # log 5

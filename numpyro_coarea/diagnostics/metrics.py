@@ -38,7 +38,7 @@ def w1(draws: Samples | Summary, reference: Samples | Summary) -> float:
     Raises:
         ConstraintError: if the two have different sites or sizes, or hold NaN.
 
-    Example:
+    Examples:
         >>> draws, other = np.random.default_rng(0).normal(size=(2, 4000, 2))
         >>> round(diagnostics.w1(draws + 1, other), 1)
         1.0
@@ -63,7 +63,7 @@ def w1_floor(reference: Samples | Summary, num_draws: float | None = None) -> fl
     Raises:
         ConstraintError: if `num_draws` is not positive.
 
-    Example:
+    Examples:
         >>> draws, other = np.random.default_rng(0).normal(size=(2, 4000, 2))
         >>> round(diagnostics.w1_floor(other, 4000), 2)
         0.03
@@ -93,7 +93,7 @@ def moment_errors(draws: Samples | Summary, reference: Samples | Summary) -> Mom
     Raises:
         ConstraintError: if the two have different sites or sizes, or hold NaN.
 
-    Example:
+    Examples:
         >>> draws, other = np.random.default_rng(0).normal(size=(2, 4000, 2))
         >>> round(diagnostics.moment_errors(2 * draws, draws).sd, 2)
         1.0
@@ -123,7 +123,7 @@ def coverage(draws: Samples | Summary, reference: Samples | Summary, prob: float
     Raises:
         ConstraintError: if the two do not match, or `prob` is out of range.
 
-    Example:
+    Examples:
         >>> draws, other = np.random.default_rng(0).normal(size=(2, 4000, 2))
         >>> round(diagnostics.coverage(draws / 2, other), 1)
         0.6

@@ -48,7 +48,7 @@ def plot_field(
     Raises:
         ConstraintError: if a shape is not the grid's.
 
-    Example:
+    Examples:
         >>> rod = pde.Darcy1D()
         >>> fields = jax.vmap(rod.field)(np.random.default_rng(0).normal(size=(100, 8)))
         >>> figure = diagnostics.plot_field(rod.solver.input_grid, fields, sensors=rod.sensors)
@@ -96,7 +96,7 @@ def plot_sensitivity(forward: ForwardModel, coefficients: ArrayLike) -> "Figure"
     Raises:
         ConstraintError: if the solver has no `input_grid` and `output_grid`.
 
-    Example:
+    Examples:
         >>> figure = diagnostics.plot_sensitivity(pde.Darcy1D(), np.zeros(8))
     """
     solver: Any = getattr(forward, "solver", None)
@@ -132,7 +132,7 @@ def plot_marginals(
     Raises:
         ConstraintError: if the draws have different numbers of coordinates.
 
-    Example:
+    Examples:
         >>> draws, other = np.random.default_rng(0).normal(size=(2, 4000, 2))
         >>> figure = diagnostics.plot_marginals({"narrow": draws / 2}, other, coordinates=(0, 1))
     """
@@ -174,7 +174,7 @@ def plot_covariances(methods: Mapping[str, Samples], reference: Samples | Summar
     Raises:
         ConstraintError: if the draws have different numbers of coordinates.
 
-    Example:
+    Examples:
         >>> draws, other = np.random.default_rng(0).normal(size=(2, 4000, 2))
         >>> figure = diagnostics.plot_covariances({"narrow": draws / 2}, other)
     """
@@ -204,7 +204,7 @@ def plot_density_ratio(methods: Mapping[str, ArrayLike], reference: ArrayLike) -
     Raises:
         ConstraintError: as `density_ratio` does.
 
-    Example:
+    Examples:
         >>> reference = np.random.default_rng(0).normal(size=20_000)
         >>> figure = diagnostics.plot_density_ratio({"tilted": reference + 1}, reference)
     """

@@ -106,7 +106,7 @@ def diagnose(mcmc: MCMC | CoCoSMC, *, scout: bool | None = None) -> Report:
     Raises:
         ConstraintError: if it is given another kind of run, or one with no draws.
 
-    Example:
+    Examples:
         >>> def model(total):
         ...     x = numpyro.sample("x", dist.Normal().expand([3]))
         ...     constraint("total", x.sum(), obs=total)

@@ -28,7 +28,7 @@ class Summary:
     Raises:
         ConstraintError: if the shapes do not agree.
 
-    Example:
+    Examples:
         >>> quantiles = dist.Normal().icdf((np.arange(400) + 0.5) / 400)
         >>> exact = diagnostics.Summary(mean=[0.0], covariance=[[1.0]], quantiles=[quantiles])
         >>> diagnostics.w1(np.random.default_rng(0).normal(size=4000), exact) < 0.05
@@ -65,7 +65,7 @@ class Summary:
         Raises:
             ConstraintError: if they hold NaN, or there are fewer than two.
 
-        Example:
+        Examples:
             >>> diagnostics.Summary.of({"x": [1.0, 2.0, 6.0]}).mean
             array([3.])
         """

@@ -45,7 +45,7 @@ class ExternalModel:
     Raises:
         ConstraintError: when called, if a function returns the wrong shape or the solver is lost.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> from numpyro_coarea.external import ExternalModel
         >>> square = ExternalModel(np.square, 2, jacobian=lambda x: np.diag(2 * x))
@@ -125,7 +125,7 @@ class ExternalModel:
         Raises:
             ConstraintError: if the server cannot be reached, or has no such model.
 
-        Example:
+        Examples:
             >>> forward = ExternalModel.from_umbridge("http://127.0.0.1:4242")  # doctest: +SKIP
         """
         served = ServedModel.at(url, name, dict(config or {}))
@@ -141,7 +141,7 @@ class ExternalModel:
         Returns:
             An array of `output_shape`, which is NaN if the solver failed.
 
-        Example:
+        Examples:
             >>> square([2.0, 4.0]).tolist()
             [4.0, 16.0]
         """
@@ -171,7 +171,7 @@ class ExternalModel:
         Raises:
             ConstraintError: if one is past `tolerance`, or the solver fails there.
 
-        Example:
+        Examples:
             >>> import numpy as np
             >>> sine = ExternalModel(np.sin, 3, vjp=lambda x, w: w * np.cos(x))
             >>> sine.check([0.1, 0.2, 0.3])["vjp"] < 1e-8

@@ -52,7 +52,7 @@ class CoCoFlow(eqx.Module):
     Attributes:
         record: how training went. Unless `record.ok`, the flow has no field and refuses to work.
 
-    Example:
+    Examples:
         >>> key, model = jax.random.key(0), problems.curve(noise=0.5)
         >>> small = {"max_steps": 500, "width": 16, "depth": 2, "progress_bar": False}
         >>> flow = flows.CoCoFlow.from_simulations(key, model, num_simulations=20_000, **small)
@@ -102,7 +102,7 @@ class CoCoFlow(eqx.Module):
             ConstraintError: if the model has a `factor`, an inequality, a scaled site or an
                 improper prior, which no simulation can honour.
 
-        Example:
+        Examples:
             >>> sizes = {"num_simulations": 20_000, **small}
             >>> flows.CoCoFlow.from_simulations(key, model, **sizes).record.ok
             True
@@ -141,7 +141,7 @@ class CoCoFlow(eqx.Module):
         Raises:
             ConstraintError: if the arrays' lengths differ, or there are too few pairs.
 
-        Example:
+        Examples:
             >>> theta, y = jax.vmap(model.simulate)(jax.random.split(key, 20_000))
             >>> taught = flows.CoCoFlow.from_arrays(key, {"theta": theta}, {"y": y}, **small)
             >>> taught.record.source.route
@@ -167,7 +167,7 @@ class CoCoFlow(eqx.Module):
         Raises:
             ConstraintError: if the runs are of different models, or the model has an inequality.
 
-        Example:
+        Examples:
             >>> kernel = numpyro.infer.NUTS(model)
             >>> mcmc = MCMC(kernel, num_warmup=200, num_samples=2000, progress_bar=False)
             >>> mcmc.run(key, 0.0)
@@ -206,7 +206,7 @@ class CoCoFlow(eqx.Module):
         Raises:
             ConstraintError: if the weights collapse, or the rows have no second derivatives.
 
-        Example:
+        Examples:
             >>> inputs = key, problems.quadric(), (1.0,)
             >>> flows.CoCoFlow.from_projections(*inputs, num_projections=2000, **small).record.ok
             True
@@ -250,7 +250,7 @@ class CoCoFlow(eqx.Module):
         Raises:
             ConstraintError: if the data do not fit the flow, or no draw is left.
 
-        Example:
+        Examples:
             >>> flow.sample(key, 100, {"y": [0.0]})["theta"].shape
             (100, 2)
             >>> flow.sample(key, 100, {"y": [[0.0], [0.5], [1.0]]})["theta"].shape
@@ -291,7 +291,7 @@ class CoCoFlow(eqx.Module):
             ConstraintError: if the draws or the data do not fit the flow, or its objective has no
                 density.
 
-        Example:
+        Examples:
             >>> flow.log_prob({"theta": np.zeros((5, 2))}, {"y": [0.0]}).shape
             (5,)
         """
@@ -315,7 +315,7 @@ class CoCoFlow(eqx.Module):
         Raises:
             ConstraintError: if a site is hard, or the flow does not have its model.
 
-        Example:
+        Examples:
             >>> found = flow.importance_sample(key, 1000, {"y": [0.0]})
             >>> (found.weights @ found.samples["theta"]).shape
             (2,)
@@ -352,7 +352,7 @@ class CoCoFlow(eqx.Module):
             ConstraintError: if the flow does not have its model, or the data cannot be conditioned
                 on. In a batch, only if that is true of every data set.
 
-        Example:
+        Examples:
             >>> exact = flow.correct(key, {"y": [0.0]}, progress_bar=False)
             >>> exact.ok, exact.samples["theta"].shape
             (True, (6400, 2))
@@ -384,7 +384,7 @@ class CoCoFlow(eqx.Module):
             ConstraintError: if there is neither a model nor `pairs`, or the flow answers only a few
                 data sets.
 
-        Example:
+        Examples:
             >>> abs(flow.calibrate(key, 200, num_samples=19).coverage(0.9) - 0.9) < 0.1
             True
         """
@@ -409,7 +409,7 @@ class CoCoFlow(eqx.Module):
         Raises:
             ConstraintError: if the data do not fit the flow.
 
-        Example:
+        Examples:
             >>> def later():
             ...     theta = flow.as_prior("z", {"y": [0.0]})["theta"]
             ...     return constraint("sum", theta.sum(), obs=1.0)
@@ -427,7 +427,7 @@ class CoCoFlow(eqx.Module):
         Raises:
             ConstraintError: if it cannot be written. An earlier file is then left as it was.
 
-        Example:
+        Examples:
             >>> flow.save("flow.npz")
         """
         files.write(path, self._trained)
@@ -458,7 +458,7 @@ class CoCoFlow(eqx.Module):
             ConstraintError: if the file is damaged, foreign or newer, or the model is not that of
                 training.
 
-        Example:
+        Examples:
             >>> flow.save("flow.npz")
             >>> flows.CoCoFlow.load("flow.npz", model).record == flow.record
             True

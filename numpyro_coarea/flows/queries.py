@@ -147,7 +147,7 @@ def to_arviz(samples: Mapping[str, Any]) -> "Dataset":
     Raises:
         ConstraintError: if `samples` is not a dict.
 
-    Example:
+    Examples:
         >>> flows.to_arviz({"x": np.zeros((100, 3))})["x"].shape
         (1, 100, 3)
     """

@@ -44,7 +44,7 @@ def projection_student(
     Raises:
         ConstraintError: as `baselines.projection` does.
 
-    Example:
+    Examples:
         >>> small = {"max_steps": 500, "width": 16, "depth": 2, "progress_bar": False}
         >>> inputs = jax.random.key(0), problems.quadric(), (1.0,)
         >>> flows.projection_student(*inputs, num_projections=2000, **small).record.source.route

@@ -70,7 +70,7 @@ def run_with_checkpoints(
     Raises:
         ConstraintError: if the file is from a run with other settings, data or another model.
 
-    Example:
+    Examples:
         >>> def model(total):
         ...     x = numpyro.sample("x", dist.Normal().expand([3]))
         ...     constraint("total", x.sum(), obs=total)

@@ -27,7 +27,7 @@ def run_distributed(mcmc: MCMC, rng_key: Array, *args: Any, **kwargs: Any) -> MC
     Returns:
         A copy that holds every chain, for `get_samples`, `diagnose` and `arviz.from_numpyro`.
 
-    Example:
+    Examples:
         >>> def model(total):
         ...     x = numpyro.sample("x", dist.Normal().expand([3]))
         ...     constraint("total", x.sum(), obs=total)

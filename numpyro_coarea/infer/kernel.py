@@ -87,7 +87,7 @@ class CoCoS(MCMCKernel):
         ConstraintError: if an option is out of range. `mcmc.run` raises it for a model that cannot
             be sampled, naming the site, the cause and a next step.
 
-    Example:
+    Examples:
         >>> def model(total):
         ...     x = numpyro.sample("x", dist.Normal().expand([3]))
         ...     constraint("total", x.sum(), obs=total)

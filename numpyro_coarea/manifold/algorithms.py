@@ -50,7 +50,7 @@ def nuts(
         A BlackJAX `SamplingAlgorithm`. Its `init` moves a position onto the surface, or to NaN if
         it cannot. Its `step` gives the next state, and an info whose `failure` is a `Failure`.
 
-    Example:
+    Examples:
         >>> sampler = manifold.nuts(lambda x: 2 * x[2], lambda x: x @ x - 1, step_size=0.4)
         >>> state, info = jax.jit(sampler.step)(jax.random.key(0), sampler.init(jnp.ones(3)))
         >>> bool(jnp.isclose(state.position @ state.position, 1))
@@ -77,7 +77,7 @@ def hmc(
     Returns:
         The algorithm, as for `nuts`.
 
-    Example:
+    Examples:
         >>> sampler = manifold.hmc(lambda x: 2 * x[2], lambda x: x @ x - 1, step_size=0.4)
         >>> state, info = jax.jit(sampler.step)(jax.random.key(0), sampler.init(jnp.ones(3)))
         >>> bool(jnp.isclose(state.position @ state.position, 1))
@@ -99,7 +99,7 @@ def random_walk(
     Returns:
         The algorithm, as for `nuts`.
 
-    Example:
+    Examples:
         >>> sampler = manifold.random_walk(lambda x: 2 * x[2], lambda x: x @ x - 1, step_size=0.4)
         >>> state, info = jax.jit(sampler.step)(jax.random.key(0), sampler.init(jnp.ones(3)))
         >>> bool(jnp.isclose(state.position @ state.position, 1))
@@ -134,7 +134,7 @@ def atlas_hmc(
     Raises:
         ConstraintError: if a start does not lead to the surface.
 
-    Example:
+    Examples:
         >>> starts = jnp.array([[1.0, 0.0], [-1.0, 0.0]])
         >>> hyperbola = lambda x: x[0] ** 2 - x[1] ** 2 - 1
         >>> sampler = manifold.atlas_hmc(lambda x: -x @ x / 2, hyperbola, 0.4, starts)

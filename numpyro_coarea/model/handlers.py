@@ -53,7 +53,7 @@ def constraint(name: str, value: Any, obs: Any = 0.0, *, noise: Any = None) -> A
         ConstraintError: if `obs` or `noise` does not fit the shape of `value`, if `noise` is
             negative or partly zero, or if `value` is a comparison.
 
-    Example:
+    Examples:
         >>> def model(total):
         ...     x = numpyro.sample("x", dist.Normal().expand([3]))
         ...     constraint("total", x.sum(), obs=total)
@@ -90,7 +90,7 @@ def inequality(name: str, value: Any, lower: Any = None, upper: Any = None) -> A
         ConstraintError: if there is no bound, if a bound does not fit the shape of `value`, or if
             `value` is a comparison.
 
-    Example:
+    Examples:
         >>> def rising():
         ...     levels = numpyro.sample("levels", dist.Normal().expand([3]))
         ...     inequality("rises", jnp.diff(levels), lower=0)
@@ -130,7 +130,7 @@ class ManifoldConstraint(Messenger):
     Raises:
         ConstraintError: if a name matches no site, or a site of the wrong kind.
 
-    Example:
+    Examples:
         >>> def theirs():
         ...     x = numpyro.sample("x", dist.Normal().expand([3]))
         ...     numpyro.deterministic("total", x.sum())

@@ -71,7 +71,7 @@ class AllenCahn2D(InitialValueModel):
     Raises:
         ValueError: if a setting is out of range, or the time step is unstable.
 
-    Example:
+    Examples:
         >>> pde.AllenCahn2D(9, num_cells=8)(np.zeros(9)).shape
         (64,)
     """

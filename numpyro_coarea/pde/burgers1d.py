@@ -96,7 +96,7 @@ class Burgers1D(ForwardModel):
     Raises:
         ValueError: if a setting is out of range, or the grid cannot resolve the modes.
 
-    Example:
+    Examples:
         >>> pde.Burgers1D(num_modes=8)(np.zeros(8)).shape
         (3,)
     """

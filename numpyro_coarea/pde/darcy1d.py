@@ -80,7 +80,7 @@ class Darcy1D(ForwardModel):
     Raises:
         ValueError: if a setting is out of range, or the grid cannot resolve the modes.
 
-    Example:
+    Examples:
         >>> pde.Darcy1D(num_modes=8)(np.zeros(8)).shape
         (3,)
     """

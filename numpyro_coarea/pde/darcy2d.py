@@ -66,7 +66,7 @@ class Darcy2D(ForwardModel):
     Raises:
         ValueError: if a setting is out of range, or the grid cannot resolve the modes.
 
-    Example:
+    Examples:
         >>> pde.Darcy2D(num_modes=16)(np.zeros(16)).shape
         (3,)
     """
@@ -110,7 +110,7 @@ class Darcy2D(ForwardModel):
         Raises:
             ValueError: if a setting is out of range, or the grid cannot resolve the modes.
 
-        Example:
+        Examples:
             >>> pde.Darcy2D.layered(9, num_cells=8)(np.zeros(9)).shape
             (49,)
         """

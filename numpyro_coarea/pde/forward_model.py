@@ -35,7 +35,7 @@ class ForwardModel(eqx.Module):
     Raises:
         ValueError: if a part cannot be called, or two parts' grids differ.
 
-    Example:
+    Examples:
         >>> rod = pde.Darcy1D()
         >>> mean_pressure = pde.ForwardModel(rod.field, rod.solver, jnp.mean)
         >>> mean_pressure(np.zeros(8)).shape
@@ -69,7 +69,7 @@ class ForwardModel(eqx.Module):
         Raises:
             ValueError: if the shape is wrong.
 
-        Example:
+        Examples:
             >>> rod(np.zeros(8)).round(3).tolist()
             [0.094, 0.125, 0.094]
         """
@@ -84,7 +84,7 @@ class ForwardModel(eqx.Module):
         Returns:
             The solution on the solver's `output_grid`.
 
-        Example:
+        Examples:
             >>> rod.solve(np.zeros(8)).shape
             (49,)
         """

@@ -31,7 +31,7 @@ class GaussianField(SpectralField):
     Raises:
         ValueError: if `kappa` or `alpha` is negative, or the variance would be infinite.
 
-    Example:
+    Examples:
         >>> field = pde.GaussianField(pde.Grid(16), num_modes=5)
         >>> field(np.ones(5)).shape
         (17,)

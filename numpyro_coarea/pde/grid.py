@@ -26,7 +26,7 @@ class Grid(eqx.Module):
     Raises:
         ValueError: if a setting is out of range.
 
-    Example:
+    Examples:
         >>> pde.Grid(4, points="midpoints").axis
         array([0.125, 0.375, 0.625, 0.875])
     """

@@ -111,7 +111,7 @@ class NavierStokes2D(InitialValueModel):
     Raises:
         ValueError: if a setting is out of range, or the time step is unstable.
 
-    Example:
+    Examples:
         >>> pde.NavierStokes2D(9, num_cells=8)(np.zeros(9)).shape
         (64,)
     """

@@ -76,7 +76,7 @@ class PoissonBenchmark(ForwardModel):
     Raises:
         ValueError: if `num_cells` is not a multiple of 8.
 
-    Example:
+    Examples:
         >>> pde.PoissonBenchmark(num_cells=8)(np.zeros(64)).shape
         (169,)
     """

@@ -24,7 +24,7 @@ class PointSensors(eqx.Module):
     Raises:
         ValueError: if a sensor lies outside the grid.
 
-    Example:
+    Examples:
         >>> sensors = pde.PointSensors(pde.Grid(2), [0.25, 1.0])
         >>> sensors([0.0, 4.0, 6.0]).tolist()
         [2.0, 6.0]

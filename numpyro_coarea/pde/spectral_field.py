@@ -76,7 +76,7 @@ class SpectralField(eqx.Module):
         Returns:
             The coefficients of the field nearest to `values` in L².
 
-        Example:
+        Examples:
             >>> np.allclose(field.coefficients(field(np.ones(5))), 1)
             True
         """
@@ -96,7 +96,7 @@ class SpectralField(eqx.Module):
         Raises:
             ValueError: if the dimensions differ.
 
-        Example:
+        Examples:
             >>> field.on(pde.Grid(32))(np.ones(5)).shape
             (33,)
         """
@@ -114,7 +114,7 @@ class SpectralField(eqx.Module):
         Raises:
             ValueError: if the grid is too coarse.
 
-        Example:
+        Examples:
             >>> field.check_resolved()
         """
         resolved = basis.resolved_wavenumbers(self.boundary, self.grid)

@@ -18,7 +18,7 @@ def curve(*, noise: Any = None) -> InverseProblem:
     Returns:
         The `InverseProblem`.
 
-    Example:
+    Examples:
         >>> theta, y = problems.curve().simulate(jax.random.key(0))
         >>> theta.shape, y.shape
         ((2,), (1,))
@@ -35,7 +35,7 @@ def quadric(*, noise: Any = None) -> InverseProblem:
     Returns:
         The `InverseProblem`.
 
-    Example:
+    Examples:
         >>> theta, y = problems.quadric().simulate(jax.random.key(0))
         >>> theta.shape, y.shape
         ((4,), (1,))
@@ -57,7 +57,7 @@ def darcy1d(num_modes: int = 8, *, noise: Any = None, **settings: Any) -> Invers
     Raises:
         ValueError: if a setting is out of range.
 
-    Example:
+    Examples:
         >>> theta, y = problems.darcy1d().simulate(jax.random.key(0))
         >>> theta.shape, y.shape
         ((8,), (3,))
@@ -79,7 +79,7 @@ def burgers1d(num_modes: int = 8, *, noise: Any = None, **settings: Any) -> Inve
     Raises:
         ValueError: if a setting is out of range.
 
-    Example:
+    Examples:
         >>> theta, y = problems.burgers1d().simulate(jax.random.key(0))
         >>> theta.shape, y.shape
         ((8,), (3,))
@@ -101,7 +101,7 @@ def darcy2d(num_modes: int = 64, *, noise: Any = None, **settings: Any) -> Inver
     Raises:
         ValueError: if a setting is out of range.
 
-    Example:
+    Examples:
         >>> theta, y = problems.darcy2d(16).simulate(jax.random.key(0))
         >>> theta.shape, y.shape
         ((16,), (3,))

@@ -28,7 +28,7 @@ class InverseProblem:
     Raises:
         ConstraintError: if `forward` cannot be called, or `size` or `prior_sd` is not positive.
 
-    Example:
+    Examples:
         >>> model = problems.InverseProblem(lambda theta: theta[:2] * theta[2:], size=4, noise=0.01)
         >>> kernel = CoCoS(model)  # then mcmc.run(key, y)
     """
@@ -65,7 +65,7 @@ class InverseProblem:
         Returns:
             Coefficients from the prior, and their readings.
 
-        Example:
+        Examples:
             >>> theta, y = model.simulate(jax.random.key(0))
             >>> y.shape
             (2,)

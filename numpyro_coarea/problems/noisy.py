@@ -27,7 +27,7 @@ def identity(
     Raises:
         ValueError: if a setting is out of range.
 
-    Example:
+    Examples:
         >>> theta, y = problems.identity(9, num_cells=8).simulate(jax.random.key(0))
         >>> theta.shape, y.shape
         ((9,), (49,))
@@ -57,7 +57,7 @@ def layered_darcy(
     Raises:
         ValueError: if a setting is out of range.
 
-    Example:
+    Examples:
         >>> theta, y = problems.layered_darcy(9, num_cells=8).simulate(jax.random.key(0))
         >>> theta.shape, y.shape
         ((9,), (49,))
@@ -79,7 +79,7 @@ def advection(num_modes: int | None = 64, *, noise: Any = 0.05, **settings: Any)
     Raises:
         ValueError: if a setting is out of range.
 
-    Example:
+    Examples:
         >>> theta, y = problems.advection(9, num_cells=8).simulate(jax.random.key(0))
         >>> theta.shape, y.shape
         ((9,), (64,))
@@ -101,7 +101,7 @@ def allen_cahn(num_modes: int | None = 64, *, noise: Any = 0.05, **settings: Any
     Raises:
         ValueError: if a setting is out of range.
 
-    Example:
+    Examples:
         >>> theta, y = problems.allen_cahn(9, num_cells=8).simulate(jax.random.key(0))
         >>> theta.shape, y.shape
         ((9,), (64,))
@@ -125,7 +125,7 @@ def navier_stokes(
     Raises:
         ValueError: if a setting is out of range.
 
-    Example:
+    Examples:
         >>> theta, y = problems.navier_stokes(9, num_cells=8).simulate(jax.random.key(0))
         >>> theta.shape, y.shape
         ((9,), (64,))
@@ -149,7 +149,7 @@ def poisson_benchmark(*, noise: Any = 0.05, **settings: Any) -> InverseProblem:
     Raises:
         ValueError: if a setting is out of range.
 
-    Example:
+    Examples:
         >>> theta, y = problems.poisson_benchmark(num_cells=8).simulate(jax.random.key(0))
         >>> theta.shape, y.shape
         ((64,), (169,))

@@ -57,7 +57,7 @@ def evidence(
             cannot be trusted: the run is unhealthy, the weights are heavy, or the model is too
             large for charts. `CoCoSMC` is then the next step.
 
-    Example:
+    Examples:
         >>> def model(total):
         ...     x = numpyro.sample("x", dist.Normal().expand([3]))
         ...     constraint("total", x.sum(), obs=total)

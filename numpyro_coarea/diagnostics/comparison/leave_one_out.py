@@ -59,7 +59,7 @@ def leave_one_out(
     Raises:
         ConstraintError: if a reading follows from the others, or a fit cannot be trusted.
 
-    Example:
+    Examples:
         >>> def model(total):
         ...     x = numpyro.sample("x", dist.Normal().expand([3]))
         ...     constraint("total", x.sum(), obs=total)

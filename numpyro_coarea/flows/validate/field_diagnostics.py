@@ -41,7 +41,7 @@ def field_moments(field: GaussianField, coefficients: ArrayLike) -> FieldMoments
     Raises:
         ConstraintError: if the draws do not have the field's number of modes.
 
-    Example:
+    Examples:
         >>> field = pde.GaussianField(pde.Grid(8, ndim=2), num_modes=9)
         >>> draws = 1 + np.random.default_rng(0).normal(size=(500, 9))
         >>> flows.field_moments(field, draws).sd.shape
@@ -70,7 +70,7 @@ def field_errors(moments: FieldMoments, reference: FieldMoments) -> FieldMoments
     Raises:
         ConstraintError: if their grids differ.
 
-    Example:
+    Examples:
         >>> field = pde.GaussianField(pde.Grid(8, ndim=2), num_modes=9)
         >>> draws = 1 + np.random.default_rng(0).normal(size=(500, 9))
         >>> ours, theirs = flows.field_moments(field, 2 * draws), flows.field_moments(field, draws)
@@ -101,7 +101,7 @@ def energy_spectrum(field: GaussianField, coefficients: ArrayLike) -> tuple[np.n
     Raises:
         ConstraintError: if the draws do not have the field's number of modes.
 
-    Example:
+    Examples:
         >>> field = pde.GaussianField(pde.Grid(8, ndim=2), num_modes=9)
         >>> draws = 1 + np.random.default_rng(0).normal(size=(500, 9))
         >>> wavenumbers, energy = flows.energy_spectrum(field, draws)
@@ -128,7 +128,7 @@ def plot_spectra(field: GaussianField, methods: Mapping[str, ArrayLike], axes: A
     Raises:
         ConstraintError: if the draws do not have the field's number of modes.
 
-    Example:
+    Examples:
         >>> field = pde.GaussianField(pde.Grid(8, ndim=2), num_modes=9)
         >>> draws = 1 + np.random.default_rng(0).normal(size=(500, 9))
         >>> figure = flows.plot_spectra(field, {"exact": draws, "narrow": draws / 2})
@@ -157,7 +157,7 @@ def plot_errors(
     Returns:
         A new matplotlib figure.
 
-    Example:
+    Examples:
         >>> field = pde.GaussianField(pde.Grid(8, ndim=2), num_modes=9)
         >>> draws = 1 + np.random.default_rng(0).normal(size=(500, 9))
         >>> ours, theirs = (flows.field_moments(field, part) for part in np.split(draws, 2))

@@ -38,7 +38,7 @@ class CoCoSMC:
     Raises:
         ConstraintError: if there are fewer than 50 particles.
 
-    Example:
+    Examples:
         >>> def model(total):
         ...     x = numpyro.sample("x", dist.Normal().expand([3]))
         ...     constraint("total", x.sum(), obs=total)
@@ -71,7 +71,7 @@ class CoCoSMC:
         Raises:
             ConstraintError: if a prior is improper, or the particles cannot reach the data.
 
-        Example:
+        Examples:
             >>> smc.run(jax.random.key(1), total=-1.0)
         """
         if is_traced((rng_key, args, kwargs)):
@@ -110,7 +110,7 @@ class CoCoSMC:
         Raises:
             ConstraintError: before `run`.
 
-        Example:
+        Examples:
             >>> smc.get_samples(group_by_chain=True)["x"].shape
             (1, 500, 3)
         """
@@ -144,7 +144,7 @@ class CoCoSMC:
         Raises:
             ConstraintError: before `run`.
 
-        Example:
+        Examples:
             >>> smc.to_arviz().posterior["x"].shape
             (1, 500, 3)
         """
