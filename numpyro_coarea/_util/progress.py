@@ -5,4 +5,6 @@ from tqdm.auto import tqdm
 
 def set_up_bar(label: str, total: int | None = None) -> tqdm:
     """It appears only if the work is long, and leaves no line behind."""
-    return tqdm(total=total, desc=label, delay=2, leave=False)
+    # The first step compiles, so an estimate of the time left would be far too long.
+    form = "{l_bar}{bar}| {n_fmt}/{total_fmt} [{elapsed}]" if total else None
+    return tqdm(total=total, desc=label, delay=2, leave=False, bar_format=form)

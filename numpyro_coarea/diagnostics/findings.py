@@ -239,11 +239,18 @@ def unmixed(draws: Replay, r_hat: np.ndarray, ess: np.ndarray) -> list[Finding]:
         advice = (
             "The chains disagree. Run them for longer; if that does not help, they may be on "
             "different branches, which CoCoSMC can weigh."
+            if len(latents) > 1
+            else "The chain's two halves disagree. Run it for longer. If that does not help, there "
+            "may be several branches, which CoCoSMC can weigh."
         )
         found.append(Finding("r_hat", message, advice))
     if ess.min() < _MIN_ESS and not is_split.any():
         message = f"{names.latent_name(int(np.argmin(ess)))} has {int(ess.min())} effective draws."
-        found.append(Finding("ess", message, f"Draw more samples, for at least {_MIN_ESS}."))
+        advice = (
+            f"Draw more samples, for at least {_MIN_ESS}. If it is the scale of other latents, "
+            "write those as that scale times standard normals."
+        )
+        found.append(Finding("ess", message, advice))
     return found
 
 

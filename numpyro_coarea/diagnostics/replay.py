@@ -37,9 +37,10 @@ class SiteSummary:
     margin: float | None = None
 
     def __str__(self) -> str:
+        rows = f"{self.num_rows} row{'s' * (self.num_rows != 1)}"
         if self.margin is not None:
-            return f"inequality, {self.num_rows} rows, least margin {self.margin:.2g}."
-        text = f"{self.num_rows} rows, largest residual {self.max_residual:.2g}"
+            return f"inequality, {rows}, least margin {self.margin:.2g}."
+        text = f"{rows}, largest residual {self.max_residual:.2g}"
         if self.misfit is None:
             return f"hard, {text}."
         return f"lifted, {text}, typically {self.misfit:.3g} times the noise."

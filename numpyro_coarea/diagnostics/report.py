@@ -75,10 +75,11 @@ class Report:
         r_hat = "" if np.isnan(self.r_hat) else f", largest R-hat {self.r_hat:.3f}"
         lines += [
             f"Effective sample size {self.ess:.0f}{r_hat}.",
-            f"√det G varies by a factor of {self.coarea_spread:.3g} (at 1 it would not matter).",
+            f"The co-area factor varies {self.coarea_spread:.3g}-fold, which the draws allow for.",
             f"Trajectories ended early: {shares}.",
-            "Failed projections and reverse checks are part of a correct run.",
         ]
+        if self.failures["projection"] or self.failures["reverse"]:
+            lines.append("Failed projections and reverse checks are part of a correct run.")
         if self.failures["non_finite"] > 0.01:
             lines.append("The posterior stops short where the model is not finite.")
         if self.is_sensitive:

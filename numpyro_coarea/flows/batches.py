@@ -14,7 +14,7 @@ from numpyro_coarea.flows.trained import IRREGULAR, Trained, losses, require_con
 from numpyro_coarea.flows.variables.coordinates import constrain
 
 _MAX_NAMED = 10
-_MAX_ENTRIES = 2**27  # of the draws
+_MAX_ENTRIES = 2**28
 
 
 def screen(flow: Trained, rows: np.ndarray, num_steps: int | None = None) -> list[SamplingRecord]:
@@ -39,17 +39,23 @@ def screen(flow: Trained, rows: np.ndarray, num_steps: int | None = None) -> lis
     return records
 
 
+def require_room(flow: Trained, num_data_sets: int, count: int) -> None:
+    """Each draw is held beside a copy of its data."""
+    size = num_data_sets * count * (flow.schema.num_latents + flow.schema.num_inputs)
+    if size > _MAX_ENTRIES:
+        raise ConstraintError(
+            f"{num_data_sets:,} data sets of {count:,} draws make {size:,} numbers, with their "
+            f"data, and the limit is {_MAX_ENTRIES:,}. Pass fewer data sets at a time."
+        )
+
+
 def draw(
     flow: Trained, key: Array, count: int, rows: np.ndarray, solver: Solver
 ) -> tuple[dict[str, np.ndarray], list[SamplingRecord]]:
     """By data set and draw. A draw that failed is NaN."""
     require_key(key)
     require_concrete(key)
-    if (size := len(rows) * count * flow.schema.num_latents) > _MAX_ENTRIES:
-        raise ConstraintError(
-            f"{len(rows):,} data sets of {count:,} draws make {size:,} numbers, and the limit is "
-            f"{_MAX_ENTRIES:,}. Pass fewer data sets at a time."
-        )
+    require_room(flow, len(rows), count)
     records = screen(flow, rows, solver.num_jumps)
     if not len(usable := np.flatnonzero([each.ok for each in records])):
         return {}, records

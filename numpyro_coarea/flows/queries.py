@@ -13,6 +13,7 @@ from jax import Array
 
 from numpyro_coarea._util.arguments import require_counts, require_dict
 from numpyro_coarea._util.tracing import is_traced
+from numpyro_coarea._util.trees import num_rows
 from numpyro_coarea.errors import ConstraintError, warn
 from numpyro_coarea.flows import batches
 from numpyro_coarea.flows.networks.transport import Solver
@@ -64,6 +65,7 @@ def log_prob(
         require_concrete(samples)
         records = batches.screen(flow, rows)
         values = flow.schema.read_sample_sets(samples, len(rows))
+        batches.require_room(flow, len(rows), num_rows(values) // len(rows))
     else:
         rows = flow.read(data)[None]
         require_concrete(samples, rows)
@@ -91,7 +93,7 @@ def _log_probs(
     count, found = len(flat) // len(rows), np.full(len(flat), np.nan)
     is_asked = np.repeat([each.ok for each in records], count) & ~np.isnan(flat).any(axis=1)
     if is_asked.any():
-        data = np.repeat(rows, count, axis=0)[is_asked]
+        data = rows[0] if len(rows) == 1 else rows[np.flatnonzero(is_asked) // count]
         asked = {name: each[is_asked] for name, each in values.items()}
         latents, log_det = unconstrain(flow.sites, asked, data)
         is_inside = np.isfinite(latents).all(axis=1)

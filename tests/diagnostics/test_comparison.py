@@ -11,7 +11,7 @@ import pytest
 from numpy.testing import assert_allclose
 from numpyro.infer import MCMC, NUTS
 from scipy import integrate, stats
-from support import curve, normal, plane, reference, run
+from support import assert_mean, curve, draws_of, normal, plane, reference, run
 
 from numpyro_coarea import (
     CoCoS,
@@ -106,6 +106,16 @@ def test_a_chain_on_one_branch_gets_the_evidence_of_both():
 
 
 @slow
+def test_branches_that_nearly_touch_are_both_sampled_and_counted():
+    def model():
+        constraint("y", normal("x", 2)[0] ** 2, obs=1e-3)
+
+    mcmc = run(model, draws=1000)
+    assert_mean(draws_of(mcmc)["x"][..., 0] > 0, 0.5, unlike=1)
+    assert_evidence(mcmc, stats.chi2(1).logpdf(1e-3))
+
+
+@slow
 def test_precise_readings_are_fitted_again_and_arviz_compares_the_result():
     import arviz as az
 
@@ -148,20 +158,21 @@ def test_hard_lifted_masked_and_ordinary_readings_in_one_model():
 
 
 @slow
-def test_leaving_a_reading_out_may_open_another_branch():
-    """x² = 1 + y/2 has two branches, and the second reading rules one out."""
+@pytest.mark.parametrize("is_hard", [True, False], ids=["hard", "loose"])
+def test_leaving_a_reading_out_may_open_another_branch(is_hard):
+    """x² = 1 + y/20 has two branches, and the second reading rules one out."""
 
     def model():
         x, y, z = normal("x"), normal("y"), normal("z")
-        constraint("square", x**2 - y / 2, obs=1.0)
-        constraint("sign", x + z / 10, obs=1.0)
+        constraint("square", x**2 - y / 20, obs=1.0)
+        constraint("sign", x + is_hard * z / 5, obs=1.0, noise=None if is_hard else 0.2)
 
     def square(x):
-        return stats.norm.pdf(x) * stats.norm.pdf(x**2 - 1, scale=0.5)
+        return stats.norm.pdf(x) * stats.norm.pdf(x**2 - 1, scale=0.05)
 
-    both = integrate.quad(lambda x: square(x) * stats.norm.pdf(x - 1, scale=0.1), 0, 2)[0]
+    both = integrate.quad(lambda x: square(x) * stats.norm.pdf(x - 1, scale=0.2), 0.5, 1.5)[0]
     found = leave_one_out(run(model, draws=500), sites="sign")
-    exact = np.log(both / integrate.quad(square, -3, 3)[0])
+    exact = np.log(both / integrate.quad(square, 0.5, 1.5)[0] / 2)
     assert_estimate(found.elpd, found.standard_error, exact, within=0.05)
 
 
@@ -172,7 +183,8 @@ def test_many_readings_keep_their_weights_and_a_precise_ordinary_one_warns():
 
     def model():
         constraint("y", design @ normal("w", 2), obs=data, noise=0.01)
-        numpyro.sample("other", dist.Normal(normal("x"), 0.05), obs=0.3)
+        numpyro.sample("other", dist.Normal(normal("x", 1), 0.05).to_event(), obs=np.full(1, 0.3))
+        numpyro.sample("none", dist.Normal(), obs=np.zeros(0))
 
     mcmc, covariance = run(model, draws=4000), design @ design.T + 1e-4 * np.eye(300)
     other = stats.norm(0, np.hypot(1, 0.05)).logpdf(0.3)

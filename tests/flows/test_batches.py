@@ -113,6 +113,22 @@ def test_a_flow_that_misses_a_branch_is_corrected_and_called_poor():
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:Dropping the redundant rows")
+def test_near_branches_in_many_dimensions_and_a_redundant_row(caplog):
+    def model():
+        x = normal("x", 40, loc=0.3)
+        constraint("y", jax.numpy.array([1.0, 1.0, 2.0]) * x[np.array([0, 1, 1])] ** 2, obs=None)
+
+    flow = CoCoFlow.from_simulations(KEY, model, num_simulations=2000, **BRIEF)
+    flow.correct(KEY, {"y": [1.0, 0.5, 1.0]}, **QUICK)
+    with jax.log_compiles():
+        result = flow.correct(KEY, {"y": [0.04, 1.0, 2.0]}, **QUICK)
+    assert [line for line in caplog.messages if "Compiling" in line and "advance" in line] == []
+    is_positive = result.samples["x"][:, :2].reshape(8, -1, 2) > 0
+    assert_mean(is_positive, 1 / (1 + np.exp(-0.6 * np.array([0.2, 1.0]))), unlike=1)
+
+
+@pytest.mark.slow
 def test_a_model_with_no_constraint_is_corrected_by_nuts():
     def model():
         scale = numpyro.sample("scale", dist.LogNormal())

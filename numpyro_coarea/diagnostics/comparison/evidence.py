@@ -8,7 +8,7 @@ from jax import Array
 from numpyro.infer import MCMC
 
 from numpyro_coarea._util.arguments import require_key
-from numpyro_coarea.diagnostics.comparison.integrals import Integrals
+from numpyro_coarea.diagnostics.comparison.integrals import Integrals, require_proposals
 from numpyro_coarea.diagnostics.comparison.run import Run
 from numpyro_coarea.errors import ConstraintError
 from numpyro_coarea.infer.prepare.problem import Problem
@@ -72,6 +72,7 @@ def evidence(
         require_density(mcmc._problem())
         return Evidence(record.log_evidence, record.log_evidence_se, record.effective_ancestors)
     run = Run.of(mcmc, "evidence")
+    require_proposals(num_proposals)
     require_density(run.problem)
     remedy = "compare by `leave_one_out`: the evidence, CoCoSMC's too, needs a normalised prior"
     require_proper_prior(run.trace, remedy)

@@ -29,10 +29,13 @@ _MIN_EFFECTIVE, _MAX_PARETO_K, _MIN_IF_HEAVY = 100, 0.7, 250
 _MAX_OUT_OF_REACH, _MAX_AT_EDGE, _MAX_ERROR = 0.25, 0.05, 0.1
 
 
+def require_proposals(count: int | None) -> None:
+    if count is not None:
+        as_count("num_proposals", count, MIN_PROPOSALS)
+
+
 class Integrals:
     def __init__(self, run: Run, num_proposals: int | None) -> None:
-        if num_proposals is not None:
-            as_count("num_proposals", num_proposals, MIN_PROPOSALS)
         self._run, self._unlifted = run, _unlifted_sites(run)
         problem = run.problem
         if problem.table.is_series:  # charts take its loops as they were written

@@ -7,6 +7,7 @@ reading. The leverage is measured far better than the tail, so it decides what i
 
 import warnings
 from collections.abc import Iterable
+from itertools import compress
 from typing import Any
 
 import jax
@@ -18,13 +19,14 @@ from scipy.special import logsumexp, softmax
 from tqdm.auto import tqdm
 
 from numpyro_coarea.diagnostics.comparison.evidence import key_of, require_density
-from numpyro_coarea.diagnostics.comparison.integrals import Integrals
+from numpyro_coarea.diagnostics.comparison.integrals import Integrals, require_proposals
 from numpyro_coarea.diagnostics.comparison.readings import Readings, readings_of
 from numpyro_coarea.diagnostics.comparison.run import Run
-from numpyro_coarea.errors import warn
+from numpyro_coarea.errors import ConstraintError, warn
 
 _MAX_LEVERAGE = 0.4  # at a half, the weights' variance becomes infinite
 _MAX_PARETO_K = 0.7
+_FEW = 8  # readings in a site
 _MAX_EXTRA = 8  # the whole model's evidence enters every ratio, so it gets more proposals
 
 
@@ -70,15 +72,26 @@ def leave_one_out(
         (-3.0, ['total'])
     """
     run = Run.of(mcmc, "leave_one_out")
+    require_proposals(num_proposals)
     require_density(run.problem)
     readings, key = readings_of(run, sites), key_of(mcmc, key)
     result, elpd, pareto_k = _smoothed(readings)
     is_doubtful = ~(pareto_k <= _MAX_PARETO_K) | (readings.leverage > _MAX_LEVERAGE)
-    is_refitted = readings.is_constraint & is_doubtful
-    places, variance = readings.places, 0.0
-    if is_refitted.any():
-        refitted = [places[index] for index in np.flatnonzero(is_refitted)]
-        elpd[is_refitted], variance = _refitted(Integrals(run, num_proposals), key, refitted)
+    is_needed, places = readings.is_constraint & is_doubtful, readings.places
+    # One of a few readings may rule out a whole branch, of which the draws then show nothing.
+    is_few = np.array([readings.is_used[name].sum() <= _FEW for name, _ in places])
+    is_refitted = is_needed | (readings.is_constraint & is_few)
+
+    def refit(is_chosen: np.ndarray) -> tuple[np.ndarray, float]:
+        return _refitted(run, key, list(compress(places, is_chosen)), num_proposals)
+
+    try:
+        elpd[is_refitted], variance = refit(is_refitted)
+    except ConstraintError:
+        if np.array_equal(is_refitted, is_needed):
+            raise
+        is_refitted = is_needed
+        elpd[is_refitted], variance = refit(is_refitted)
     pareto_k = np.where(is_refitted, 0, np.fmax(pareto_k, readings.leverage))
     if not is_refitted.all():
         variance += _smoothed_variance(readings.log_likelihood[:, ~is_refitted])
@@ -97,10 +110,12 @@ def leave_one_out(
 
 
 def _refitted(
-    integrals: Integrals, key: Array, places: list[tuple[str, int]]
+    run: Run, key: Array, places: list[tuple[str, int]], num_proposals: int | None
 ) -> tuple[np.ndarray, float]:
     """The log densities, and the variance of their sum."""
-    keys = jax.random.split(key, 1 + len(places))
+    if not places:
+        return np.zeros(0), 0.0
+    integrals, keys = Integrals(run, num_proposals), jax.random.split(key, 1 + len(places))
     whole = integrals.of_all(keys[-1], integrals.num_proposals * min(len(places), _MAX_EXTRA))
     bar = tqdm(places, "leaving readings out", delay=2, leave=False)
     parts = [integrals.without(keys[index], *place) for index, place in enumerate(bar)]

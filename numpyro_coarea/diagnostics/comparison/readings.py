@@ -15,6 +15,7 @@ from numpyro_coarea.model.rows import read_rows, site_shape
 from numpyro_coarea.model.sites import LIFTABLE, unwrap
 from numpyro_coarea.model.traces import Message
 
+_PRECISE = 0.4  # the variance of a log density, which is a half where the draws follow the reading
 _MAX_ENTRIES = 2**25  # draws times readings
 
 
@@ -24,7 +25,7 @@ class Readings(NamedTuple):
     is_used: dict[str, np.ndarray]  # in each site's own shape
     is_constraint: np.ndarray
     log_likelihood: np.ndarray  # by draw and reading; zero for a hard one
-    leverage: np.ndarray  # the share of its prediction that rests on itself, where that is known
+    leverage: np.ndarray  # the share of its prediction that rests on itself
 
     @property
     def places(self) -> list[tuple[str, int]]:
@@ -58,7 +59,11 @@ def readings_of(run: Run, sites: str | Iterable[str] | None) -> Readings:
         np.repeat([test(trace[name]) for name in is_used], counts)
         for test in (traces.is_hard, traces.is_constraint)
     )
-    leverage = np.where(is_hard, 1, np.minimum(scores.var(axis=0), 1))
+    # With no residual to go by, judge by how much the log density varies.
+    leverage = np.where(
+        np.isnan(scores[0]), log_likelihood.var(axis=0) > _PRECISE, scores.var(axis=0)
+    )
+    leverage = np.where(is_hard, 1, np.minimum(leverage, 1))
     return Readings(is_used, is_constraint, log_likelihood, leverage)
 
 
@@ -86,12 +91,12 @@ def _is_used(site: Message) -> np.ndarray:
     if traces.is_constraint(site):
         return np.broadcast_to(mask, site_shape(site))
     shape, event = jnp.shape(site["fn"].log_prob(site["value"])), site["fn"].event_shape
-    return np.asarray(np.broadcast_to(mask, shape + event).reshape(*shape, -1).any(axis=-1))
+    return np.asarray(np.broadcast_to(mask, shape + event).any(axis=tuple(range(-len(event), 0))))
 
 
 def _entries(site: Message, is_used: np.ndarray) -> tuple[Array, Array]:
-    """The log densities, and the residuals over the noise if there are such."""
-    log_density = scores = jnp.zeros(is_used.shape)
+    """The log densities, and the residuals over the noise, or NaN if there are none."""
+    log_density, scores = jnp.zeros(is_used.shape), jnp.full(is_used.shape, jnp.nan)
     if type(unwrap(site["fn"])[0]) in LIFTABLE and site_shape(site) == is_used.shape:
         rows = read_rows(site)
         scores = rows.residual / rows.noise
@@ -99,5 +104,5 @@ def _entries(site: Message, is_used: np.ndarray) -> tuple[Array, Array]:
     elif not traces.is_hard(site):
         log_density = site["fn"].log_prob(site["value"])
     if site["scale"] is not None:
-        log_density *= site["scale"]
+        log_density, scores = log_density * site["scale"], scores * site["scale"] ** 0.5
     return log_density[is_used], scores[is_used]

@@ -11,6 +11,7 @@ import numpy as np
 
 from numpyro_coarea._util.tracing import quick_jit
 from numpyro_coarea.manifold import basins
+from numpyro_coarea.manifold.jacobian.factors import Dense
 from numpyro_coarea.manifold.start import Start
 from numpyro_coarea.manifold.surface import Point, Surface
 from numpyro_coarea.model.throws import SolverThrew, catching_throws
@@ -39,12 +40,17 @@ class BasinFinder:
     def __init__(self) -> None:
         self._measure, self._tangents = quick_jit(basins.measure), quick_jit(basins.tangents)
 
-    def group(self, surface: Surface, found: Start) -> list[Basin]:
-        """Nothing, if all the starts on the surface plainly share one basin."""
+    def group(self, surface: Surface, found: Start, are_opposed: Callable) -> list[Basin]:
+        """Nothing, if all the starts on the surface plainly share one basin.
+
+        `are_opposed` tells, of each pair of some positions, whether a fold lies between them.
+        """
         is_found = np.isfinite(found.potential)
         potentials, bottoms = found.potential[is_found], found.bottom[is_found]
         is_typical = found.is_typical[is_found].all()
-        if len(bottoms) < 2 or (is_typical and _is_one(bottoms, potentials, ROUGHLY)):
+        if len(bottoms) < 2:
+            return []
+        if is_typical and _is_one(bottoms, potentials, ROUGHLY) and not are_opposed(bottoms).any():
             return []
         return self.extended(surface, found, [])
 
@@ -80,7 +86,16 @@ def shortfall(basin: Basin, known: list[Basin]) -> float:
 
 
 def _is_same(a: Point, b: Point) -> bool:
-    return _is_one([a.position, b.position], [a.potential, b.potential], _CLOSELY)
+    if not _is_one([a.position, b.position], [a.potential, b.potential], _CLOSELY):
+        return False
+    if isinstance(a.factor, Dense) and isinstance(b.factor, Dense):
+        return not opposed(np.stack([a.factor.duals, b.factor.duals])).any()
+    return True
+
+
+def opposed(rows: np.ndarray) -> np.ndarray:
+    """For each pair of Jacobians, whether some row has turned round, as it does across a fold."""
+    return (np.einsum("aij,bij->abi", rows, rows) < 0).any(axis=2)
 
 
 def _is_one(positions: np.ndarray | list, potentials: np.ndarray | list, limits: tuple) -> bool:

@@ -81,6 +81,7 @@ class CompiledModel:
         )
         self._surface = next(self._strategies(request))
         self.basins, self._is_reused = BasinFinder(), request.is_one_of_many
+        self._reduced: CompiledModel | None = None
         self._traits: Traits | None = None
         self._fitter: Fitter | None = None
         self._integrator: Integrator | None = None
@@ -97,6 +98,13 @@ class CompiledModel:
     def program_for(self, model: BoundModel, table: SiteTable) -> Program:
         """For other data of the same structure, which may be traced."""
         return trace_program(model, table, takes_data=False)
+
+    def reduced_to(self, request: Request, table: SiteTable) -> "CompiledModel":
+        """With fewer rows. The last one is kept, if it can serve other data."""
+        last = self._reduced
+        if last is None or last.table != table or not last.program.takes_data:
+            last = self._reduced = CompiledModel(request, table, sparse=True)
+        return last
 
     def data(self, request: Request) -> list[Any]:
         return request.model.arrays if self.program.takes_data else []
@@ -117,7 +125,7 @@ class CompiledModel:
 
     def free(self) -> None:
         """Let go of the compiled code, which is built again if it is called."""
-        self._fitter = self._integrator = None
+        self._fitter = self._integrator = self._reduced = None
         for part in (self, self.search, self.basins):
             for each in vars(part).values():
                 if isinstance(each, quick_jit):

@@ -264,7 +264,7 @@ def _without_redundant_rows(
     if not dropped:
         return measured
     kept = table.without_rows(redundancy.with_misfits(table, here, dropped))
-    compiled = CompiledModel(request, kept, sparse=True)
+    compiled = measured.compiled.reduced_to(request, kept)
     rounding = np.delete(surface.rounding, list(dropped))
     surface = replace(compiled.surface(request), scale=surface.scale, rounding=rounding)
     # This is another program, whose derivative has not been checked yet.

@@ -12,9 +12,10 @@ from jax import Array, lax
 from numpyro_coarea._util.batching import each
 from numpyro_coarea._util.tracing import array_module, is_traced
 from numpyro_coarea.errors import ConstraintError
-from numpyro_coarea.infer.prepare.basins import ROUGHLY, Basin, shortfall
+from numpyro_coarea.infer.prepare.basins import ROUGHLY, Basin, opposed, shortfall
 from numpyro_coarea.infer.prepare.compiled import CompiledModel, Request
 from numpyro_coarea.manifold.atlas.fitting import MAX_CHARTS
+from numpyro_coarea.manifold.jacobian.layout import DenseLayout
 from numpyro_coarea.manifold.polytope.billiard import Polytope
 from numpyro_coarea.manifold.start import Start
 from numpyro_coarea.manifold.surface import AnyArray, Surface
@@ -52,7 +53,7 @@ class Problem:
     def basins(self) -> list[Basin]:
         """Those that a fixed set of attempts found, unless there is plainly just one."""
         with jax.core.eval_context():  # the chains' keys may be traced
-            return self.compiled.basins.group(self.surface, self._attempts(2))
+            return self.compiled.basins.group(self.surface, self._attempts(2), self._are_opposed)
 
     @cached_property
     def seeds(self) -> AnyArray:
@@ -72,7 +73,8 @@ class Problem:
         is_cheap = self.compiled.traits(self.surface).is_worth_batching
         bottoms = self._lowest(self._attempts(4 if is_cheap else 2).bottom)
         gaps = np.abs(bottoms - bottoms[:, None]).max(axis=2)
-        return bottoms[~np.tril(gaps < ROUGHLY[0], -1).any(axis=1)][: MAX_CHARTS - 4]
+        is_same = (gaps < ROUGHLY[0]) & ~self._are_opposed(bottoms)
+        return bottoms[~np.tril(is_same, -1).any(axis=1)][: MAX_CHARTS - 4]
 
     def further_basins(self) -> np.ndarray:
         """The bottoms of those with mass that have no seed, after 16 more attempts."""
@@ -167,10 +169,18 @@ class Problem:
     def _with_rounds(self, known: list[Basin], first: int, end: int) -> list[Basin]:
         found = self._attempts(end)
         if not known:
-            return self.compiled.basins.group(self.surface, found)
+            return self.compiled.basins.group(self.surface, found, self._are_opposed)
         skipped = len(found.potential) * first // end
         new = jax.tree.map(lambda leaf: leaf[skipped:], found)
         return self.compiled.basins.extended(self.surface, new, known)
+
+    def _are_opposed(self, positions: np.ndarray) -> np.ndarray:
+        """Branches may lie very near each other, as those of x² = 0.01 do."""
+        surface = self.search_surface
+        if not (surface.num_hard and isinstance(surface.layout, DenseLayout)):
+            return np.zeros((len(positions),) * 2, bool)
+        entries = [self.compiled.probe(surface, at, at).entries for at in positions]
+        return opposed(np.array(entries)[:, : surface.num_hard])
 
     def _round(self, turn: Any) -> Start:
         data = self.compiled.data(self.request)

@@ -18,7 +18,7 @@ from numpyro_coarea._util.progress import set_up_bar
 from numpyro_coarea._util.tracing import array_module, fetch, is_traced, on_host, quick_jit
 from numpyro_coarea.manifold.atlas import charts, proposals, shapes
 from numpyro_coarea.manifold.atlas.charts import USUAL_CHARTS, Atlas
-from numpyro_coarea.manifold.atlas.guesses import charts_around, projected
+from numpyro_coarea.manifold.atlas.guesses import are_held, charts_around, projected
 from numpyro_coarea.manifold.atlas.refit import Sample, as_atlas, as_charts, refit
 from numpyro_coarea.manifold.surface import AnyArray, Surface
 
@@ -92,7 +92,7 @@ class Fitter:
             for turn, batches in enumerate(np.split(np.arange(rounds.sum()), rounds.cumsum()[:-1])):
                 sample = self._batches(key, fit.atlas, surface, seeds[0], batches, bar.update)
                 fit = _judged(fit, sample)
-                if turn == 0 and cloud is not None and not _suits(fit, cloud.positions * units):
+                if turn == 0 and cloud is not None and not _suits(fit, cloud, units):
                     first = charts_around(cloud, as_charts(fit.atlas, units), len(fit.atlas.depth))
                     fit = fit._replace(atlas=as_atlas(first, len(fit.atlas.depth), units))
                     continue
@@ -224,8 +224,8 @@ def _first_atlas(
     return as_atlas(first, size, units)
 
 
-def _suits(fit: Fit, points: np.ndarray) -> bool:
-    return fit.stay < _GOOD_ENOUGH and charts.covers(fit.atlas, points).mean() > 0.98
+def _suits(fit: Fit, cloud: shapes.Cloud, units: np.ndarray) -> bool:
+    return fit.stay < _GOOD_ENOUGH and are_held(as_charts(fit.atlas, units), cloud).mean() > 0.98
 
 
 def _judged(fit: Fit, sample: Sample) -> Fit:

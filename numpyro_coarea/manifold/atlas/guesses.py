@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from scipy.spatial.distance import cdist
 
 from numpyro_coarea._util.trees import stack
 from numpyro_coarea.manifold.atlas import refit, shapes
@@ -68,23 +69,32 @@ def projected(
 
 
 def charts_around(cloud: Cloud, seeded: list[Chart], size: int) -> list[Chart]:
-    """At most `size`: one for each cluster, and the seeds' own where the cloud does not go."""
-    kept = [chart for chart in seeded if not _is_visited(chart, cloud)]
-    count = min(size - len(kept), len(cloud.positions) // refit.points_for(seeded[0]))
-    if count < 1:
-        return seeded
-    # With their signs, the normals tell the two sides of a fold apart.
-    normals = cloud.normals.reshape(len(cloud.positions), -1)
-    features = np.hstack([normals, _POSITION_WEIGHT * cloud.positions])
-    weights, fitted = np.ones(len(features)), []
-    for part in refit.clusters(features, weights, count):
-        centre = cloud.positions[part].mean(axis=0)
-        parent = min(seeded, key=lambda chart: float(np.linalg.norm(chart.centre - centre)))
-        fitted.append(shapes.from_points(cloud.take(part), weights[part], parent))
-    return fitted + kept
+    """At most `size`. Each seed keeps its own chart, or gets some for the points nearest to it."""
+    features = _features(cloud.normals, cloud.positions)
+    seeds = stack(seeded)
+    nearest = cdist(features, _features(seeds.normals, seeds.centre)).argmin(axis=1)
+    num_spare, fitted = size - len(seeded), []
+    for index, seed in enumerate(seeded):
+        own = np.flatnonzero(nearest == index)
+        most = len(own) // refit.points_for(seed)
+        is_replaced = most > 0 and are_held([seed], cloud.take(own)).sum() >= _MIN_VISITS
+        fitted += [] if is_replaced else [seed]
+        if count := min(most, is_replaced + num_spare * len(own) // len(features)):
+            for part in refit.clusters(features[own], np.ones(len(own)), count):
+                fitted.append(shapes.from_points(cloud.take(own[part]), np.ones(len(part)), seed))
+    return fitted
 
 
-def _is_visited(chart: Chart, cloud: Cloud) -> bool:
-    """By points on its own side of any fold."""
-    is_covered = covers(stack([chart]), cloud.positions)
-    return np.sum(np.linalg.det(cloud.normals[is_covered] @ chart.normals.T) > 0) >= _MIN_VISITS
+def are_held(charts: list[Chart], cloud: Cloud) -> np.ndarray:
+    """Whether each point lies in some chart, and on that chart's side of any fold."""
+    is_held = np.zeros(len(cloud.positions), bool)
+    for chart in charts:
+        is_facing = np.linalg.det(cloud.normals @ chart.normals.T) > 0
+        is_held |= is_facing & covers(stack([chart]), cloud.positions)
+    return is_held
+
+
+def _features(normals: np.ndarray, positions: np.ndarray) -> np.ndarray:
+    """With their signs, the normals tell the two sides of a fold apart."""
+    flat = normals.reshape(len(positions), normals[0].size)
+    return np.hstack([flat, _POSITION_WEIGHT * positions])
