@@ -21,7 +21,7 @@ def test_a_healthy_run_reads_plainly():
     assert report.ok
     assert report.coarea_spread > 1.2
     assert set(report.failures) == {"projection", "reverse", "non_finite", "divergence", "jacobian"}
-    assert str(report).startswith("No problems found.\n\nSite 'c': hard, 1 rows, largest residual")
+    assert str(report).startswith("No problems found.\n\nSite 'c': hard, 1 row, largest residual")
 
 
 @pytest.mark.slow
