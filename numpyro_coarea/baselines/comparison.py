@@ -62,8 +62,8 @@ def compare(
         ConstraintError: if a prior is improper, or the model has an inequality.
 
     Examples:
-        >>> key, model = jax.random.key(0), problems.curve()
-        >>> table = baselines.compare(key, model, (0.0,), num_samples=1000, progress_bar=False)
+        >>> key, model = jax.random.key(0), problems.quadric()
+        >>> table = baselines.compare(key, model, (1.0,), num_samples=1000, progress_bar=False)
         >>> list(table.index)
         ['CoCoS', 'Hausdorff', 'projection', 'weighted projection']
     """

@@ -13,6 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from support import assert_mean, normal
 
 from numpyro_coarea import ConstraintError, ConstraintWarning, constraint, diagnose
+from numpyro_coarea.diagnostics import leave_one_out
 from numpyro_coarea.flows import CoCoFlow
 
 ROWS = np.array([[0.8, -0.6], [-0.5, 0.2], [0.0, 1.0]])
@@ -126,6 +127,25 @@ def test_near_branches_in_many_dimensions_and_a_redundant_row(caplog):
     assert [line for line in caplog.messages if "Compiling" in line and "advance" in line] == []
     is_positive = result.samples["x"][:, :2].reshape(8, -1, 2) > 0
     assert_mean(is_positive, 1 / (1 + np.exp(-0.6 * np.array([0.2, 1.0]))), unlike=1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("noise", [None, 0.01])
+def test_a_solver_that_calls_lapack_is_corrected_and_scored(noise):
+    """JAX 0.10 loses such calls in some nested loops. This one only returns x."""
+
+    def model():
+        x = normal("x", 3)
+        matrix = np.eye(3) + jax.numpy.outer(x, x)
+        solved = jax.scipy.linalg.solve(matrix, matrix @ x, assume_a="pos")
+        constraint("y", solved[:2] + solved[2], obs=None, noise=noise)
+
+    flow = CoCoFlow.from_simulations(KEY, model, num_simulations=2000, **BRIEF)
+    result = flow.correct(KEY, {"y": [1.0, 2.0]}, **QUICK)
+    assert_mean(result.samples["x"].reshape(8, -1, 3), [0, 1, 1])
+    found = leave_one_out(result.mcmc)
+    exact = dist.Normal(np.array([1.0, 0.5]), 1.5**0.5).log_prob(np.array([1.0, 2.0])).sum()
+    assert found.elpd == pytest.approx(exact, abs=4 * found.standard_error + 1e-3)
 
 
 @pytest.mark.slow
