@@ -45,7 +45,7 @@ class GuidedChains:
     ) -> None:
         self._kernel, self._split, self._is_tame = CoCoS(model), split, is_tame
         self._has_fixed_pattern = has_fixed_pattern
-        self._structure = jax.tree.structure(None)
+        self._structure: Any = jax.tree.structure(None)
         self._compiled: CompiledModel | None = None
         self._unlifted: tuple[str, ...] | None = None
         self._constrain: dict[SiteTable, Callable] = {}
@@ -90,7 +90,7 @@ class GuidedChains:
         request = self._kernel._request((data,), None, first)
         request = replace(request, is_one_of_many=True, has_fixed_pattern=self._has_fixed_pattern)
         problem = prepare(request, self._compiled)
-        if (structure := jax.tree.structure(problem.surface)) != self._structure:
+        if self._structure != (structure := jax.tree.structure(problem.surface)):
             # The model was traced anew, so code for the last data set would only pile up.
             self._structure, self._constrain, self._loops = structure, {}, {}
             self._kernel._reset()

@@ -145,7 +145,7 @@ def test_a_solver_that_calls_lapack_is_corrected_and_scored(noise):
     assert_mean(result.samples["x"].reshape(8, -1, 3), [0, 1, 1])
     found = leave_one_out(result.mcmc)
     exact = dist.Normal(np.array([1.0, 0.5]), 1.5**0.5).log_prob(np.array([1.0, 2.0])).sum()
-    assert found.elpd == pytest.approx(exact, abs=4 * found.standard_error + 1e-3)
+    assert abs(found.elpd - exact) < 4 * found.standard_error + 1e-3
 
 
 @pytest.mark.slow
