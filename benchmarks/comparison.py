@@ -69,7 +69,7 @@ def _chain(model: Callable) -> MCMC:
 
 
 def _particles(model: Callable) -> CoCoSMC:
-    smc = CoCoSMC(model, num_particles=16_000)
+    smc = CoCoSMC(model)
     smc.run(jax.random.key(0))
     return smc
 
