@@ -124,10 +124,7 @@ class GuidedChains:
         is_carried = fit.stay < choice.block
         plan = replace(choice.plan, local="hmc" if is_carried else "nuts", reason=_GUIDED)
         if plan.has_long_tails and fit.num_basins > 1:  # a far basin looks like one
-            plan, choice = (
-                replace(plan, has_long_tails=False),
-                choice._replace(stay=max(fit.stay, 4)),
-            )
+            plan, choice = replace(plan, has_long_tails=False), choice._replace(stay=fit.stay)
         choice = choice._replace(plan=plan, atlas=charts.padded(fit.atlas))
         if not is_carried or fit.sample is None:
             return choice, None

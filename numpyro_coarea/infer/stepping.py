@@ -29,14 +29,14 @@ class Loop:
             return state, {name: attrgetter(name)(state) for name in fields}
 
         # One step at a time: inside a further loop, JAX 0.10 miscompiles its calls to LAPACK.
-        self._advance = jax.jit(advance)
+        self._advance = jax.jit(advance, donate_argnums=1)
 
     def run(self, shared: Any, state: Any, count: int, bar: tqdm) -> tuple[Any, dict[str, Any]]:
-        """The state after `count` iterations, and the fields by chain and iteration."""
+        """The state after `count` iterations, and the fields by chain. The old state is spent."""
         kept = []
         for _ in range(count):
             state, found = self._advance(shared, state)
-            kept.append(jax.tree.map(np.asarray, found))
+            kept.append(jax.tree.map(np.array, found))
             bar.update()
         return state, jax.tree.map(lambda *each: np.stack(each, axis=1), *kept)
 
