@@ -118,7 +118,7 @@ def density_ratio(draws: ArrayLike, reference: ArrayLike, num_bins: int = 10) ->
         num_bins: how many bins.
 
     Returns:
-        A named tuple: each bin's `log_sensitivity` and `ratio`, and the `slope` of the ratio's
+        A named tuple of each bin's `log_sensitivity` and `ratio`, and the `slope` of the ratio's
         logarithm. That is 0 for right draws, and 1 without the co-area factor.
 
     Raises:

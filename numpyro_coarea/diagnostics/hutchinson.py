@@ -39,7 +39,7 @@ def hutchinson_log_det(
         num_probes: how many vectors of signs.
 
     Returns:
-        A named tuple of its `value` and `standard_error`. It is a diagnostic: no sampler uses it.
+        A named tuple of its `value` and `standard_error`. No sampler uses this estimate.
 
     Raises:
         ConstraintError: if the draws lack a latent site, or the model has no constraint with data.

@@ -87,7 +87,7 @@ def moment_errors(draws: Samples | Summary, reference: Samples | Summary) -> Mom
         reference: likewise, of the law to compare with.
 
     Returns:
-        A named tuple: the Euclidean distance of the `mean`, the average relative error of the `sd`,
+        A named tuple of the Euclidean distance of the `mean`, the mean relative error of the `sd`,
         and the relative Frobenius error of the `covariance`.
 
     Raises:

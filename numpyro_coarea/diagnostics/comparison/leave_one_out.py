@@ -51,12 +51,10 @@ def leave_one_out(
         num_proposals: for each fit, as for `evidence`.
 
     Returns:
-        ArviZ's own `ELPDData`, which `arviz.compare` takes. Under every release of ArviZ it has:
-
-            - `elpd`: the sum of the log densities. Higher is better.
-            - `standard_error`: its Monte Carlo error. ArviZ's `se` is the error that comes from
-              having only these readings, and is usually far larger.
-            - `pointwise`: the log densities by site, in each site's shape. Masked ones are NaN.
+        ArviZ's own `ELPDData`, which `arviz.compare` takes. Its `elpd` is the sum of the log
+        densities, and higher is better. `pointwise` holds them by site, in each site's shape, with
+        NaN where a reading is masked. `standard_error` is the Monte Carlo error of the sum. ArviZ's
+        `se` is the error that comes from having only these readings, and is usually far larger.
 
     Raises:
         ConstraintError: if a reading follows from the others, or a fit cannot be trusted.
