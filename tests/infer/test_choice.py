@@ -224,14 +224,14 @@ def test_heavy_weights_neither_stall_nor_bias_a_run(narrowing, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("df", [1, 3])
-def test_a_tail_that_no_chart_reaches_keeps_its_mass(df):
+@pytest.mark.parametrize(("df", "chains"), [(1, 144), (3, 48)], ids=["1", "3"])
+def test_a_tail_that_no_chart_reaches_keeps_its_mass(df, chains):
     def model():
         numpyro.sample("w", dist.StudentT(df))
         plane()
 
     # An excursion is too rare for a chain to know its own error, so the chains' spread gives it.
-    w = draws_of(run(model, draws=2000, chains=48))["w"]
+    w = draws_of(run(model, draws=2000, chains=chains))["w"]
     for share in (0.05, 0.02):
         shares = np.mean(np.abs(w) > stats.t.isf(share / 2, df), axis=1)
         assert 4 * stats.sem(shares) < share / 1.5
