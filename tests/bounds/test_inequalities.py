@@ -57,7 +57,8 @@ def test_rounded_readings_are_intervals(proposal):
     assert az.from_numpyro(mcmc).posterior["x"].shape == (1, 4000, 5)
 
 
-@pytest.mark.parametrize("proposal", slow_but([1], ["auto", "nuts", "hmc", "random_walk"]))
+@pytest.mark.slow
+@pytest.mark.parametrize("proposal", ["auto", "nuts", "hmc", "random_walk"])
 def test_beside_a_hard_row(proposal):
     mcmc = run(curve_and_bowl, proposal=proposal, draws=20_000)
     draws = draws_of(mcmc)
@@ -82,16 +83,14 @@ def test_a_set_that_is_not_convex_in_any_units(unit):
     assert diagnose(mcmc).ok
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "log_evidence", "statistic", "mean", "sd"),
-    slow_but(
-        [1],
-        [
-            (rounded, -6.992, lambda d: d["mu"], 0.822, 0.422),
-            (rare_sum, -20.737, lambda d: d["x"].sum(-1) / 5, 6.158, 0.155),
-            (outside_a_disc, -2.0, lambda d: (d["x"] ** 2).sum(-1), 6, 2),
-        ],
-    ),
+    [
+        (rounded, -6.992, lambda d: d["mu"], 0.822, 0.422),
+        (rare_sum, -20.737, lambda d: d["x"].sum(-1) / 5, 6.158, 0.155),
+        (outside_a_disc, -2.0, lambda d: (d["x"] ** 2).sum(-1), 6, 2),
+    ],
 )
 def test_the_evidence_is_the_probability(model, log_evidence, statistic, mean, sd):
     smc = particles(model)

@@ -57,9 +57,8 @@ def line(solver):
     constraint("c", solver(jnp.stack([normal("x"), normal("y")])))
 
 
-@pytest.mark.parametrize(
-    "kinds", slow_but([0], [(("jacobian",),), (("vjp",),), (("jvp",),), ((),)])
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("kinds", [("jacobian",), ("vjp",), ("jvp",), ()])
 def test_darcy_by_each_kind_of_derivative_within_its_budget(kinds):
     with nullcontext() if kinds else pytest.warns(ConstraintWarning, match="finite differences"):
         solver = Rod().wrapped(*kinds)
@@ -109,10 +108,17 @@ def test_a_wide_solver_is_differentiated_along_its_narrow_side(kind):
     assert solver.calls.vjp + solver.calls.jvp <= 10 * solver.calls.forward
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("proposal", "method"),
-    [("auto", "vectorized"), ("auto", "parallel"), ("nuts", "vectorized"), ("hmc", "sequential")],
+    slow_but(
+        [3],
+        [
+            ("auto", "vectorized"),
+            ("auto", "parallel"),
+            ("nuts", "vectorized"),
+            ("hmc", "sequential"),
+        ],
+    ),
 )
 def test_the_coarea_law_under_each_chain_method(proposal, method):
     mcmc = chains_of(

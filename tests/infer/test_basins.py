@@ -71,23 +71,21 @@ def parallel_sheets():
 ROOTS = np.add.outer([0.5, np.pi - 0.5], 2 * np.pi * np.arange(-4, 5))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Continuous inference poorly handles circular")
 @pytest.mark.parametrize(
     ("model", "statistic", "exact"),
-    slow_but(
-        [3],
-        [
-            (lambda: two_scales(8), lambda draws: draws["x"] > 0, 0.95),
-            (kinks, lambda draws: np.dstack([draws["x"], draws["x"] ** 2]), [0.118, 0.911]),
-            (angle, lambda draws: np.sin(draws["a"]), 0.150),
-            (hyperbola, lambda draws: draws["x"] > 0, 0.7620),
-            (
-                parallel_sheets,
-                lambda draws: np.abs(draws["x"] - 0.5) < 0.1,
-                stats.norm.pdf(0.5, 1, 3) / stats.norm.pdf(ROOTS, 1, 3).sum(),
-            ),
-        ],
-    ),
+    [
+        (lambda: two_scales(8), lambda draws: draws["x"] > 0, 0.95),
+        (kinks, lambda draws: np.dstack([draws["x"], draws["x"] ** 2]), [0.118, 0.911]),
+        (angle, lambda draws: np.sin(draws["a"]), 0.150),
+        (hyperbola, lambda draws: draws["x"] > 0, 0.7620),
+        (
+            parallel_sheets,
+            lambda draws: np.abs(draws["x"] - 0.5) < 0.1,
+            stats.norm.pdf(0.5, 1, 3) / stats.norm.pdf(ROOTS, 1, 3).sum(),
+        ),
+    ],
     ids=["scales", "kinks", "angle", "hyperbola", "parallel"],
 )
 def test_one_default_chain_weighs_the_branches(model, statistic, exact):

@@ -71,7 +71,8 @@ def test_only_small_noise_is_lifted(noise, unlifted):
     assert first_state(problems.darcy1d(noise=noise), data).plan.unlifted == unlifted
 
 
-@pytest.mark.parametrize("has_jumps", slow_but([0], [True, False]))
+@pytest.mark.slow
+@pytest.mark.parametrize("has_jumps", [True, False])
 def test_sites_are_lifted_one_by_one(has_jumps, monkeypatch):
     matrix, data = np.random.default_rng(0).normal(size=(9, 6)), np.arange(9) / 4
     noise = np.r_[0, np.full(7, 3.0), 1e-6]
@@ -188,6 +189,7 @@ def test_charts_are_fitted_under_an_outer_jit():
     assert_mean(sample(-0.5) < 0, 0.7620)
 
 
+@pytest.mark.slow
 def test_no_draw_of_an_old_block_outlives_its_data():
     mcmc = with_bar(CoCoS(plane), draws=3, jit_model_args=True)
     mcmc.run(KEY, jnp.array(3.0))
@@ -238,6 +240,7 @@ def test_a_tail_that_no_chart_reaches_keeps_its_mass(df, chains):
         assert shares.mean() == pytest.approx(share, abs=4 * stats.sem(shares))
 
 
+@pytest.mark.slow
 def test_jumps_on_a_model_that_calls_lapack():
     """No diagonal metric fits these correlations, and a chart does."""
 

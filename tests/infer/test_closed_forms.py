@@ -225,9 +225,10 @@ def test_hierarchy_at_any_noise(proposal, noise):
         assert_moments(draws[name], mean, np.average((grid - mean) ** 2, weights=weights) ** 0.5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("num_hard", "num_noisy"),
-    slow_but([4], [(2, 0), (0, 3), (1, 2), (0, 40), (2, 40)]),
+    [(2, 0), (0, 3), (1, 2), (0, 40), (2, 40)],
     ids=["hard", "noisy", "mixed", "woodbury", "woodbury and hard"],
 )
 def test_linear_gaussian(proposal, num_hard, num_noisy):

@@ -77,6 +77,7 @@ def test_scan():
     assert_moments(sample(wrapped)["level"], mean, np.sqrt(np.diag(covariance)))
 
 
+@pytest.mark.slow
 def test_masks_leave_out_missing_readings():
     readings = np.array([1.0, np.nan])
 

@@ -30,7 +30,7 @@ def sampler(family, size, proposal):
 @pytest.mark.parametrize(
     ("name", "proposal"),
     slow_but(
-        [1, 19],
+        [1],
         [(name, way) for way in ("auto", "nuts") for name in ["quadric", *DARCY, *BURGERS]]
         + [
             (name, other)

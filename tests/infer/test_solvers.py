@@ -107,7 +107,8 @@ def test_a_solver_that_throws_while_sampling_names_the_remedy():
         draws_of(run(model, init_params={"x": np.zeros(2)}, draws=20_000))
 
 
-@pytest.mark.parametrize("repeats", slow_but([0], [1, 2]))
+@pytest.mark.slow
+@pytest.mark.parametrize("repeats", [1, 2])
 @pytest.mark.filterwarnings("ignore:Dropping the redundant rows")
 def test_a_jacobian_that_jax_miscompiles_in_one_mode(repeats):
     """JAX 0.10.2 gives all ones for this row in reverse mode."""

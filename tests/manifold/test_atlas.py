@@ -6,7 +6,7 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
-from support import assert_mean, draws_of, reference, run, slow_but
+from support import assert_mean, draws_of, reference, run
 
 from numpyro_coarea import ConstraintError, constraint, diagnose, manifold, problems
 from numpyro_coarea.manifold.atlas import charts, fitting, jumps, refit, shapes
@@ -64,9 +64,10 @@ def check_darcy(monkeypatch):
     return diagnose(mcmc).moves.jumps
 
 
-each_surface = pytest.mark.parametrize("check", slow_but([0], [check_torus, check_darcy]))
+each_surface = pytest.mark.parametrize("check", [check_torus, check_darcy])
 
 
+@pytest.mark.slow
 @each_surface
 def test_one_bad_chart_is_still_exact(check, monkeypatch):
     health = check(monkeypatch)
@@ -74,6 +75,7 @@ def test_one_bad_chart_is_still_exact(check, monkeypatch):
     assert health.accepted > 0.02
 
 
+@pytest.mark.slow
 @each_surface
 def test_one_bad_chart_goes_wrong_without_the_check_of_reach(check, monkeypatch):
     monkeypatch.setattr(jumps, "is_within_reach", lambda *_: jnp.bool_(True))

@@ -200,7 +200,7 @@ def read(surface, latents):
     return np.asarray(surface.rows_fn(latents)[0]), point
 
 
-@pytest.mark.parametrize("name", slow_but([0, 1], LOOPS))
+@pytest.mark.parametrize("name", slow_but([0], LOOPS))
 def test_pieces_have_the_rows_and_the_potential_of_the_loop(name):
     request, table = request_of(LOOPS[name])
     cut, whole = compiled_series(request, table), CompiledModel(request, table, sparse=False)
