@@ -8,6 +8,8 @@ from scipy.special import softmax
 
 from numpyro_coarea._util.deferred import blackjax
 
+MAX_PARETO_K = 0.7  # past it, an estimate from weights settles too slowly to be of use
+
 
 def effective_count(weights: np.ndarray) -> float:
     """Kish's effective sample size."""

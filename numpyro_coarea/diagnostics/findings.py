@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import stats
 
+from numpyro_coarea._util.weights import MAX_PARETO_K
 from numpyro_coarea.diagnostics.chains import MAX_R_HAT
 from numpyro_coarea.diagnostics.moves import Moves
 from numpyro_coarea.diagnostics.replay import Replay
@@ -21,7 +22,7 @@ _MIN_ESS = 100
 _MIN_ANCESTORS = 20
 _RARE_SHARE = 0.005
 _FALSE_ALARM_RATE = 1e-6  # of the test of a lifted site's fit
-_MAX_PARETO_K, MAX_OUT_OF_REACH = 0.7, 0.2
+MAX_OUT_OF_REACH = 0.2
 _SINGULAR_RANGE = 30.0  # of √det G
 _WEIGH_BRANCHES = (
     "Use CoCoSMC to weigh the branches, or rule all but one out with the prior. With the default "
@@ -179,7 +180,7 @@ def heavy_weights(draws: Replay, moves: Moves) -> list[Finding]:
     jumps = moves.jumps
     if jumps is None or moves.num_local >= moves.num_iterations:
         return []
-    is_heavy = jumps.pareto_k > _MAX_PARETO_K and jumps.efficiency < 0.05
+    is_heavy = jumps.pareto_k > MAX_PARETO_K and jumps.efficiency < 0.05
     if not (is_heavy or jumps.out_of_reach > MAX_OUT_OF_REACH):
         return []
     message = (

@@ -122,7 +122,7 @@ def diagnose(mcmc: MCMC | CoCoSMC, *, scout: bool | None = None) -> Report:
         raise ConstraintError(
             "`diagnose` takes an MCMC object whose kernel is CoCoS, or a CoCoSMC."
         )
-    _require_draws(mcmc)
+    require_draws(mcmc, "diagnose")
     state = jax.device_get(mcmc.last_state._replace(rng_key=None))
     problem = mcmc.sampler._problem(mcmc._args, mcmc._kwargs)
     tolerance = float(np.max(state.point.tolerance))
@@ -223,10 +223,10 @@ def _spread(half_log_det: np.ndarray) -> float:
         return float(np.exp(np.median(high - low)))
 
 
-def _require_draws(mcmc: MCMC) -> None:
+def require_draws(mcmc: MCMC, subject: str) -> None:
     state = mcmc.last_state
     if state is None or np.all(state.i <= state.adapt_state.schedule.num_warmup):
-        raise ConstraintError("There are no draws to diagnose. Call `mcmc.run` first.")
+        raise ConstraintError(f"There are no draws for `{subject}`. Call `mcmc.run` first.")
 
 
 def _mixing(draws: Replay, resolution: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -84,7 +84,7 @@ def test_pareto_k_is_the_tail_index(k):
     ("call", "message"),
     [
         (lambda: evidence(MCMC(NUTS(plane), num_warmup=1, num_samples=1)), "kernel is CoCoS"),
-        (lambda: leave_one_out(MCMC(CoCoS(plane), num_warmup=1, num_samples=1)), "needs draws"),
+        (lambda: leave_one_out(MCMC(CoCoS(plane), num_warmup=1, num_samples=1)), "no draws"),
         (lambda: evidence(curve_run(), num_proposals=10), "num_proposals"),
         (lambda: evidence(curve_run(), key=0), "random key"),
         (lambda: leave_one_out(curve_run(), sites=["x"]), r"sites with readings are \['c'\]"),

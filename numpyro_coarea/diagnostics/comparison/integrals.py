@@ -10,6 +10,7 @@ from jax import Array
 from numpyro_coarea._util.arguments import as_count
 from numpyro_coarea._util.batching import each
 from numpyro_coarea._util.progress import set_up_bar
+from numpyro_coarea._util.weights import MAX_PARETO_K
 from numpyro_coarea.diagnostics.comparison.omission import Omissions
 from numpyro_coarea.diagnostics.comparison.run import Run
 from numpyro_coarea.errors import ConstraintError, warn
@@ -25,7 +26,7 @@ from numpyro_coarea.manifold.surface import Surface
 from numpyro_coarea.model.throws import SolverThrew, catching_throws, throw_error
 
 _MANY_PROPOSALS, _FEW_PROPOSALS = 16_384, 4096
-_MIN_EFFECTIVE, _MAX_PARETO_K, _MIN_IF_HEAVY = 100, 0.7, 250
+_MIN_EFFECTIVE, _MIN_IF_HEAVY = 100, 250
 _MAX_OUT_OF_REACH, _MAX_AT_EDGE, _MAX_ERROR = 0.25, 0.05, 0.1
 
 
@@ -158,7 +159,7 @@ _lift = jax.jit(Surface.lift)
 
 def _doubt(found: Integral) -> str | None:
     size, k = found.effective_size, found.pareto_k
-    if size < _MIN_EFFECTIVE or (k > _MAX_PARETO_K and size < _MIN_IF_HEAVY):
+    if size < _MIN_EFFECTIVE or (k > MAX_PARETO_K and size < _MIN_IF_HEAVY):
         return f"the weights are heavy: they are worth {size:.0f} draws, and Pareto k is {k:.2f}"
     if found.out_of_reach > _MAX_OUT_OF_REACH:
         return f"{found.out_of_reach:.0%} of the posterior is out of the charts' reach"

@@ -18,6 +18,7 @@ from numpyro.infer import MCMC
 from scipy.special import logsumexp, softmax
 from tqdm.auto import tqdm
 
+from numpyro_coarea._util.weights import MAX_PARETO_K
 from numpyro_coarea.diagnostics.comparison.evidence import key_of, require_density
 from numpyro_coarea.diagnostics.comparison.integrals import Integrals, require_proposals
 from numpyro_coarea.diagnostics.comparison.readings import Readings, readings_of
@@ -25,7 +26,6 @@ from numpyro_coarea.diagnostics.comparison.run import Run
 from numpyro_coarea.errors import ConstraintError, warn
 
 _MAX_LEVERAGE = 0.4  # at a half, the weights' variance becomes infinite
-_MAX_PARETO_K = 0.7
 _FEW = 8  # readings in a site
 _MAX_EXTRA = 8  # the whole model's evidence enters every ratio, so it gets more proposals
 
@@ -74,7 +74,7 @@ def leave_one_out(
     require_density(run.problem)
     readings, key = readings_of(run, sites), key_of(mcmc, key)
     result, elpd, pareto_k = _smoothed(readings)
-    is_doubtful = ~(pareto_k <= _MAX_PARETO_K) | (readings.leverage > _MAX_LEVERAGE)
+    is_doubtful = ~(pareto_k <= MAX_PARETO_K) | (readings.leverage > _MAX_LEVERAGE)
     is_needed, places = readings.is_constraint & is_doubtful, readings.places
     # One of a few readings may rule out a whole branch, of which the draws then show nothing.
     is_few = np.array([readings.is_used[name].sum() <= _FEW for name, _ in places])
@@ -93,13 +93,13 @@ def leave_one_out(
     pareto_k = np.where(is_refitted, 0, np.fmax(pareto_k, readings.leverage))
     if not is_refitted.all():
         variance += _smoothed_variance(readings.log_likelihood[:, ~is_refitted])
-        _warn_of_weights(run, [places[i] for i in np.flatnonzero(pareto_k > _MAX_PARETO_K)])
+        _warn_of_weights(run, [places[i] for i in np.flatnonzero(pareto_k > MAX_PARETO_K)])
     fitted = logsumexp(readings.log_likelihood, axis=0) - np.log(len(readings.log_likelihood))
     totals = {
         "elpd": float(elpd.sum()),
         "se": float(np.sqrt(len(elpd) * elpd.var())),
         "p": float(np.where(is_refitted, readings.leverage, fitted - elpd).sum()),
-        "warning": bool(np.any(pareto_k > _MAX_PARETO_K)),
+        "warning": bool(np.any(pareto_k > MAX_PARETO_K)),
         "standard_error": float(variance**0.5),
         "pointwise": readings.by_site(elpd),
     }

@@ -10,7 +10,7 @@ from numpyro.infer import MCMC
 
 from numpyro_coarea.diagnostics.findings import Finding
 from numpyro_coarea.diagnostics.replay import replay
-from numpyro_coarea.diagnostics.report import diagnose
+from numpyro_coarea.diagnostics.report import diagnose, require_draws
 from numpyro_coarea.errors import ConstraintError
 from numpyro_coarea.infer.chain import CoCoSState
 from numpyro_coarea.infer.kernel import CoCoS
@@ -34,11 +34,9 @@ class Run:
         kernel = getattr(mcmc, "sampler", None)
         if not isinstance(kernel, CoCoS) or type(kernel)._surface is not CoCoS._surface:
             raise ConstraintError(f"`{subject}` takes an MCMC object whose kernel is CoCoS.")
-        state = mcmc.last_state
-        if state is None or np.all(state.i <= state.adapt_state.schedule.num_warmup):
-            raise ConstraintError(f"`{subject}` needs draws. Call `mcmc.run` first.")
-        problem = kernel._problem(mcmc._args, mcmc._kwargs)
-        return cls(mcmc, problem, jax.device_get(state._replace(rng_key=None)), subject)
+        require_draws(mcmc, subject)
+        state = jax.device_get(mcmc.last_state._replace(rng_key=None))
+        return cls(mcmc, kernel._problem(mcmc._args, mcmc._kwargs), state, subject)
 
     @property
     def plan(self) -> Plan:

@@ -6,14 +6,12 @@ import numpy as np
 from jax import Array
 
 from numpyro_coarea._util.arguments import require_counts
-from numpyro_coarea._util.weights import effective_count, pareto_smoothed
+from numpyro_coarea._util.weights import MAX_PARETO_K, effective_count, pareto_smoothed
 from numpyro_coarea.errors import ConstraintError, warn
 from numpyro_coarea.flows.fit.training_set import MIN_DRAWS
 from numpyro_coarea.flows.networks.transport import DENSITIES
 from numpyro_coarea.flows.trained import Data, Trained, checked
 from numpyro_coarea.flows.variables.coordinates import densities
-
-_MAX_PARETO_K = 0.7
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,7 +58,7 @@ def importance_sample(
         )
     weights, pareto_k = pareto_smoothed(log_ratios)
     # A small sample cannot support as heavy a tail.
-    limit = min(_MAX_PARETO_K, 1 - 1 / np.log10(len(log_ratios)))
+    limit = min(MAX_PARETO_K, 1 - 1 / np.log10(len(log_ratios)))
     if not pareto_k <= limit:
         warn(
             f"The importance weights are unreliable: Pareto k is {pareto_k:.2f}, above "
