@@ -92,6 +92,13 @@ def apart():
     inequality("harmless", x[2] ** 2, upper=100)
 
 
+def apart_among_many():
+    x = normal("x", 3)
+    inequality("inside", x[0] ** 2 + x[1] ** 2, upper=1)
+    inequality("beyond", 1e-5 * (x[0] - 2), lower=0)
+    inequality("many", normal("z") ** 2, upper=np.arange(100.0, 1100))
+
+
 def flat_prior():
     constraint("c", numpyro.sample("v", dist.Uniform(np.array([0, 1, 0]), 1)).sum(), obs=2.0)
 
@@ -116,6 +123,7 @@ def rounding():
             (dead_end, r"pin 'v'\[2\], 'v'\[3\] to one, where the prior's density is zero"),
             (rounding, r"inequality\(name, value, lower, upper\)"),
             (lambda: inequality("g", normal("x") > 0, 1), "True or False"),
+            (apart_among_many, "could not all be met.*: 'inside', 'beyond'"),
         ],
     ),
 )

@@ -9,6 +9,7 @@ import numpy as np
 from numpyro_coarea.errors import ConstraintError, warn
 from numpyro_coarea.external.solver import Solver
 from numpyro_coarea.manifold.probes import Reading
+from numpyro_coarea.manifold.slacks import Slacks
 from numpyro_coarea.manifold.start import Start
 from numpyro_coarea.manifold.surface import COARSEST_TOLERANCE
 from numpyro_coarea.model.table import SiteTable
@@ -102,8 +103,9 @@ def _out_of_bounds(table: SiteTable, start: Start) -> ConstraintError:
     """The search ends with some rows unmet, and pressed against the bounds that are in the way."""
     misses = np.abs(start.residual)
     is_at_fault = misses >= 1e-3 * misses.max()
+    weight = Slacks.of(table.is_slack, table.num_latents - table.num_hard).weight
     with np.errstate(over="ignore"):
-        is_pressed = np.exp(start.position[table.num_latents :]) < 1e-3 * misses.max()
+        is_pressed = np.exp(start.position[table.num_latents :] / weight) < 1e-3 * misses.max()
     is_at_fault[table.num_hard :] |= table.is_slack & is_pressed
     return ConstraintError(
         f"{table.site_names()}: no feasible point was found. These could not all be met, with room "
