@@ -154,7 +154,8 @@ def diagnose(mcmc: MCMC | CoCoSMC, *, scout: bool | None = None) -> Report:
             *findings.imprecise(draws, tolerance),
             *findings.cut_short(draws, counts),
         ]
-        singular = findings.singular(draws, log_det) if unhealthy else []
+        may_cross = problem.polytope is None  # linear rows never do
+        singular = findings.singular(draws, log_det) if unhealthy and may_cross else []
         if is_scouted and not unhealthy and not faults:
             latent = unvisited_latent(mcmc, problem, draws, resolution, ess.min())
             unhealthy = findings.unvisited(draws, latent)

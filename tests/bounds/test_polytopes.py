@@ -160,3 +160,18 @@ def test_in_single_precision():
     with jax.enable_x64(False):
         v = pinned_run(("'v'[2]", "'v'[3]"), dead_end)["v"]
     assert_moments(v[..., 0], UNIFORM.mean(), UNIFORM.std())
+
+
+@pytest.mark.slow
+def test_a_slow_run_on_linear_rows_is_not_blamed_on_a_crossing():
+    def corner():
+        x = numpyro.sample("x", dist.Uniform().expand([3]))
+        constraint("sum", x.sum(), obs=1.0)
+        numpyro.factor("bonus", jnp.where(x[0] > 0.95, 5.0, 0.0))
+
+    # √det G falls near each corner, but only because the coordinates are logits.
+    report = diagnose(run(corner, draws=20_000))
+    kinds = {finding.kind for finding in report.findings}
+    assert report.moves.local == "billiard"
+    assert "stuck" in kinds
+    assert "singular" not in kinds
