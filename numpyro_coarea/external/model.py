@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
+from dataclasses import replace
 from typing import Any, Self
 
 import jax
@@ -130,7 +131,9 @@ class ExternalModel:
         """
         served = ServedModel.at(url, name, dict(config or {}))
         options = {**served.derivatives(), **options}
-        return cls(served.forward, sum(served.output_sizes), name=name, timeout=timeout, **options)
+        model = cls(served.forward, sum(served.output_sizes), name=name, timeout=timeout, **options)
+        model._solver.workers = replace(model._solver.workers, is_served=True)
+        return model
 
     def __call__(self, x: ArrayLike) -> Array:
         """The solver's output at one input. For many, use `jax.vmap`.

@@ -14,6 +14,7 @@ from numpyro_coarea._util.progress import set_up_bar
 from numpyro_coarea.errors import ConstraintError
 from numpyro_coarea.external.calls import Calls
 from numpyro_coarea.external.memory import Memory, key_of
+from numpyro_coarea.external.threads import Late
 from numpyro_coarea.external.workers import Arguments, Failed, Workers
 
 _NUDGE, _UNCHANGED = 1e-12, 1e-6  # relative
@@ -72,6 +73,7 @@ class Solver:
     def _begin(self) -> None:
         self._memory, self._lock, self._turn = Memory(), threading.Lock(), threading.Lock()
         self._bars: list[Any] = []
+        self._late: Late = []
 
     def _run(self, kind: str, calls: list[Arguments]) -> list[np.ndarray]:
         def count(number: int) -> None:
@@ -81,8 +83,10 @@ class Solver:
                 bar.update(number)
 
         # XLA has threads of its own, and the user has not said that the solver can share.
-        with self._turn if self.workers.executor is None else nullcontext():
-            results = self.workers.run(self.functions[kind], calls, count)
+        takes_turns = self.workers.executor is None
+        late = self._late if takes_turns and not self.workers.is_served else None
+        with self._turn if takes_turns else nullcontext():
+            results = self.workers.run(self.functions[kind], calls, count, late)
         return [
             self._checked(kind, call[0], each) for call, each in zip(calls, results, strict=True)
         ]

@@ -12,6 +12,8 @@ from concurrent import futures
 from queue import SimpleQueue
 from typing import Any
 
+Late = list[futures.Future]
+
 # With their inboxes. The latest is last, so that calls in turn share one thread.
 _idle: list[tuple[threading.Thread, SimpleQueue]] = []
 if hasattr(os, "register_at_fork"):
@@ -22,12 +24,19 @@ def on_lasting_thread(fn: Callable[[], Any]) -> Any:
     return fn() if threading.current_thread() is threading.main_thread() else _handed_over(fn, None)
 
 
-def within(timeout: float | None, fn: Callable[[], Any]) -> Any:
-    """A call that never returns is left behind, with its thread."""
-    return fn() if timeout is None else _handed_over(fn, timeout)
+def within(timeout: float | None, fn: Callable[[], Any], late: Late | None = None) -> Any:
+    """A call that never returns is left behind, with its thread.
+
+    It joins `late`, and no call begins while one of those runs: they may share work arrays.
+    """
+    if timeout is None:
+        return fn()
+    if late and futures.wait(late, timeout).not_done:
+        raise TimeoutError(f"a call took more than {timeout:g} seconds, and is still running")
+    return _handed_over(fn, timeout, late)
 
 
-def _handed_over(fn: Callable[[], Any], timeout: float | None) -> Any:
+def _handed_over(fn: Callable[[], Any], timeout: float | None, late: Late | None = None) -> Any:
     try:
         thread, inbox = _idle.pop()
     except IndexError:
@@ -36,6 +45,8 @@ def _handed_over(fn: Callable[[], Any], timeout: float | None) -> Any:
     future: futures.Future = futures.Future()
     inbox.put((fn, future))
     if not futures.wait([future], timeout).done:
+        if late is not None:
+            late[:] = [future]
         raise TimeoutError(f"a call took more than {timeout:g} seconds")
     _idle.append((thread, inbox))
     return future.result()

@@ -1,6 +1,7 @@
 """A model on a UM-Bridge server as NumPy functions. Its blocks of inputs and outputs are joined."""
 
 import json
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -76,13 +77,13 @@ class ServedModel:
         return _split(x, self.input_sizes)
 
     def _request(self, method: Callable, *arguments: Any) -> Any:
-        """The client hides the status of a reply, so its text must say whose fault it is."""
         try:
             return method(*arguments, self.config)
         except json.JSONDecodeError as error:
             text = " ".join(error.doc.split())[:200]
-            if text and not text.startswith(("500", '{"output"')):  # as from a gateway
-                raise ConnectionError(f"the server replied {text!r}") from error
+            status = _status_of(error)
+            if status != 500 and not text.startswith('{"output"'):  # as from a gateway
+                raise ConnectionError(f"the server replied {text or status!r}") from error
             self.client.get_input_sizes(self.config)  # one that is going down raises here
             if text.startswith("{"):
                 raise SolverFailed("the server returned NaN or infinity") from error
@@ -91,6 +92,12 @@ class ServedModel:
             raise
         except Exception as error:  # the protocol's own errors, which no other point would escape
             raise ConstraintError(f"The UM-Bridge model '{self.client.name}': {error}") from error
+
+
+def _status_of(error: Exception) -> int | None:
+    """The client hides the reply, which only the frame that failed to read it still holds."""
+    owners = (frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__))
+    return next(filter(None, (getattr(each, "status_code", None) for each in owners)), None)
 
 
 def _split(values: np.ndarray, sizes: list[int]) -> list[list[float]]:

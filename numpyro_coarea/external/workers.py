@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from concurrent import futures
 from dataclasses import dataclass
 from functools import partial
+from http.client import HTTPException
 from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,14 +20,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from numpyro_coarea.errors import ConstraintError
-from numpyro_coarea.external.threads import on_lasting_thread, within
+from numpyro_coarea.external.threads import Late, on_lasting_thread, within
 
 Arguments = tuple[np.ndarray, ...]
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 60.0  # seconds
 _MANY_POINTS = 8
+_KILLED = (137, 143)  # how a shell reports SIGKILL and SIGTERM
 _OF_THE_MACHINE = (
     OSError,
+    EOFError,
+    HTTPException,
     MemoryError,
     ImportError,
     subprocess.TimeoutExpired,
@@ -49,14 +53,21 @@ class Workers:
     executor: futures.Executor | None
     retries: int
     timeout: float | None
+    is_served: bool = False  # a server decides for itself how many calls it takes at once
 
-    def run(self, fn: Callable, calls: list[Arguments], on_answers: Callable[[int], None]) -> list:
+    def run(
+        self,
+        fn: Callable,
+        calls: list[Arguments],
+        on_answers: Callable[[int], None],
+        late: Late | None,
+    ) -> list:
         """Each call's result or `Failed`, in order. `on_answers` hears of them as they arrive."""
         tasks, setbacks = dict(enumerate(self._tasks(calls))), 0
         done: dict[int, list] = {}
         while tasks:
             try:
-                for index, answers in self._answers(partial(_run, fn, self.timeout), tasks):
+                for index, answers in self._answers(partial(_run, fn, self.timeout, late), tasks):
                     done[index], setbacks = answers, 0
                     on_answers(len(answers))
             except ConstraintError:
@@ -110,21 +121,29 @@ class Workers:
         )
 
 
-def _run(fn: Callable, timeout: float | None, calls: list[Arguments], _label: str) -> list:
+def _run(
+    fn: Callable, timeout: float | None, late: Late | None, calls: list[Arguments], _label: str
+) -> list:
     """The label is unique, or Dask would answer a retry with the error that it remembers."""
-    return [within(timeout, partial(_call, fn, arguments)) for arguments in calls]
+    return [within(timeout, partial(_call, fn, arguments), late) for arguments in calls]
 
 
 def _call(fn: Callable, arguments: Arguments) -> Any:
     try:
         # A solver may write to its arguments, and reuse the array that it returns.
         result = fn(*(np.array(argument) for argument in arguments))
+        if np.ma.is_masked(result):  # what lies under a mask is no answer
+            return Failed("it returned masked values")
         return np.array(result.toarray() if hasattr(result, "toarray") else result)
     except SolverFailed as error:
         return Failed(str(error))
     except Exception as error:
-        was_killed = isinstance(error, subprocess.CalledProcessError) and error.returncode < 0
-        if was_killed or isinstance(error, (*_OF_THE_MACHINE, ConstraintError)):
+        status = error.returncode if isinstance(error, subprocess.CalledProcessError) else 0
+        if (
+            status < 0
+            or status in _KILLED
+            or isinstance(error, (*_OF_THE_MACHINE, ConstraintError))
+        ):
             raise
         frame = traceback.extract_tb(error.__traceback__)[-1]
         place = f"{Path(frame.filename).name}, line {frame.lineno}"

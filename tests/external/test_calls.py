@@ -1,5 +1,6 @@
 """An `ExternalModel` as a JAX function: its values, its derivatives, and the calls they take."""
 
+import http.client
 import pickle
 import subprocess
 import sys
@@ -190,7 +191,13 @@ def test_an_error_of_the_solver_is_nan_and_is_not_differentiated(caplog):
 @pytest.mark.parametrize("num_threads", [0, 3])
 @pytest.mark.parametrize(
     "error",
-    [ConnectionError("gone"), MemoryError(), subprocess.CalledProcessError(-9, "solver")],
+    [
+        ConnectionError("gone"),
+        MemoryError(),
+        EOFError(),
+        http.client.IncompleteRead(b""),
+        *(subprocess.CalledProcessError(status, "solver") for status in (-9, 137)),
+    ],
     ids=repr,
 )
 def test_a_lost_call_is_sent_again_and_is_never_a_rejection(error, num_threads):
@@ -273,3 +280,26 @@ print(ExternalModel(forward, 1, jvp=lambda x, v: v, timeout=60)([1.0]))
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert (result.returncode, result.stdout) == (0, "[1.]\n"), result.stderr
+
+
+def test_masked_values_are_a_failure():
+    model = ExternalModel(np.ma.sqrt, 1, jacobian=lambda x: 0.5 / np.sqrt(x))
+    np.testing.assert_array_equal(jax.vmap(model)(np.array([[4.0], [-4]])), [[2], [np.nan]])
+    assert "masked" in model.calls.first_failure
+
+
+def test_no_call_begins_beside_one_that_is_late():
+    release, begun = threading.Event(), []
+
+    def forward(x):
+        begun.append(float(x))
+        release.wait()
+        return x**2
+
+    model = ExternalModel(forward, (), jvp=np.add, timeout=0.5, retries=0)
+    for x, message in [(1.0, "took more than"), (2.0, "still running")]:
+        with pytest.raises(ConstraintError, match=message):
+            model(x).block_until_ready()
+    release.set()
+    assert model(3.0) == 9
+    assert begun == [1, 3]
