@@ -12,7 +12,7 @@ from jax import lax
 from numpyro.contrib.control_flow import scan
 from support import normal, slow_but
 
-from numpyro_coarea import ManifoldConstraint, constraint
+from numpyro_coarea import ConstraintWarning, ManifoldConstraint, constraint
 from numpyro_coarea.infer.prepare.compiled import CompiledModel, Request
 from numpyro_coarea.infer.prepare.series import compiled_series
 from numpyro_coarea.model.bound import BoundModel
@@ -266,8 +266,80 @@ def with_a_callback():
     constraint("y", lax.scan(body, jnp.zeros(()), normal("v", STEPS))[1][::3])
 
 
+def with_a_first_passage():
+    def body(carry, pair):
+        x = carry[0] / 2 + pair[1]
+        return (x, jnp.where(x > 1, jnp.minimum(carry[1], pair[0]), carry[1])), x
+
+    inputs = np.arange(STEPS) * 1.0, normal("v", STEPS)
+    (_, first), path = lax.scan(body, (0.0, np.inf), inputs)
+    numpyro.deterministic("first", first)
+    constraint("y", path[::3])
+
+
 @pytest.mark.parametrize(
-    "model", [wide_carry, short_loop, without_shocks, with_a_regime, with_a_callback]
+    "model",
+    [wide_carry, short_loop, without_shocks, with_a_regime, with_a_callback, with_a_first_passage],
 )
 def test_other_loops_are_left_whole(model):
     assert compiled_series(*request_of(model)) is None
+
+
+def with_a_second_state(update, effect):
+    def body(state, shock):
+        x = 0.8 * state[0] + effect(state[1]) + 0.3 * shock
+        return jnp.array([x, update(state[1], x)]), x
+
+    return lambda: constraint("y", lax.scan(body, jnp.zeros(2), normal("v", STEPS))[1][::3])
+
+
+def with_a_recorded_flag():
+    def body(state, shock):
+        x = 0.8 * state[0] + 0.3 * shock
+        return (x, jnp.maximum(0, state[1] / 2 + x)), (x, state[1] > 0)
+
+    path, is_wet = lax.scan(body, (0.0, 0.0), normal("v", STEPS))[1]
+    numpyro.deterministic("wet", is_wet)
+    constraint("y", path[::3])
+
+
+TIED = [
+    with_a_second_state(lambda t, _: t + 1, lambda t: t % 7 == 0),
+    with_a_second_state(lambda t, _: t + 1, lambda t: jnp.sin(t.astype(int))),
+    with_a_second_state(lambda store, x: jnp.maximum(0, store / 2 + x), lambda s: -0.1 * (s > 0)),
+    with_a_recorded_flag,
+]
+
+
+@pytest.mark.parametrize("precision", slow_but([0], [64, 32]))
+@pytest.mark.parametrize("model", slow_but([0], TIED))
+def test_a_state_that_meets_a_threshold_exactly_is_not_cut(model, precision):
+    with jax.enable_x64(precision == 64), pytest.warns(ConstraintWarning, match="sampled whole"):
+        assert compiled_series(*request_of(model)) is None
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", [64, 32])
+@pytest.mark.parametrize(
+    "model",
+    [
+        with_a_second_state(lambda mean, x: (mean + x) / 2, lambda mean: -0.1 * (mean > 0.2)),
+        with_a_second_state(lambda store, x: jnp.maximum(0, store / 2 + x), lambda s: -0.1 * s),
+        with_a_second_state(lambda t, _: t + 1, jnp.sin),
+    ],
+)
+def test_a_threshold_that_is_only_crossed_is_cut(model, precision):
+    with jax.enable_x64(precision == 64):
+        assert compiled_series(*request_of(model)) is not None
+
+
+@pytest.mark.slow
+def test_an_outer_loop_of_one_step_has_a_start():
+    def model():
+        def year(x, shocks):
+            return lax.scan(lambda x, shock: (x / 2 + shock,) * 2, x, shocks)
+
+        constraint("y", lax.scan(year, normal("first"), normal("v", 1, STEPS))[1].ravel()[::3])
+
+    compiled = compiled_series(*request_of(model))
+    assert np.isfinite(compiled.search.prior_draws(jax.random.key(0), [])).all()

@@ -65,6 +65,11 @@ class PathSearch(StartSearch):
     def prior_draws(self, key: Array, data: list[Any], turn: int = 0) -> Any:
         return fetch(self._draw_held(key, turn)[0])
 
+    def some_latents(self) -> np.ndarray:
+        """Eight values of the model's own, from the prior and from the unit box."""
+        kinds = fetch(self._draw_held(jax.random.key(0), 0))
+        return np.concatenate([each[:4, : self._table.own.num_latents] for each in kinds])
+
     def find(
         self, key: Array, surface: Surface, data: list[Any], given: Any, *, max_attempts: int
     ) -> Start:

@@ -1,5 +1,6 @@
 """A model with long series: whether to cut it, and where its chains start."""
 
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from numpyro_coarea.errors import warn
 from numpyro_coarea.infer.prepare.basins import Basin
 from numpyro_coarea.infer.prepare.compiled import CompiledModel, Request, patterned_surface
 from numpyro_coarea.infer.prepare.path_starts import SAME_DEPTH, PathSearch
@@ -20,7 +22,9 @@ from numpyro_coarea.model.bound import BoundModel
 from numpyro_coarea.model.program import Program
 from numpyro_coarea.model.series.cutting import MIN_STEPS
 from numpyro_coarea.model.series.program import Series
+from numpyro_coarea.model.series.rounding import jumps_with_rounding
 from numpyro_coarea.model.table import SiteTable
+from numpyro_coarea.model.throws import SolverThrew, catching_throws
 
 _FEW_LATENTS = 128  # with few rows too, charts and a search for basins serve better
 
@@ -58,7 +62,16 @@ def compiled_series(request: Request, table: SiteTable) -> CompiledSeries | None
     is_cheaper = size < dense and 2 * layout.num_passes < min(table.num_rows, table.num_latents)
     if not (is_cheaper or series.stepwise):
         return None
-    return CompiledSeries(request, series, layout)
+    compiled = CompiledSeries(request, series, layout)
+    with suppress(SolverThrew), catching_throws():
+        if jumps_with_rounding(series, compiled.search.some_latents()):
+            warn(
+                f"{table.site_names()}: a loop's state meets a threshold exactly, as a clock or an "
+                "empty store does, so the loop cannot be cut into pieces. It is sampled whole, "
+                "which is slow if it is long. Carry a clock apart from the array of the state."
+            )
+            return None
+    return compiled
 
 
 class SeriesProblem(Problem):

@@ -75,7 +75,9 @@ class Cutter:
                 return None
             as_scan = partial(_as_scan, *_RUNNING[name], params["axis"], params["reverse"])
             return self._call(as_scan, operands, moves, needs)
-        if name != "scan" or equation.effects or not (loop := Loop(equation, moves)).can_be_cut:
+        if name != "scan" or equation.effects:
+            return None
+        if not (loop := Loop(equation, moves)).can_be_cut(operands):
             return None
         stride = self._stride(loop.width * loop.length)
         is_outer = stride == 1 and num_steps([equation]) >= MIN_STEPS * loop.length

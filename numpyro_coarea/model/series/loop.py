@@ -12,11 +12,13 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
 from numpyro_coarea._util import jaxprs
 from numpyro_coarea._util.jaxprs import shape_of
+from numpyro_coarea._util.tracing import is_traced
 from numpyro_coarea.model.series.buffers import Buffer, as_buffer, written
 
 _MAX_HISTORY = 20_000_000  # numbers
@@ -84,11 +86,13 @@ class Loop:
     def is_map(self) -> bool:
         return len(self._fixed) == len(self._atoms)
 
-    @property
-    def can_be_cut(self) -> bool:
-        """A state must be a real number, so a regime that is carried as an integer is not one."""
+    def can_be_cut(self, operands: list[Any]) -> bool:
+        """A state must be a real number: no integer regime, and no minimum that begins at ∞."""
         history = self.length * self._size(self._fixed + self._lagged + self._recurrent)
-        return history <= _MAX_HISTORY and all(_is_float(self._atoms[j]) for j in self._recurrent)
+        if history > _MAX_HISTORY or not all(_is_float(self._atoms[j]) for j in self._recurrent):
+            return False
+        first = (operands[self._carry][j] for j in self._recurrent)
+        return all(is_traced(each) or np.isfinite(each).all() for each in first)
 
     def states(self, stride: int, operands: list[Any]) -> States:
         """Where the whole loop passes, with `stride` steps to a piece."""

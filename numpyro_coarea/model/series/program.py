@@ -88,6 +88,10 @@ class Series:
         """Those of the model's own sites."""
         return self._read(params, states)[1]
 
+    def outputs(self, latents: Array) -> list[Array]:
+        """All that the pieces compute: the potential, the rows and the sites."""
+        return jax.tree.leaves(self._evaluate(latents, jnp.zeros(self.table.num_lifted)))
+
     def simulated(self, latents: Array) -> Array:
         """The model's own latents, with the states that its loops pass through."""
         return jnp.concatenate([latents, *map(jnp.ravel, self._simulation[0](latents))])
@@ -142,6 +146,8 @@ def _pruned(fn: Callable[[Array], Any], like: Any) -> Callable[[Array], Any]:
 
 
 def _held(path: Array, axis: int) -> Array:
+    if not path.size:  # a loop of one piece has no states
+        return path
     early = jnp.take(path, np.array([min(_EARLY, path.shape[axis] - 1)]), axis)
     return jnp.broadcast_to(early, path.shape)
 
