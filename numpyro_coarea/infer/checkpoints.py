@@ -21,6 +21,7 @@ from numpyro_coarea.errors import ConstraintError
 from numpyro_coarea.external.calls import Calls
 from numpyro_coarea.external.solver import Solver
 from numpyro_coarea.infer.kernel import CoCoS
+from numpyro_coarea.manifold.probes import generic_direction
 from numpyro_coarea.model.bound import BoundModel
 from numpyro_coarea.model.throws import SolverThrew, catching_throws
 
@@ -115,6 +116,7 @@ class _Run:
         states = [self._init(*each) for each in self._beginnings()]
         point = getattr(states[0], self.mcmc.sampler.sample_field)
         point = jax.tree.map(lambda leaf: leaf[0], point) if self._is_vectorized else point
+        point = jax.tree.map(_nudged, point)
         progress = _Progress(0, states, [], point, self._readings(point), [])
         self._save(progress)
         return progress
@@ -235,13 +237,19 @@ class _Run:
         )
 
 
+def _nudged(leaf: Array) -> Array:
+    """A start may be all zeros, where a changed matrix would not show."""
+    move = 1e-3 * generic_direction(leaf.size).reshape(leaf.shape)
+    return leaf + move.astype(leaf.dtype) * (np.abs(leaf).max(initial=0) or 1)
+
+
 def _are_close(ours: list[np.ndarray], theirs: list[np.ndarray]) -> bool:
     """Another machine may round otherwise."""
     share = np.finfo(jax.numpy.result_type(float)).eps ** 0.5
 
     def is_close(a: np.ndarray, b: np.ndarray) -> bool:
         a, b = a.astype(float), b.astype(float)
-        slack = share * np.abs(b[np.isfinite(b)]).max(initial=0)
-        return a.shape == b.shape and np.allclose(a, b, rtol=0, atol=slack, equal_nan=True)
+        slack = share**1.5 * np.abs(b[np.isfinite(b)]).max(initial=0)
+        return a.shape == b.shape and np.allclose(a, b, rtol=share, atol=slack, equal_nan=True)
 
     return len(ours) == len(theirs) and all(map(is_close, ours, theirs))

@@ -155,7 +155,8 @@ def _simulate(name: str, fn: dist.Distribution, value: Any) -> tuple[None, Array
 
 
 def _contents(site: Message) -> Any:
-    return (site["value"], site["fn"]) if site["type"] == "sample" else site["value"]
+    is_sample = site["type"] == "sample"
+    return (site["value"], site["fn"], site["scale"]) if is_sample else site["value"]
 
 
 def _ordered_leaves(tree: Any) -> list[Any]:
@@ -163,6 +164,7 @@ def _ordered_leaves(tree: Any) -> list[Any]:
     leaves = []
     for leaf in jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, dist.Distribution)):
         if isinstance(leaf, dist.Distribution):
+            leaves.append(list(type(leaf).__name__.encode()))  # or a Cauchy would pass for a Normal
             names = sorted(leaf.gather_pytree_data_fields())
             leaves += _ordered_leaves([vars(leaf).get(name) for name in names])
         else:

@@ -10,11 +10,12 @@ import arviz as az
 import jax
 import numpy as np
 import numpyro
+import numpyro.distributions as dist
 import pytest
 from numpyro.infer import NUTS
 from support import ROOT, chains_of, curve, draws_of, plane, slow_but
 
-from numpyro_coarea import CoCoS, ConstraintError, diagnose, run_with_checkpoints
+from numpyro_coarea import CoCoS, ConstraintError, constraint, diagnose, run_with_checkpoints
 from numpyro_coarea._util import archive
 
 KEY = jax.random.key(0)
@@ -95,6 +96,30 @@ def test_a_finished_run_is_extended_and_another_run_is_refused(tmp_path):
     (tmp_path / "run.npz").write_bytes(stored[:-100])
     with pytest.raises(ConstraintError, match="is damaged"):
         go()
+
+
+@pytest.mark.slow
+def test_a_small_change_of_the_model_is_refused(tmp_path):
+    def model(law=dist.Normal, weight=1.0, row=(1.0, -1, 0), y=0.3):
+        x = numpyro.sample("x", law(0.0, 1.0).expand([3]))
+        constraint("balance", np.array(row) @ x)
+        with numpyro.handlers.scale(scale=weight):
+            numpyro.sample("y", dist.Normal(x[:2], np.r_[1e9, 1]), obs=np.r_[2e9, y])
+
+    def go(**change):
+        mcmc = chains_of(CoCoS(model, proposal="hmc"), draws=5, warmup=5)
+        path, start = tmp_path / "run.npz", {"x": np.zeros(3)}
+        return run_with_checkpoints(mcmc, path, KEY, init_params=start, **change)
+
+    go()
+    for change, site in [
+        ({"law": dist.Cauchy}, "x"),
+        ({"weight": 100.0}, "y"),
+        ({"row": (1.0, 0, -1)}, "balance"),
+        ({"y": 0.31}, "y"),
+    ]:
+        with pytest.raises(ConstraintError, match=f"differ at site '{site}'"):
+            go(**change)
 
 
 SCRIPT = """
