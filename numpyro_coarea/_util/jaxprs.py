@@ -12,6 +12,7 @@ _PLAIN_CALLS = {
     "closed_call": "call_jaxpr",
 }
 _CALLS = {**_PLAIN_CALLS, **dict.fromkeys(("custom_jvp_call", "custom_vjp_call"), "call_jaxpr")}
+_STEPS = ("floor", "ceil", "round", "sign", "rem", "stop_gradient")
 
 
 class Closed(NamedTuple):
@@ -120,6 +121,18 @@ def dependent_outputs(program: Any, inputs: Sequence[bool]) -> list[bool]:
     return among(opened(program)[0].outvars, dependent_atoms(program, inputs))
 
 
+def stepped_outputs(program: Any, inputs: Sequence[bool]) -> list[bool]:
+    """Which may follow the marked inputs in a way that no derivative shows, as x > 0 does."""
+    jaxpr, moving = opened(program)[0], dependent_atoms(program, inputs)
+    stepped: set[Var] = set()
+    for equation in jaxpr.eqns:
+        if any(moves := among(equation.invars, moving)) and _has_step(equation, moves):
+            stepped |= set(equation.outvars)
+        elif any(operands := among(equation.invars, stepped)):
+            stepped |= set(compress(equation.outvars, _through(equation, operands)))
+    return among(jaxpr.outvars, stepped)
+
+
 def needed_atoms(program: Any, outputs: Sequence[bool]) -> set[Var]:
     """What the marked outputs may depend on."""
     jaxpr, _ = opened(program)
@@ -139,6 +152,20 @@ def settled_marks(body: Any, inputs: Sequence[bool], carry: slice) -> list[bool]
         if grown == marks[carry]:
             return marks
         marks[carry] = grown
+
+
+def _has_step(equation: JaxprEqn, moves: list[bool]) -> bool:
+    name = equation.primitive.name
+    if (program := called(equation)) is not None:
+        return any(stepped_outputs(program, moves))
+    if name == "scan":
+        body = equation.params["jaxpr"]
+        return any(stepped_outputs(body, settled_marks(body, moves, carried(equation))))
+    if name == "cond":
+        return any(any(stepped_outputs(each, moves[1:])) for each in equation.params["branches"])
+    kinds = (getattr(atom.aval, "dtype", float) for atom in equation.outvars)
+    is_discrete = not all(jax.numpy.issubdtype(kind, jax.numpy.inexact) for kind in kinds)
+    return is_discrete or name in _STEPS
 
 
 def _through(equation: JaxprEqn, operands: list[bool]) -> list[bool]:

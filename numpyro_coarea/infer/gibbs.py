@@ -14,13 +14,17 @@ from jax import Array
 from numpyro.infer import init_to_sample
 
 from numpyro_coarea._util.jaxprs import dependent_outputs
+from numpyro_coarea._util.tracing import is_traced
 from numpyro_coarea.errors import ConstraintError
+from numpyro_coarea.external.primitives import solvers_in
+from numpyro_coarea.infer.prepare.ties import require_no_ties
 from numpyro_coarea.model.bound import BoundModel
 from numpyro_coarea.model.rows import read_rows
 from numpyro_coarea.model.traces import (
     Message,
     is_constraint,
     is_hard,
+    is_inequality,
     is_latent,
     transform_of,
 )
@@ -50,6 +54,10 @@ def examine_block(model: BoundModel, owned: Collection[str]) -> bool:
             if name in own or is_hard(trace[name]):
                 raise _entered(other, name, is_support=name in own)
             enters_lifted = True
+    whole = replace(model, kwargs={**model.kwargs, GIBBS_SITES_KWARG: {}})
+    if any(map(is_inequality, trace.values())) and not is_traced(whole.arrays):
+        with jax.core.eval_context():  # the chains' keys may be traced
+            require_no_ties(whole, is_costly=bool(solvers_in(program)))
     return enters_lifted
 
 

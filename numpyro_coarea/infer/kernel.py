@@ -222,7 +222,7 @@ class CoCoS(MCMCKernel):
         problem, surface, start = self._resumed(state, model_args, model_kwargs)
         plan, has_jumps = state.plan or Plan(self._options.proposal), state.jumps is not None
         step = self._compiled_step(problem.table, state.i.shape, plan, has_jumps, surface.is_costly)
-        if state.polytope is not None and not is_traced((model_args, model_kwargs)):
+        if state.polytope is not None:  # that of a resumed state may be from other data
             _require_same_polytope(state, problem)
             state = state._replace(polytope=problem.polytope)
         return step(surface, start, state)

@@ -1,7 +1,8 @@
 """The parts of a model that are linear in its latents' own values: rows, inequalities, supports."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -10,7 +11,7 @@ import numpy as np
 from jax import Array, lax
 from scipy import sparse
 
-from numpyro_coarea._util.jaxprs import dependent_outputs
+from numpyro_coarea._util.jaxprs import dependent_outputs, stepped_outputs
 from numpyro_coarea._util.tracing import quick_jit
 from numpyro_coarea.model import traces
 from numpyro_coarea.model.bound import BoundModel
@@ -81,7 +82,9 @@ def read_linear(model: BoundModel, table: SiteTable, trace: Trace) -> LinearPart
 
     try:
         varies = dependent_outputs(jax.make_jaxpr(slopes)(at, at), [True, False])
-        parts = [part for part, bad in zip(hard + bounds, varies, strict=False) if not bad]
+        steps = stepped_outputs(jax.make_jaxpr(partial(read, hard + bounds))(at), [True])
+        marked = zip(hard + bounds, varies, steps, strict=False)
+        parts = [part for part, is_curved, has_step in marked if not (is_curved or has_step)]
         found = _affine(lambda values: read(parts, values), at) if parts else []
     except Exception:  # without a forward derivative nothing can be shown to be linear
         return None
@@ -106,13 +109,27 @@ def read_linear(model: BoundModel, table: SiteTable, trace: Trace) -> LinearPart
 
 def crossed_bounds(model: BoundModel, trace: Trace) -> Iterator[tuple[str, np.ndarray]]:
     """The inequalities whose ends are the wrong way round whatever the latents, and where."""
-    latents = {name: site["value"] for name, site in trace.items() if traces.is_latent(site)}
     for name in (name for name, site in trace.items() if traces.is_inequality(site)):
         is_used = unwrap(trace[name]["fn"])[1]
-        if len(places := np.argwhere(np.greater(*_ends(trace[name])) & np.asarray(is_used))):
-            ends = jax.make_jaxpr(lambda x, name=name: _ends(model.trace_with(x)[name]))(latents)
-            if not any(dependent_outputs(ends, [True] * len(latents))):
-                yield name, places[0]
+        places = np.argwhere(np.greater(*_ends(trace[name])) & np.asarray(is_used))
+        if len(places) and not _has_latent_ends(model, trace, name):
+            yield name, places[0]
+
+
+def far_ends(model: BoundModel, trace: Trace, pins: Collection[Pin]) -> list[Pin]:
+    """The ends opposite pinned entries of inequalities, where they still bound some latents."""
+    found = []
+    for name in sorted({pin.site for pin in pins if traces.is_inequality(trace[pin.site])}):
+        sides = _sides(trace[name]) if _has_latent_ends(model, trace, name) else ()
+        ends = (Pin(name, int(i), bool(side.is_upper)) for side in sides for i in side.entries)
+        found += [end for end in ends if end._replace(is_upper=not end.is_upper) in pins]
+    return found
+
+
+def _has_latent_ends(model: BoundModel, trace: Trace, name: str) -> bool:
+    latents = {key: site["value"] for key, site in trace.items() if traces.is_latent(site)}
+    ends = jax.make_jaxpr(lambda values: _ends(model.trace_with(values)[name]))(latents)
+    return any(dependent_outputs(ends, [True] * len(latents)))
 
 
 def _values(trace: Trace, shapes: dict[str, tuple[int, ...]]) -> Array:
@@ -147,7 +164,7 @@ def _read(site: Message, is_upper: bool | None) -> Array:
 
 
 def _affine(fn: Callable[[Array], list[Array]], at: Array) -> list[sparse.csr_array | None]:
-    """None for a part that its constant slope does not explain, such as x + floor(x)."""
+    """None for a part that its constant slope does not explain, as a custom derivative may not."""
 
     def measure(points: Array) -> tuple[list[Array], list[Array]]:
         def column(index: Array) -> list[Array]:

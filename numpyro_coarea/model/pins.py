@@ -1,7 +1,7 @@
 """A model with some entries held at a bound, because its linear rows leave them no other value.
 
 A pinned latent keeps its coordinate, which becomes an idle standard normal, so no shape changes. A
-pinned entry of an inequality becomes an equation.
+pinned entry of an inequality becomes an equation. Its other end, if latent, stays a bound.
 """
 
 import math
@@ -34,6 +34,7 @@ class Pin(NamedTuple):
 class Pins:
     entries: tuple[Pin, ...] = ()
     meet_every_row: bool = False  # a surface needs a row, so it then gets one that always holds
+    far_ends: tuple[Pin, ...] = ()
 
     def __bool__(self) -> bool:
         return bool(self.entries)
@@ -64,11 +65,15 @@ def log_density_of_pins(trace: Trace) -> Array:
 
 def pinned(fn: Callable, pins: Pins) -> Callable:
     def model(*args: Any, **kwargs: Any) -> Any:
-        with (handler := _pinning(pins.entries)):
+        with (handler := _pinning(pins)):
             result = fn(*args, **kwargs)
         for name, gaps in handler.gaps.items():
             name = f"{name} (pinned)"
             numpyro.sample(name, Exact(gaps, name), obs=np.zeros(len(gaps)), infer={TAG: True})
+        for name, rooms in handler.rooms.items():
+            name = f"{name} (other end)"
+            bound = Within.of(name, rooms, 0, None)
+            numpyro.sample(name, bound, obs=np.ones(len(rooms)), infer={TAG: True})
         if pins.meet_every_row:
             numpyro.sample("(pinned)", Within.of("(pinned)", 0, -1, 1), obs=1.0, infer={TAG: True})
         return result
@@ -77,13 +82,14 @@ def pinned(fn: Callable, pins: Pins) -> Callable:
 
 
 class _pinning(Messenger):
-    def __init__(self, pins: tuple[Pin, ...]) -> None:
+    def __init__(self, pins: Pins) -> None:
         super().__init__()
         self._pins = pins
         self.gaps: dict[str, Array] = {}
+        self.rooms: dict[str, Array] = {}
 
     def process_message(self, msg: Message) -> None:
-        own = [pin for pin in self._pins if pin.site == msg.get("name")]
+        own = [pin for pin in self._pins.entries if pin.site == msg.get("name")]
         if msg["type"] != "sample" or not own:
             return
         fn, shape = msg["fn"], msg["fn"].shape(msg["kwargs"].get("sample_shape", ()))
@@ -95,9 +101,17 @@ class _pinning(Messenger):
             msg["fn"] = _PinnedPrior(fn, is_pinned, is_upper)
             return
         base, _ = unwrap(fn)
-        gaps = base.loc - jnp.where(is_upper, base.upper, base.lower)
-        self.gaps[msg["name"]] = gaps.ravel()[np.flatnonzero(is_pinned)]
+        self.gaps[msg["name"]] = _rooms(base, own)
+        if far := [end for end in self._pins.far_ends if end.site == msg["name"]]:
+            self.rooms[msg["name"]] = _rooms(base, far)
         msg["fn"] = fn.mask(~is_pinned)
+
+
+def _rooms(bound: Any, ends: list[Pin]) -> Array:
+    """How far inside each of these ends the value is."""
+    entries, is_upper = np.array([end.entry for end in ends]), np.array([e.is_upper for e in ends])
+    loc, lower, upper = (jnp.ravel(a)[entries] for a in (bound.loc, bound.lower, bound.upper))
+    return jnp.where(is_upper, -1, 1) * (loc - jnp.where(is_upper, upper, lower))
 
 
 class _PinnedPrior(dist.Distribution):

@@ -8,7 +8,7 @@ import numpyro.distributions as dist
 import pytest
 from numpyro.infer import NUTS
 from scipy import stats
-from support import assert_mean, chains_of, draws_of, normal
+from support import assert_mean, chains_of, draws_of, normal, with_bar
 
 from numpyro_coarea import CoCoS, ConstraintError, constraint, inequality
 
@@ -98,3 +98,23 @@ def test_nuts_in_place_of_cocos_is_still_refused():
     blocks = Gibbs([(DiscreteGibbs(shifted), ["k"]), (NUTS(shifted), None)])
     with pytest.raises(ConstraintError, match="'sum' is a hard constraint"):
         chains_of(blocks).run(jax.random.key(0))
+
+
+def test_a_bound_that_another_block_switches_off_by_a_tie_is_refused():
+    def model():
+        inequality("if on", numpyro.sample("k", dist.Bernoulli(0.9)) * normal("x"), lower=0)
+
+    with pytest.raises(ConstraintError, match="Site 'if on' equals its bound exactly"):
+        gibbs(model)
+
+
+@pytest.mark.slow
+def test_data_that_are_changed_in_place_are_noticed():
+    def model(y):
+        constraint("sum", normal("x", 2, loc=coin()).sum(), obs=y[0])
+
+    blocks = Gibbs([(CoCoS(model), ["x"]), (DiscreteGibbs(model), ["k"])])
+    mcmc, y = with_bar(blocks, draws=20, warmup=20), np.zeros(1)
+    for y[0] in (2, 5):
+        mcmc.run(jax.random.key(0), y)
+        np.testing.assert_allclose(draws_of(mcmc)["x"].sum(-1), y[0], atol=1e-8)

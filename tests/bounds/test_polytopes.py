@@ -6,8 +6,18 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
+from jax import lax
 from scipy import stats
-from support import assert_mean, assert_moments, chains_of, draws_of, normal, run, slow_but
+from support import (
+    assert_mean,
+    assert_moments,
+    chains_of,
+    draws_of,
+    normal,
+    run,
+    slow_but,
+    with_bar,
+)
 
 from numpyro_coarea import (
     CoCoS,
@@ -19,6 +29,9 @@ from numpyro_coarea import (
     inequality,
 )
 from numpyro_coarea.flows import CoCoFlow
+from numpyro_coarea.model.bound import BoundModel
+from numpyro_coarea.model.linear import read_linear
+from numpyro_coarea.model.table import SiteTable
 
 pytestmark = pytest.mark.filterwarnings("ignore:Dropping the redundant rows")
 UNIFORM = stats.uniform(0, 10)
@@ -175,3 +188,84 @@ def test_a_slow_run_on_linear_rows_is_not_blamed_on_a_crossing():
     assert report.moves.local == "billiard"
     assert "stuck" in kinds
     assert "singular" not in kinds
+
+
+@pytest.mark.slow
+def test_a_run_does_not_resume_with_the_pins_of_other_data():
+    def capped(cap):
+        v = numpyro.sample("v", dist.Uniform(0, 10).expand([4]))
+        constraint("first", v[0] + v[1], obs=10.0)
+        inequality("cap", v[2] + v[3], upper=cap)
+
+    mcmc = with_bar(CoCoS(capped), jit_model_args=True)
+    with pytest.warns(ConstraintWarning, match="each can take no value but its bound"):
+        mcmc.warmup(jax.random.key(0), jnp.asarray(0.0))
+    with pytest.raises(ConstraintError, match="other bounds"):
+        mcmc.run(jax.random.key(1), jnp.asarray(15.0))
+
+
+@pytest.mark.slow
+def test_a_run_resumes_on_the_polytope_of_other_traced_data():
+    def model(weights):
+        constraint("c", weights @ numpyro.sample("v", dist.Uniform().expand([3])), obs=1.0)
+
+    mcmc = with_bar(CoCoS(model), draws=2000, jit_model_args=True)
+    mcmc.warmup(jax.random.key(0), jnp.ones(3))
+    mcmc.run(jax.random.key(1), weights := jnp.array([1.0, 2, 3]))
+    assert_moments(draws_of(mcmc)["v"] * weights, 1 / 3, 18**-0.5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("side", [1, -1])
+def test_a_pinned_entry_keeps_its_latent_end(side):
+    def model():
+        cap, v = normal("cap", 3, loc=0.5), normal("v", 3)
+        inequality("range", side * v, *((0, cap) if side > 0 else (-cap, 0)))
+        constraint("dead end", v[0] + v[1])
+
+    cap = pinned_run(("'range'[0]", "'range'[1]"), model)["cap"][..., :2]
+    above_zero = stats.truncnorm(-0.5, np.inf, 0.5)
+    assert cap.min() > 0
+    assert_moments(cap, above_zero.mean(), above_zero.std())
+
+
+def limit_that_drops(step=lambda t: jnp.where(t > 23, 0.0, 1.0)):
+    x, t = normal("x"), numpyro.sample("t", dist.Normal(20, 5))
+    inequality("limit", x, upper=step(t))
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda t: jnp.where((t > 23) & (t < 24), 0.0, 1.0),
+        lambda t: jnp.floor(t**2 / 1e9),
+        lambda t: jnp.array([1.0, 0.0])[(jnp.exp(-((t - 23) ** 2)) * 2).astype(int)],
+        lambda t: lax.cond(abs(t - 23) < 1, lambda: 0.0, lambda: 1.0),
+        lambda t: lax.scan(lambda top, at: (top - (abs(t - at) < 1), ()), 1.0, np.r_[22.0, 23])[0],
+    ],
+)
+def test_a_step_is_not_linear_wherever_it_lies(step):
+    model = BoundModel.of(limit_that_drops, (step,))
+    trace = model.first_trace()
+    assert read_linear(model, SiteTable.of(trace), trace) is None
+
+
+@pytest.mark.slow
+def test_a_chain_crosses_a_step_in_a_bound():
+    is_hot = draws_of(run(limit_that_drops, draws=8000))["t"] > 23
+    hot, cold = stats.norm.sf(0.6) / 2, stats.norm.cdf(0.6) * stats.norm.cdf(1)
+    assert_mean(is_hot * 1.0, hot / (hot + cold), unlike=0)
+
+
+@pytest.mark.slow
+def test_a_matrix_that_is_changed_in_place_is_noticed_at_a_start_of_zero():
+    def model(matrix):
+        constraint("steady", matrix @ numpyro.sample("v", dist.Uniform(-10, 10).expand([3])))
+
+    matrix, mcmc = np.array([[1.0, -1, 0]]), chains_of(CoCoS(model), draws=2000)
+    mcmc.run(jax.random.key(0), matrix)
+    matrix[0] = [1, 0, -1]
+    mcmc.run(jax.random.key(0), matrix)
+    v = draws_of(mcmc)["v"]
+    np.testing.assert_allclose(v[..., 0], v[..., 2], atol=1e-8)
+    assert_moments(v, 0, 20 / 12**0.5)

@@ -10,9 +10,17 @@ import pytest
 from numpyro import handlers
 from numpyro.infer import Predictive
 from numpyro.infer.util import log_density
-from support import normal, slow_but, start
+from scipy import stats
+from support import assert_moments, normal, sample, slow_but, start
 
-from numpyro_coarea import ConstraintError, ManifoldConstraint, baselines, constraint, inequality
+from numpyro_coarea import (
+    ConstraintError,
+    ConstraintWarning,
+    ManifoldConstraint,
+    baselines,
+    constraint,
+    inequality,
+)
 from numpyro_coarea.flows import CoCoFlow
 
 KEY = jax.random.key(0)
@@ -141,3 +149,25 @@ def test_what_cannot_honour_it_refuses_it_by_name():
         CoCoFlow.from_simulations(KEY, model)
     with pytest.raises(ConstraintError, match="'g' is an inequality"):
         baselines.guided_langevin(KEY, model, noise=0.1)
+
+
+@pytest.mark.parametrize(
+    ("value", "lower", "upper"),
+    [
+        (lambda x: jnp.maximum(x, 0), 0, 0.5),
+        (lambda x: jnp.maximum(x - 9, 0), 0, None),
+        (jnp.round, None, 1),
+    ],
+)
+def test_a_value_that_rests_on_its_bound_is_refused(value, lower, upper):
+    with pytest.raises(ConstraintError, match=r"Site 'rain'\[\d\] equals its bound exactly"):
+        start(lambda: inequality("rain", value(normal("x", 2)), lower, upper))
+
+
+@pytest.mark.slow
+def test_a_rare_tie_is_named_and_a_clip_away_from_its_bounds_is_sampled():
+    with pytest.warns(ConstraintWarning, match="Site 'top' equals its bound exactly in [0-4]"):
+        start(lambda: inequality("top", jnp.minimum(normal("x"), 2), upper=2), proposal="nuts")
+    z = sample(lambda: inequality("rain", jnp.maximum(normal("z"), 0), upper=0.5))["z"]
+    below = stats.truncnorm(-np.inf, 0.5)
+    assert_moments(z, below.mean(), below.std())

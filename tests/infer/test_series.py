@@ -298,3 +298,20 @@ def test_readings_that_no_path_can_reach_are_refused():
 
     with pytest.raises(ConstraintError, match="Site 'y': no feasible point"):
         start(model)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:Dropping the redundant rows")
+def test_a_running_total_with_dry_periods():
+    totals = np.random.default_rng(0).gamma(3.0, size=60)
+    totals[[5, 20]] = 0
+
+    def model():
+        rain = numpyro.sample("rain", dist.Exponential().expand([180]))
+        constraint("gauge", jnp.cumsum(rain)[2::3], obs=np.cumsum(totals))
+
+    with pytest.warns(ConstraintWarning, match="each can take no value but its bound"):
+        rain = draws_of(run(model, draws=1000, warmup=150))["rain"].reshape(1, -1, 60, 3)
+    assert np.all(rain[:, :, totals == 0] == 0)
+    shares = rain[:, :, totals > 0, 0] / totals[totals > 0]
+    assert_mean(np.mean(shares**2, axis=-1), 1 / 6)  # of a flat Dirichlet

@@ -21,8 +21,10 @@ from numpyro_coarea.infer.prepare.compiled import Request
 from numpyro_coarea.infer.prepare.loops import forget_loops, free_spent_loops
 from numpyro_coarea.infer.prepare.preparation import prepare
 from numpyro_coarea.infer.prepare.problem import Problem
+from numpyro_coarea.manifold.probes import generic_direction
 from numpyro_coarea.model.bound import BoundModel
 
+_NEAR = 1e-3  # of the latents' scale
 _MAX_WARM_KERNELS = 2
 _recent: list[weakref.ref] = []  # the caches that keep their code for set-up, the latest last
 
@@ -88,14 +90,16 @@ class ProblemCache:
             reusable = last.compiled if last.compiled.program.takes_data else None
         problem = prepare(request, reusable)
 
-        # A loop compiled for any data still has the rows and their structure built in.
-        plan = problem.table, problem.surface.layout, problem.surface.modes
+        # A loop compiled for any data still has the rows, their structure and any polytope in it.
+        plan = problem.table, problem.surface.layout, problem.surface.modes, _hash(problem.polytope)
         shapes = tuple(map(np.shape, request.model.arrays))
         if self.has_compiled_for_any_data and self._plans.get(shapes, plan) != plan:
             self._forget()
         self._plans[shapes] = plan
-        latents = problem.surface.scale * problem.start[: problem.table.num_latents]
-        params = problem.table.unflatten(latents)
+        # A start may be all zeros, where a changed matrix would not show.
+        start = problem.start[: problem.table.num_latents]
+        near = start + _NEAR * generic_direction(len(start)).astype(start.dtype)
+        params = problem.table.unflatten(problem.surface.scale * near)
         # No loop that was compiled for any data holds the earlier ones, so they can go.
         kept = [] if self.has_compiled_for_any_data else self._snapshots
         latest = _Snapshot(request.model, current, params, _digest(request.model, params))
@@ -121,7 +125,10 @@ class ProblemCache:
 def _digest(model: BoundModel, params: dict[str, Any]) -> bytes | None:
     """A hash of every value and distribution in the model at one point, or None if it fails."""
     try:
-        arrays = jax.tree.leaves(model.arrays_at(params))
+        return _hash(model.arrays_at(params))
     except Exception:
         return None
-    return hashlib.sha256(b"".join(array.tobytes() for array in arrays)).digest()
+
+
+def _hash(arrays: Any) -> bytes:
+    return hashlib.sha256(b"".join(each.tobytes() for each in jax.tree.leaves(arrays))).digest()

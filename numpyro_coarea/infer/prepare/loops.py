@@ -10,7 +10,10 @@ def forget_loops(kernel: Any) -> None:
     """Make `MCMC` trace this kernel again, and no other. A loop is kept by its body."""
     loops = getattr(util.fori_collect, "_cache", {})
     for key in list(loops):
-        if getattr(key[0], "keywords", {}).get("sampler") is kernel:
+        sampler = getattr(key[0], "keywords", {}).get("sampler")
+        held = getattr(sampler, "__dict__", {}).values()  # `Gibbs` holds its blocks' kernels
+        blocks = (each for group in held if isinstance(group, list | tuple) for each in group)
+        if any(each is kernel for each in (sampler, *blocks)):
             del loops[key]
 
 

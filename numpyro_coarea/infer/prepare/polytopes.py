@@ -28,7 +28,7 @@ _NUM_LINES = 16
 def polytope_of(region: Region, table: SiteTable, trace: Trace) -> Polytope | None:
     """`table` and `trace` are the model's before anything was pinned."""
     parts, (point, units, pinned, _) = region.parts, region.interior
-    if not parts.is_whole or point is None or len(point) > MAX_LATENTS:
+    if not parts.is_whole or region.pins.far_ends or point is None or len(point) > MAX_LATENTS:
         return None
     values, box = parts.flatten(trace), _box(parts)
     dtype, rebuilt = values.dtype, quick_jit(Box.values)(box, table.flatten(unconstrained(trace)))

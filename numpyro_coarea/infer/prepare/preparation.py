@@ -23,6 +23,7 @@ from numpyro_coarea.infer.prepare.region import read_region
 from numpyro_coarea.infer.prepare.scales import initial_scale, revised_scale, series_scale
 from numpyro_coarea.infer.prepare.series import CompiledSeries, SeriesProblem, compiled_series
 from numpyro_coarea.infer.prepare.starts import flat_params
+from numpyro_coarea.infer.prepare.ties import require_no_ties
 from numpyro_coarea.manifold import probes
 from numpyro_coarea.manifold.polytope.billiard import Polytope
 from numpyro_coarea.manifold.polytope.box import Box
@@ -63,6 +64,8 @@ def prepare(request: Request, reusable: CompiledModel | None = None) -> Problem:
             reusable = _compiled(request, table)
         polytope = polytope_of(region, whole, trace) if region and not reusable.solvers else None
         with catching_throws(), setting_up(reusable.solvers):
+            if is_read and table.is_slack.any() and not (region and region.parts.is_whole):
+                require_no_ties(request.model, is_costly=bool(reusable.solvers))
             problem = _examine(_starting_in(polytope, request, reusable), reusable)
         problem = replace(problem, request=request, polytope=polytope)
     except _NEEDS_VALUES as error:
@@ -111,7 +114,14 @@ def _examine(request: Request, compiled: CompiledModel) -> Problem:
     measured = Measurements(compiled, surface, start.position)
     here = measured.reading(start.position)
     lines = measured.lines(here)
-    start, constant = _crossing_start(request, measured, start, lines, prior_draws)
+    try:
+        start, constant = _crossing_start(request, measured, start, lines, prior_draws)
+    except ConstraintError:
+        if not (table.pins and isinstance(compiled, CompiledSeries)):
+            raise
+        # Over pinned steps a path stands still, and its rows only look flat in pieces.
+        whole = replace(request, may_cut=False)
+        return _examine(whole, _compiled(whole, table.own))
     if constant:  # their rounding is all that the search saw of them, so it must begin again
         return _examine(request, _compiled(request, table.without_rows(constant).own))
     if other := _better_derivative(request, measured, lines):

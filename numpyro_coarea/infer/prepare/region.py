@@ -8,7 +8,7 @@ import numpy as np
 from numpyro_coarea.errors import ConstraintError
 from numpyro_coarea.manifold.polytope.interior import Interior, find_interior
 from numpyro_coarea.model.bound import BoundModel
-from numpyro_coarea.model.linear import LinearParts, crossed_bounds, read_linear
+from numpyro_coarea.model.linear import LinearParts, crossed_bounds, far_ends, read_linear
 from numpyro_coarea.model.pins import Pin, Pins, box_of, just_inside
 from numpyro_coarea.model.table import SiteTable, split_sites
 from numpyro_coarea.model.traces import Message, Trace
@@ -48,7 +48,9 @@ def read_region(model: BoundModel, table: SiteTable, trace: Trace) -> Region | N
     if interior.conflict is not None:
         raise _empty(table, parts, *interior.conflict)
     found = [parts.wall_places[wall] for wall in interior.pinned]
-    entries = tuple({pin[:2]: pin for pin in sorted(found)}.values())
+    opposite = set(far_ends(model, trace, set(found)))
+    # Where fixed ends are both pinned, one says it all.
+    entries = tuple({pin if pin in opposite else pin[:2]: pin for pin in sorted(found)}.values())
     if not (is_free := _is_free(parts, entries)).any():
         raise ConstraintError(
             f"{table.site_names()}: no feasible point was found inside the bounds. The rows pin "
@@ -57,7 +59,8 @@ def read_region(model: BoundModel, table: SiteTable, trace: Trace) -> Region | N
     for name in parts.shapes:
         _require_density(table, trace[name], [pin for pin in entries if pin.site == name])
     is_met = abs(parts.rows[:, :-1]) @ is_free == 0
-    pins = Pins(entries, meet_every_row=bool(entries and is_met.sum() == table.num_rows))
+    meet_every_row = bool(entries and is_met.sum() == table.num_rows)
+    pins = Pins(entries, meet_every_row, far_ends=tuple(sorted(opposite - set(found))))
     return Region(parts, interior, pins, is_free, is_met)
 
 
