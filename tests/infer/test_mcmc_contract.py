@@ -26,7 +26,7 @@ from support import (
 )
 
 from numpyro_coarea import CoCoS, ConstraintError, ConstraintWarning, constraint, diagnose
-from numpyro_coarea.infer.prepare import compiled, problem
+from numpyro_coarea.infer.prepare import cache, compiled, problem
 from numpyro_coarea.manifold.adaptation import Adaptation, Schedule
 from numpyro_coarea.manifold.transitions import Info
 
@@ -145,6 +145,20 @@ def test_an_array_changed_in_place():
     total[...] = 9
     mcmc.run(KEY, total)
     assert_on_plane(mcmc, 9)
+
+
+@pytest.mark.slow
+def test_a_change_in_place_is_noticed_if_the_model_throws_beside_the_start(monkeypatch):
+    def model(total):
+        x = normal("x", 3)
+        constraint("total", eqx.error_if(x, jnp.abs(x).max() > 1e3, "too far").sum(), obs=total)
+
+    monkeypatch.setattr(cache, "_NEAR", 1e6)
+    total, mcmc = np.array(3.0), with_bar(CoCoS(model), draws=20, warmup=0)
+    mcmc.run(KEY, total)
+    total[...] = 9
+    mcmc.run(KEY, total)
+    np.testing.assert_allclose(mcmc.get_samples()["x"].sum(axis=1), 9)
 
 
 @jax.tree_util.register_dataclass

@@ -35,6 +35,16 @@ class _Snapshot(NamedTuple):
     params: dict[str, Any]
     digest: bytes | None
 
+    @classmethod
+    def of(cls, model: BoundModel, problem: Problem) -> "_Snapshot":
+        """Beside the start, if the model runs there: at a start of zeros a matrix does not show."""
+        start = problem.start[: problem.table.num_latents]
+        for point in (start + _NEAR * generic_direction(len(start)).astype(start.dtype), start):
+            params = problem.table.unflatten(problem.surface.scale * point)
+            if (digest := _digest(model, params)) is not None:
+                break
+        return cls(model, model.identity, params, digest)
+
     def has_changed(self) -> bool:
         now = self.model.identity, _digest(self.model, self.params)
         return now != (self.identity, self.digest)
@@ -96,13 +106,9 @@ class ProblemCache:
         if self.has_compiled_for_any_data and self._plans.get(shapes, plan) != plan:
             self._forget()
         self._plans[shapes] = plan
-        # A start may be all zeros, where a changed matrix would not show.
-        start = problem.start[: problem.table.num_latents]
-        near = start + _NEAR * generic_direction(len(start)).astype(start.dtype)
-        params = problem.table.unflatten(problem.surface.scale * near)
         # No loop that was compiled for any data holds the earlier ones, so they can go.
         kept = [] if self.has_compiled_for_any_data else self._snapshots
-        latest = _Snapshot(request.model, current, params, _digest(request.model, params))
+        latest = _Snapshot.of(request.model, problem)
         self._snapshots = [*(each for each in kept if each.identity != current), latest]
         return problem
 
