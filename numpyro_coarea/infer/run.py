@@ -1,0 +1,71 @@
+"""A finished run as a value. Only the two functions here read or fill an `MCMC`'s private parts."""
+
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
+from typing import Any
+
+import jax
+from numpyro.infer import MCMC
+from numpyro.infer.mcmc import MCMCKernel
+
+from numpyro_coarea.infer.prepare.problem import Problem as Prepared
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The arguments of `MCMC` that decide which draws are made and kept."""
+
+    num_warmup: int
+    num_samples: int
+    num_chains: int = 1
+    thinning: int = 1
+    chain_method: Any = "vectorized"
+
+    @classmethod
+    def of(cls, mcmc: MCMC) -> "Settings":
+        return cls(*(getattr(mcmc, name) for name in cls.__annotations__))
+
+    @property
+    def is_vectorized(self) -> bool:
+        return self.num_chains > 1 and self.chain_method == "vectorized"
+
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    """What diagnostics and flows read, and what is stored.
+
+    Attributes:
+        fields: the draws, under the kernel's `sample_field`, and the statistics, by chain and draw.
+        state: the last of each chain, as `mcmc.last_state` has it.
+    """
+
+    kernel: MCMCKernel
+    settings: Settings
+    fields: dict[str, Any]
+    state: Any
+    args: tuple = ()
+    kwargs: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def samples(self) -> dict[str, Any]:
+        return self.fields[self.kernel.sample_field]
+
+    @cached_property
+    def prepared(self) -> Prepared:
+        """Of a run of CoCoS. It is made again, quietly, if the run was stored."""
+        return self.kernel._problem(self.args, self.kwargs)
+
+
+def run_of(mcmc: MCMC) -> Run:
+    """Before `mcmc.run`, its state is None."""
+    args, kwargs = getattr(mcmc, "_args", ()), getattr(mcmc, "_kwargs", {})
+    return Run(mcmc.sampler, Settings.of(mcmc), mcmc._states or {}, mcmc.last_state, args, kwargs)
+
+
+def as_mcmc(run: Run, into: MCMC | None = None) -> MCMC:
+    """An `MCMC` as `mcmc.run` would have left it: a new one, or else `into`."""
+    mcmc = MCMC(run.kernel, **asdict(run.settings)) if into is None else into
+    mcmc.num_chains = run.settings.num_chains
+    mcmc._states, mcmc._states_flat = jax.device_put(run.fields), None
+    mcmc._last_state, mcmc._args, mcmc._kwargs = run.state, run.args, run.kwargs
+    return mcmc
