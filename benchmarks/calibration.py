@@ -21,7 +21,7 @@ from scipy import stats
 from tqdm import trange
 
 from numpyro_coarea import CoCoS, problems
-from numpyro_coarea.infer.prepare.problem import Problem
+from numpyro_coarea.infer.prepare.prepared import Prepared
 from numpyro_coarea.manifold.surface import Surface
 
 LEVEL = 0.01
@@ -29,25 +29,25 @@ NUM_DRAWS, THINNING = 49, 10
 
 
 class WithoutLogDeterminant(CoCoS):
-    def _surface(self, problem: Problem) -> Surface:
-        return replace(problem.surface, coarea=False)
+    def _surface(self, prepared: Prepared) -> Surface:
+        return replace(prepared.surface, coarea=False)
 
 
 def p_value(
     kernel: type[CoCoS], proposal: Any, noise: float | None, num_sets: int
 ) -> tuple[float, str]:
     """The corrected p-value, and the statistic that gave it."""
-    problem = problems.darcy1d(noise=noise)
+    prepared = problems.darcy1d(noise=noise)
 
     def statistics(theta: Array) -> Array:
-        jacobian = jax.jacrev(problem.forward)(theta)
+        jacobian = jax.jacrev(prepared.forward)(theta)
         return jnp.append(theta, jnp.linalg.slogdet(jacobian @ jacobian.T)[1] / 2)
 
     # With its bar `MCMC` keeps the compiled loop, and "auto" still sees concrete data.
     options = {"num_samples": NUM_DRAWS * THINNING, "thinning": THINNING, "jit_model_args": True}
-    mcmc = MCMC(kernel(problem, proposal=proposal), num_warmup=200, **options)
+    mcmc = MCMC(kernel(prepared, proposal=proposal), num_warmup=200, **options)
     mcmc.progress_bar = True
-    simulate, of_each = jax.jit(problem.simulate), jax.jit(jax.vmap(statistics))
+    simulate, of_each = jax.jit(prepared.simulate), jax.jit(jax.vmap(statistics))
 
     def rank(key: Array) -> Array:
         data_key, chain_key = jax.random.split(key)
@@ -59,7 +59,7 @@ def p_value(
     ranks = np.array([rank(jax.random.key(seed)) for seed in trange(num_sets, leave=False)])
     levels = (ranks + np.random.default_rng(0).random(ranks.shape)) / (NUM_DRAWS + 1)
     p = stats.ks_1samp(levels, stats.uniform.cdf).pvalue
-    names = [*(f"theta[{index}]" for index in range(problem.size)), "log √det G"]
+    names = [*(f"theta[{index}]" for index in range(prepared.size)), "log √det G"]
     return min(1.0, len(p) * p.min()), names[p.argmin()]
 
 

@@ -12,18 +12,10 @@ from jax.sharding import Mesh, PartitionSpec
 from tqdm.auto import tqdm
 
 from numpyro_coarea._util.precision import full_precision
-from numpyro_coarea._util.tracing import is_traced
-from numpyro_coarea._util.trees import num_rows, stack
+from numpyro_coarea._util.trees import num_rows
 
 BATCH = 256  # a batch waits for its slowest row, and a short one is filled up
 _LONG = 2**15
-
-
-def each(fn: Callable[[Any], Any], rows: Any) -> Any:
-    """`fn` of every row in turn. Concrete rows stay in Python, where errors can be caught."""
-    if is_traced(rows):
-        return lax.map(fn, rows)
-    return stack([fn(jax.tree.map(itemgetter(i), rows)) for i in range(num_rows(rows))])
 
 
 def map_rows(fn: Callable, rows: Any, size: int = BATCH, progress: str | None = None) -> Any:

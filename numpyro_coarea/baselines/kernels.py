@@ -10,7 +10,7 @@ from jax import Array
 from numpyro_coarea._util.arguments import require_positive
 from numpyro_coarea.errors import ConstraintError
 from numpyro_coarea.infer.kernel import CoCoS
-from numpyro_coarea.infer.prepare.problem import Problem
+from numpyro_coarea.infer.prepare.prepared import Prepared
 from numpyro_coarea.manifold.jacobian.factors import Factor
 from numpyro_coarea.manifold.jacobian.layout import Layout
 from numpyro_coarea.manifold.surface import Surface
@@ -37,11 +37,11 @@ class _UnitMass(CoCoS):
         super().__init__(model, adapt_mass_matrix=False, **options)
         self._options = replace(self._options, may_cut=False)
 
-    def _surface(self, problem: Problem) -> Surface:
-        if problem.surface.slacks:
-            trace = problem.request.model.first_trace()
+    def _surface(self, prepared: Prepared) -> Surface:
+        if prepared.surface.slacks:
+            trace = prepared.model.first_trace()
             require_no_inequality(trace, type(self).__name__, "Use CoCoS or CoCoSMC")
-        return problem.surface
+        return prepared.surface
 
 
 class Hausdorff(_UnitMass):
@@ -61,8 +61,8 @@ class Hausdorff(_UnitMass):
         >>> mcmc = MCMC(kernel, num_warmup=200, num_samples=1000)  # then run it like any other
     """
 
-    def _surface(self, problem: Problem) -> Surface:
-        return replace(super()._surface(problem), coarea=False)
+    def _surface(self, prepared: Prepared) -> Surface:
+        return replace(super()._surface(prepared), coarea=False)
 
 
 class Tikhonov(_UnitMass):
@@ -89,8 +89,8 @@ class Tikhonov(_UnitMass):
         super().__init__(model, **options)
         self._damping = float(damping)
 
-    def _surface(self, problem: Problem) -> Surface:
-        surface = super()._surface(problem)
+    def _surface(self, prepared: Prepared) -> Surface:
+        surface = super()._surface(prepared)
         layout: Any = _DampedLayout(surface.layout, self._damping, surface.num_hard)
         return replace(surface, layout=layout)
 

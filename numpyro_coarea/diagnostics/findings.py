@@ -11,9 +11,8 @@ from numpyro_coarea.diagnostics.moves import Moves
 from numpyro_coarea.diagnostics.replay import Replay
 from numpyro_coarea.external.calls import Calls
 from numpyro_coarea.infer.kernel import FROZEN_AFTER
-from numpyro_coarea.infer.plan import Plan
-from numpyro_coarea.infer.prepare.problem import Problem
-from numpyro_coarea.infer.prepare.refusals import precision_hint
+from numpyro_coarea.infer.prepare.prepared import Prepared
+from numpyro_coarea.infer.checks.refusals import precision_hint
 from numpyro_coarea.infer.smc.annealing import Record
 from numpyro_coarea.manifold.failures import Failure
 from numpyro_coarea.manifold.surface import COARSEST_TOLERANCE
@@ -58,13 +57,13 @@ def lost(draws: Replay) -> list[Finding]:
     return [Finding("lost", message, advice + precision_hint())]
 
 
-def off_surface(draws: Replay, problem: Problem, tolerance: float) -> list[Finding]:
+def off_surface(draws: Replay, prepared: Prepared, tolerance: float) -> list[Finding]:
     messages = [
         f"Site '{name}' does not hold at the draws: a bound is passed by "
         f"{draws.sites[name].max_residual:.2g}."
         for name in draws.broken
     ]
-    if len(rows := _violated_rows(draws, problem, tolerance)):
+    if len(rows := _violated_rows(draws, prepared, tolerance)):
         messages.append(
             f"Row {draws.table.row_names(rows)} does not hold at the draws: the residual reaches "
             f"{draws.largest_residuals[rows].max():.2g}."
@@ -76,11 +75,11 @@ def off_surface(draws: Replay, problem: Problem, tolerance: float) -> list[Findi
     return [Finding("off_surface", message, advice) for message in messages]
 
 
-def _violated_rows(draws: Replay, problem: Problem, tolerance: float) -> np.ndarray:
+def _violated_rows(draws: Replay, prepared: Prepared, tolerance: float) -> np.ndarray:
     """A residual is judged against its row's slope, which may be far steeper at some draws."""
-    table, latents = problem.compiled.table.own, np.concatenate(draws.latents)
+    table, latents = prepared.all_rows.table.own, np.concatenate(draws.latents)
     places = draws.table.hard_places
-    tolerances = {row[:2]: row.tolerance for row in problem.table.dropped}
+    tolerances = {row[:2]: row.tolerance for row in prepared.table.dropped}
     excess = draws.largest_residuals - [tolerances.get(place, 0) for place in places]
     sloped = set(table.hard_places)
     has_slope = np.array([place in sloped for place in places], bool)
@@ -88,7 +87,7 @@ def _violated_rows(draws: Replay, problem: Problem, tolerance: float) -> np.ndar
 
     def is_excessive(draw: int) -> np.ndarray:
         sizes = np.zeros(len(places))
-        sizes[has_slope] = problem.row_sizes_at(latents[draw], spread)[: table.num_hard]
+        sizes[has_slope] = prepared.row_sizes_at(latents[draw], spread)[: table.num_hard]
         return ~(excess <= slack * np.nan_to_num(sizes, posinf=0))
 
     is_violated = is_excessive(-1)
@@ -161,7 +160,7 @@ def stuck(draws: Replay, thinning: int, failures: dict[str, float]) -> list[Find
 
 
 def divergent(
-    draws: Replay, counts: np.ndarray, moves: Moves, problem: Problem, plan: Plan | None
+    draws: Replay, counts: np.ndarray, moves: Moves, prepared: Prepared, is_searched: bool
 ) -> list[Finding]:
     """One step size cannot suit basins of different widths, which matters little to good jumps."""
     event = "diverged, so the chains may be missing a sharply curved part of the posterior."
@@ -170,7 +169,7 @@ def divergent(
     found = _if_frequent(draws, count, moves.num_local, "divergences", event, advice)
     are_good = jumps and jumps.efficiency > 0.5 and jumps.out_of_reach < 0.05
     # The seeds cost a search, which a run from a chosen start must never make.
-    if found and are_good and plan and plan.is_searched and len(problem.seeds) > 1:
+    if found and are_good and is_searched and len(prepared.survey.seeds) > 1:
         return []
     return found
 
@@ -265,11 +264,11 @@ def unvisited(draws: Replay, latent: int | None) -> list[Finding]:
     return [Finding("branches", message, _WEIGH_BRANCHES)]
 
 
-def kinked(problem: Problem, rows: np.ndarray) -> list[Finding]:
+def kinked(prepared: Prepared, rows: np.ndarray) -> list[Finding]:
     if not len(rows):
         return []
     message = (
-        f"Row {problem.compiled.table.row_names(rows)} has a kink near the draws: its slope jumps, "
+        f"Row {prepared.all_rows.table.row_names(rows)} has a kink near the draws: its slope jumps, "
         "as at a tie in sort, max or a median, or at a corner of abs, clip, where or interp. A "
         "chain can seldom turn there, so it may freeze or keep to one face."
     )

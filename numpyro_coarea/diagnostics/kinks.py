@@ -4,25 +4,23 @@ from contextlib import suppress
 
 import numpy as np
 
-from numpyro_coarea.infer.prepare.problem import Problem
+from numpyro_coarea.infer.prepare.prepared import Prepared
 from numpyro_coarea.manifold.probes import generic_direction
 from numpyro_coarea.model.throws import SolverThrew, catching_throws
 
 _PIECES, _HALVINGS = 16, 14
 
 
-def kinked_rows(problem: Problem, latents: np.ndarray) -> np.ndarray:
+def kinked_rows(prepared: Prepared, latents: np.ndarray) -> np.ndarray:
     """Rows of the search's table whose slope jumps on a line through these latents.
 
     Where it changes most, the line is halved again and again. A smooth change then goes to zero.
     """
-    surface = problem.search_surface
-    centre = problem.position_near(latents)
+    centre = prepared.position_near(latents)
     direction = generic_direction(len(centre)).astype(centre.dtype)
 
     def slopes(t: float) -> np.ndarray:
-        reading = problem.compiled.probe(surface, centre + float(t) * direction, direction)
-        return np.asarray(reading.slope)
+        return prepared.all_rows.probe(centre + float(t) * direction, direction).slope
 
     with suppress(SolverThrew), catching_throws(), np.errstate(all="ignore"):
         marks = np.linspace(-2, 2, _PIECES + 1)

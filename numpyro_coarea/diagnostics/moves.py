@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from numpyro_coarea._util.weights import effective_count, pareto_smoothed
-from numpyro_coarea.infer.chain import CoCoSState
-from numpyro_coarea.infer.plan import Plan
+from numpyro_coarea.infer.chain.state import CoCoSState
+from numpyro_coarea.infer.plan import Reason
 from numpyro_coarea.manifold.atlas.charts import Atlas
 from numpyro_coarea.manifold.atlas.schedule import JumpState
 
@@ -78,14 +78,15 @@ class Moves:
 
 def moves_of(state: CoCoSState, proposal: str) -> Moves:
     """`state` is the last of each chain, in NumPy."""
-    plan, iterations = state.plan or Plan(proposal), np.sum(state.failure_counts, axis=-1)
-    stay = 1 + int(np.max(state.num_stuck if state.longest_stay is None else state.longest_stay))
+    plan, iterations = state.plan, np.sum(state.failure_counts, axis=-1)
+    stay = 1 + int(np.max(state.longest_stay))
     num_local, jumps = iterations, None
     if state.jumps is not None and state.atlas is not None:
         num_local = np.where(state.jumps.is_sparse, iterations, state.jumps.tally.blocks)
         jumps = _jumps(state.jumps, state.atlas, int(iterations.sum()))
     counts = int(num_local.sum()), int(iterations.sum())
-    return Moves(plan.local, *counts, plan.unlifted, plan.reason, stay, jumps, plan.dense)
+    reason = Reason(np.max(state.origin.reason)).text
+    return Moves(plan.local or proposal, *counts, plan.unlifted, reason, stay, jumps, plan.dense)
 
 
 def _jumps(state: JumpState, atlas: Atlas, num_iterations: int) -> Jumps:

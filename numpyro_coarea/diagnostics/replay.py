@@ -10,10 +10,11 @@ import numpy as np
 from jax import Array, lax
 from scipy import stats
 
+from numpyro_coarea._util.staging import call_staged
 from numpyro_coarea.errors import ConstraintError
-from numpyro_coarea.infer.chain import CoCoSState, CutLatents
-from numpyro_coarea.infer.prepare.problem import Problem
-from numpyro_coarea.infer.prepare.series import SeriesProblem
+from numpyro_coarea.infer.chain.state import CoCoSState, CutLatents
+from numpyro_coarea.infer.prepare.prepared import Prepared
+from numpyro_coarea.infer.prepare.series import PreparedSeries
 from numpyro_coarea.model.rows import read_rows
 from numpyro_coarea.model.table import SiteTable
 from numpyro_coarea.model.traces import unconstrained
@@ -56,44 +57,45 @@ class Replay:
     broken: list[str]  # the inequalities that fail by more than a projection's error
 
 
-def replay(problem: Problem, samples: Mapping[str, Array]) -> Replay:
+def replay(prepared: Prepared, samples: Mapping[str, Array]) -> Replay:
     """`samples` are grouped by chain."""
-    table = problem.table.own.with_all_rows()
+    table = prepared.table.own.with_all_rows()
     names = [site.name for site in table.latents]
     if missing := [name for name in names if name not in samples]:
         raise ConstraintError(f"`diagnose` needs the draws of {missing}. Run again, keeping them.")
 
     def evaluate(draw: dict[str, Array]) -> tuple[Array, dict[str, Any]]:
-        trace = problem.request.model.trace_with(draw)
+        trace = prepared.model.trace_with(draw)
         rows = {s.name: read_rows(trace[s.name]) for s in table.hard + table.lifted}
         return table.flatten(unconstrained(trace)), rows
 
     shape = samples[names[0]].shape[:2]
-    flat = {name: lax.collapse(samples[name], 0, 2) for name in names}
+    flat = {name: np.concatenate(np.asarray(samples[name])) for name in names}
     count, replayed = shape[0] * shape[1], None
-    if problem.surface.is_costly:  # compiled apart, the latents need no solve
+    if prepared.surface.is_costly:  # compiled apart, the latents need no solve
         replayed = np.unique(np.linspace(0, count - 1, _COSTLY_DRAWS).astype(int))
-        over = jax.vmap if problem.surface.has_workers else partial(partial, lax.map)
-        latents = jax.jit(partial(lax.map, lambda draw: evaluate(draw)[0]))(flat)
-        rows = jax.jit(over(lambda draw: evaluate(draw)[1]))(
-            {k: v[replayed] for k, v in flat.items()}
-        )
+        over = jax.vmap if prepared.surface.has_workers else partial(partial, lax.map)
+        latents = call_staged(partial(lax.map, lambda draw: evaluate(draw)[0]), flat)
+        some = {name: values[replayed] for name, values in flat.items()}
+        rows = call_staged(over(lambda draw: evaluate(draw)[1]), some)
     else:
-        latents, rows = lax.map(evaluate, flat)
-    latents, rows = jax.device_get((latents, rows))
+        latents, rows = call_staged(partial(lax.map, evaluate), flat)
     # A draw at the edge of its support has no finite preimage, but it still has a rank.
     latents = np.clip(latents.astype(float), -1e100, 1e100).reshape(*shape, -1)
     draws = _with_rows(table, latents, rows)
     return draws if replayed is None else replace(draws, worst_draws=replayed[draws.worst_draws])
 
 
-def by_pieces(problem: SeriesProblem, draws: Replay, state: CoCoSState) -> Replay:
+def by_pieces(prepared: PreparedSeries, draws: Replay, state: CoCoSState) -> Replay:
     """The same draws, with the rows at each chain's last one as its loops' pieces give them."""
-    series, z = problem.compiled.series, state.z
-    if not isinstance(z, CutLatents):
+    if not isinstance(z := state.z, CutLatents):
         return draws
+
+    def read(z: CutLatents) -> dict[str, Any]:
+        return prepared.search.series.rows(jax.numpy.append(draws.table.flatten(z), z.states))
+
     z = z if np.ndim(state.i) else jax.tree.map(lambda leaf: leaf[None], z)
-    rows = jax.device_get(lax.map(lambda z: series.rows(z, z.states), z))
+    rows = call_staged(partial(lax.map, read), z)
     return _with_rows(draws.table, draws.latents, rows)
 
 

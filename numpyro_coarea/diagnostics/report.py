@@ -4,7 +4,6 @@ import textwrap
 from dataclasses import dataclass, replace
 from typing import Any
 
-import jax
 import numpy as np
 from numpyro.infer import MCMC
 
@@ -17,8 +16,9 @@ from numpyro_coarea.diagnostics.scout import unvisited_latent
 from numpyro_coarea.errors import ConstraintError
 from numpyro_coarea.external.calls import Calls
 from numpyro_coarea.infer.kernel import CoCoS
-from numpyro_coarea.infer.prepare.problem import Problem
-from numpyro_coarea.infer.prepare.series import SeriesProblem
+from numpyro_coarea.infer.prepare.prepared import Prepared
+from numpyro_coarea.infer.prepare.series import PreparedSeries
+from numpyro_coarea.infer.run import Run, run_of
 from numpyro_coarea.infer.smc.sampler import CoCoSMC
 from numpyro_coarea.manifold.failures import Failure
 
@@ -118,75 +118,73 @@ def diagnose(mcmc: MCMC | CoCoSMC, *, scout: bool | None = None) -> Report:
     """
     if isinstance(mcmc, CoCoSMC):
         return _diagnose_particles(mcmc)
-    if not isinstance(getattr(mcmc, "sampler", None), CoCoS):
-        raise ConstraintError(
-            "`diagnose` takes an MCMC object whose kernel is CoCoS, or a CoCoSMC."
-        )
-    require_draws(mcmc, "diagnose")
-    state = jax.device_get(mcmc.last_state._replace(rng_key=None))
-    problem = mcmc.sampler._problem(mcmc._args, mcmc._kwargs)
+    return diagnose_chains(finished(mcmc, "diagnose", ", or a CoCoSMC"), scout)
+
+
+def diagnose_chains(run: Run, scout: bool | None) -> Report:
+    state, prepared = run.last, run.prepared
     tolerance = float(np.max(state.point.tolerance))
     scale = np.sqrt(np.atleast_2d(state.adapt_state.inverse_mass_matrix).max(axis=0))
-    draws, is_sensitive = replay(problem, mcmc.get_samples(group_by_chain=True)), False
+    draws, is_sensitive = replay(prepared, run.samples), False
     scale = scale[: draws.table.num_latents]
-    if isinstance(problem, SeriesProblem) and not _fits(draws, problem, tolerance):
-        pieces = by_pieces(problem, draws, state)
-        if is_sensitive := _fits(pieces, problem, tolerance):
+    if isinstance(prepared, PreparedSeries) and not _fits(draws, prepared, tolerance):
+        pieces = by_pieces(prepared, draws, state)
+        if is_sensitive := _fits(pieces, prepared, tolerance):
             draws = pieces
     counts = np.atleast_2d(state.failure_counts).sum(axis=0)
-    failures, moves = _shares(counts), moves_of(state, mcmc.sampler._options.proposal)
-    log_det = np.asarray(mcmc.get_extra_fields(group_by_chain=True)["half_log_det"])
+    failures, moves = _shares(counts), moves_of(state, run.sampler.options.proposal)
+    log_det = np.asarray(run.fields["half_log_det"])
 
-    is_scouted = not problem.surface.is_costly if scout is None else scout
+    is_scouted = not prepared.surface.is_costly if scout is None else scout
     found = findings.lost(draws)
     r_hat = ess = np.full(1, np.nan)
     if not found:
         resolution = 20 * tolerance * scale
         r_hat, ess = _mixing(draws, resolution)
         unhealthy = [
-            *findings.stuck(draws, mcmc.thinning, failures),
-            *findings.divergent(draws, counts, moves, problem, state.plan),
+            *findings.stuck(draws, run.settings.thinning, failures),
+            *findings.divergent(draws, counts, moves, prepared, run.is_searched),
             *findings.heavy_weights(draws, moves),
             *findings.unmixed(draws, r_hat, ess),
         ]
         faults = [
-            *findings.off_surface(draws, problem, tolerance),
+            *findings.off_surface(draws, prepared, tolerance),
             *findings.imprecise(draws, tolerance),
             *findings.cut_short(draws, counts),
         ]
-        may_cross = problem.polytope is None  # linear rows never do
+        may_cross = prepared.polytope is None  # linear rows never do
         singular = findings.singular(draws, log_det) if unhealthy and may_cross else []
         if is_scouted and not unhealthy and not faults:
-            latent = unvisited_latent(mcmc, problem, draws, resolution, ess.min())
+            latent = unvisited_latent(run, draws, resolution, ess.min())
             unhealthy = findings.unvisited(draws, latent)
-        rows = kinked_rows(problem, _stillest(draws)) if unhealthy else np.zeros(0)
+        rows = kinked_rows(prepared, _stillest(draws)) if unhealthy else np.zeros(0)
         # Causes before symptoms: the data may fit on another branch.
-        found = [*faults, *findings.kinked(problem, rows), *singular, *unhealthy]
+        found = [*faults, *findings.kinked(prepared, rows), *singular, *unhealthy]
         found = sorted([*found, *findings.unfitted(draws)], key=lambda f: f.kind != "branches")
     mixing = float(r_hat.max()), float(ess.min())
     report = Report(
         tuple(found), draws.sites, failures, *mixing, _spread(log_det), moves, is_sensitive
     )
-    return _with_set_up(replace(report, is_scouted=is_scouted), problem)
+    return _with_set_up(replace(report, is_scouted=is_scouted), prepared)
 
 
 def _diagnose_particles(smc: CoCoSMC) -> Report:
-    record, problem = smc._finished(), smc._problem()
-    draws = replay(problem, smc.get_samples(group_by_chain=True))
+    record, prepared = smc._finished(), smc._set_up()
+    draws = replay(prepared, smc.get_samples(group_by_chain=True))
     found = [
-        *findings.off_surface(draws, problem, record.tolerance),
+        *findings.off_surface(draws, prepared, record.tolerance),
         *findings.unfitted(draws),
         *findings.cut_short(draws, record.failure_counts),
         *findings.degenerate(draws, record),
     ]
     failures, spread = _shares(record.failure_counts), _spread(record.half_log_det[None])
     report = Report(tuple(found), draws.sites, failures, np.nan, record.effective_ancestors, spread)
-    return _with_set_up(report, problem)
+    return _with_set_up(report, prepared)
 
 
-def _with_set_up(report: Report, problem: Problem) -> Report:
-    calls = tuple(solver.calls for solver in problem.compiled.solvers)
-    pinned = tuple(problem.table.place_names([pin]) for pin in problem.table.pins.entries)
+def _with_set_up(report: Report, prepared: Prepared) -> Report:
+    calls = tuple(solver.calls for solver in prepared.solvers)
+    pinned = tuple(prepared.table.place_names([pin]) for pin in prepared.table.pins.entries)
     found = (*findings.solver_failed(calls), *report.findings)
     return replace(report, findings=found, calls=calls, pinned=pinned)
 
@@ -200,10 +198,10 @@ def _of_solver(calls: Calls) -> str:
     return text
 
 
-def _fits(draws: Replay, problem: Problem, tolerance: float) -> bool:
+def _fits(draws: Replay, prepared: Prepared, tolerance: float) -> bool:
     is_finite = all(np.isfinite(site.max_residual) for site in draws.sites.values())
     return is_finite and not (
-        findings.off_surface(draws, problem, tolerance) or findings.unfitted(draws)
+        findings.off_surface(draws, prepared, tolerance) or findings.unfitted(draws)
     )
 
 
@@ -224,10 +222,13 @@ def _spread(half_log_det: np.ndarray) -> float:
         return float(np.exp(np.median(high - low)))
 
 
-def require_draws(mcmc: MCMC, subject: str) -> None:
-    state = mcmc.last_state
-    if state is None or np.all(state.i <= state.adapt_state.schedule.num_warmup):
+def finished(mcmc: Any, subject: str, or_else: str = "") -> Run:
+    if not isinstance(getattr(mcmc, "sampler", None), CoCoS):
+        raise ConstraintError(f"`{subject}` takes an MCMC object whose kernel is CoCoS{or_else}.")
+    run = run_of(mcmc)
+    if run.state is None or np.all(run.last.i <= run.last.adapt_state.schedule.num_warmup):
         raise ConstraintError(f"There are no draws for `{subject}`. Call `mcmc.run` first.")
+    return run
 
 
 def _mixing(draws: Replay, resolution: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

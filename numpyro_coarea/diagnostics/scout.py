@@ -6,16 +6,16 @@ from those that lie well outside the draws, in a basin that has mass.
 
 from contextlib import suppress
 
-import jax
 import numpy as np
-from numpyro.infer import MCMC
 from scipy import stats
 
 from numpyro_coarea.diagnostics.kinks import kinked_rows
 from numpyro_coarea.diagnostics.replay import Replay, replay
-from numpyro_coarea.infer.chain import CoCoSState
-from numpyro_coarea.infer.prepare.basins import Basin, shortfall
-from numpyro_coarea.infer.prepare.problem import Problem
+from numpyro_coarea._util.tracing import each
+from numpyro_coarea.infer.restart import restarted
+from numpyro_coarea.infer.run import Run
+from numpyro_coarea.infer.search.basins import Basin, locate, shortfall
+from numpyro_coarea.infer.prepare.prepared import Prepared
 from numpyro_coarea.manifold.atlas import charts
 from numpyro_coarea.model.throws import SolverThrew, catching_throws
 
@@ -25,68 +25,60 @@ _NEGLIGIBLE = 4.6  # nats, or 1% of the mass
 _APART = 0.6  # the share of a scout's time in one 5% tail of the draws
 
 
-def unvisited_latent(
-    mcmc: MCMC, problem: Problem, draws: Replay, resolution: np.ndarray, ess: float
-) -> int | None:
+def unvisited_latent(run: Run, draws: Replay, resolution: np.ndarray, ess: float) -> int | None:
     """A latent in which a chain from another start stays apart from the draws, if there is one."""
-    state, surface = mcmc.last_state, problem.surface
-    # A start is often chosen because the solver hangs elsewhere.
-    is_searched = state.plan.is_searched if state.plan else problem.request.init_params is None
-    if not (is_searched and problem.compiled.search.is_default):
+    state, prepared = run.last, run.prepared
+    if not run.is_searched:  # a start is often chosen because the solver hangs elsewhere
         return None
     known = np.concatenate(draws.latents)
-    rivals, basins = rival_starts(problem, draws, state.jumps is not None)
+    rivals, basins = rival_starts(prepared, draws, state.jumps is not None)
     starts = _remote(rivals, known, resolution, is_strict=False)
-    if len(starts) and len(basins) < 2 and not len(kinked_rows(problem, known[-1])):
+    if len(starts) and len(basins) < 2 and not len(kinked_rows(prepared, known[-1])):
         starts = _remote(starts, known, resolution, is_strict=True)
     if len(basins) > 1:
-        starts = np.vstack([_uncharted(problem, state, rivals)[:2], starts])[:_MAX_SCOUTS]
+        starts = np.vstack([_uncharted(run, rivals)[:2], starts])[:_MAX_SCOUTS]
     if not len(starts):
         return None
-    length = int(np.clip(8 * len(known) * mcmc.thinning / max(ess, 1), *_LENGTHS))
+    length = int(np.clip(8 * len(known) * run.settings.thinning / max(ess, 1), *_LENGTHS))
     low, high = np.quantile(known, [0.05, 0.95], axis=0) + np.outer([-1, 1], resolution)
-    for scout, is_cut_off in _chains(mcmc, problem, starts, length):
+    for scout, is_cut_off in _chains(run, starts, length):
         shares = np.maximum(np.mean(scout < low, axis=0), np.mean(scout > high, axis=0))
         is_moving = np.mean(np.any(np.diff(scout, axis=0) != 0, axis=1)) > 0.05
         if not (is_moving and (shares.max() >= _APART or is_cut_off)):
             continue
-        if problem.table.is_series:  # its start was as deep as any
+        if prepared.table.is_series:  # its start was as deep as any
             return int(shares.argmax())
         # It may have strayed into a basin without mass.
-        ends = [
-            np.asarray(surface.lift(each), surface.scale.dtype) for each in (known[-1], scout[-1])
-        ]
-        *_, basin = (problem.compiled.basins.locate(surface, end, basins) for end in ends)
+        *_, basin = (
+            locate(prepared.surface, prepared.lift(end), basins) for end in (known[-1], scout[-1])
+        )
         if basin is None or shortfall(basin, basins) < _NEGLIGIBLE:
             return int(shares.argmax()) if shares.max() >= _APART else _differing(known, scout[-1])
     return None
 
 
 def rival_starts(
-    problem: Problem, draws: Replay, has_jumps: bool
+    prepared: Prepared, draws: Replay, has_jumps: bool
 ) -> tuple[np.ndarray, list[Basin]]:
     """Unconstrained latents in the basins that have mass, and all the basins that were found."""
-    surface, (found, basins) = problem.surface, problem.rivals(has_jumps)
+    surface, (found, basins) = prepared.surface, prepared.survey.rivals(has_jumps)
     positions = found.position[np.isfinite(found.potential)]
     if basins:
         for chain in draws.latents[:4]:
-            end = np.asarray(surface.lift(chain[-1]), positions.dtype)
-            problem.compiled.basins.locate(surface, end, basins)
+            locate(surface, prepared.lift(chain[-1]), basins)
         heavy = [basin for basin in basins if shortfall(basin, basins) < _NEGLIGIBLE]
         positions = np.reshape([p for each in heavy for p in each.starts], (-1, positions.shape[1]))
     latents = positions[:, : surface.num_latents] * surface.scale
     return latents[:, : draws.table.num_latents], basins
 
 
-def _uncharted(problem: Problem, state: CoCoSState, starts: np.ndarray) -> np.ndarray:
+def _uncharted(run: Run, starts: np.ndarray) -> np.ndarray:
     """The starts that lie in no chart. Their branch may share every marginal with the draws."""
-    if state.atlas is None or state.plan is None or not len(starts):
+    if run.atlas is None or not len(starts):
         return starts[:0]
-    positions = jax.lax.map(problem.surface.lift, starts.astype(problem.start.dtype))
-    points = state.plan.position(
-        problem.table, np.asarray(positions * charts.units(problem.surface))
-    )
-    return starts[~charts.covers(jax.device_get(state.atlas), points)]
+    prepared = run.prepared
+    positions = each(prepared.lift, starts) * charts.units(prepared.surface)
+    return starts[~charts.covers(run.atlas, run.state.plan.position(prepared.table, positions))]
 
 
 def _differing(known: np.ndarray, latents: np.ndarray) -> int:
@@ -111,28 +103,17 @@ def _remote(
     return starts[list(chosen.values())[:_MAX_SCOUTS]]
 
 
-def _chains(mcmc: MCMC, problem: Problem, starts: np.ndarray, length: int) -> list[tuple]:
+def _chains(run: Run, starts: np.ndarray, length: int) -> list[tuple]:
     """Each one's unconstrained latents, and whether no chart ever reached it, as they do the run.
 
     There are none if the solver throws.
     """
-    model, count = problem.request.model, len(starts)
-    # Side by side they compile once, but a solver behind a callback may not allow that.
-    is_serial = problem.compiled.traits(problem.surface).has_callbacks
-    method = "sequential" if is_serial and not problem.surface.has_workers else "vectorized"
-    options = {"num_chains": count, "chain_method": method, "progress_bar": False}
-    state, scale = mcmc.last_state, problem.first_scale
-    if state.plan and state.plan.unlifted:
-        scale = np.sqrt(np.atleast_2d(state.adapt_state.inverse_mass_matrix)[0])
-    kernel = mcmc.sampler._moving_as(state, scale)
-    chains = MCMC(kernel, num_warmup=_WARMUP, num_samples=length, **options)
-    params = problem.table.own.unflatten(starts if count > 1 else starts[0])
     with suppress(SolverThrew), catching_throws():
-        chains.run(jax.random.key(0), *model.args, init_params=params, **model.kwargs)
-        latents = replay(problem, chains.get_samples(group_by_chain=True)).latents
-        is_cut_off = np.zeros(count, bool)
-        if state.jumps is not None:
-            ours, theirs = jax.device_get((state.jumps.tally, chains.last_state.jumps.tally))
+        scouts = restarted(run, starts, _WARMUP, length)
+        latents = replay(run.prepared, scouts.samples).latents
+        is_cut_off = np.zeros(len(starts), bool)
+        if run.last.jumps is not None:
+            ours, theirs = run.last.jumps.tally, scouts.last.jumps.tally
             expected = theirs.blocks * ours.within_reach.sum() / ours.blocks.sum()
             is_cut_off |= (theirs.within_reach == 0) & (expected > 8)
         return list(zip(latents, is_cut_off, strict=True))

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from numpyro_coarea._util.arguments import as_count, require_key
-from numpyro_coarea._util.tracing import is_traced
+from numpyro_coarea._util.tracing import require_untraced
 from numpyro_coarea.errors import ConstraintError, warn
 from numpyro_coarea.flows.fingerprint import Fingerprint
 from numpyro_coarea.flows.fit.fitted import Fitted
@@ -169,8 +169,8 @@ def losses(record: SamplingRecord) -> str:
 
 
 def require_concrete(*inputs: Any) -> None:
-    if is_traced((*inputs, jax.device_put(0))):
-        raise ConstraintError(
-            "A flow checks its data and each draw, which it cannot do under jit, vmap or grad. It "
-            "is compiled already, so call it in a plain loop. Inside a model, use `as_prior`."
-        )
+    require_untraced(
+        inputs,
+        "A flow checks its data and each draw, which it cannot do under jit, vmap or grad. It is "
+        "compiled already, so call it in a plain loop. Inside a model, use `as_prior`.",
+    )

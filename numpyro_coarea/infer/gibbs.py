@@ -14,10 +14,8 @@ from jax import Array
 from numpyro.infer import init_to_sample
 
 from numpyro_coarea._util.jaxprs import dependent_outputs
-from numpyro_coarea._util.tracing import is_traced
 from numpyro_coarea.errors import ConstraintError
-from numpyro_coarea.external.primitives import solvers_in
-from numpyro_coarea.infer.prepare.ties import require_no_ties
+from numpyro_coarea.infer.checks.ties import require_no_ties
 from numpyro_coarea.model.bound import BoundModel
 from numpyro_coarea.model.rows import read_rows
 from numpyro_coarea.model.traces import (
@@ -54,11 +52,20 @@ def examine_block(model: BoundModel, owned: Collection[str]) -> bool:
             if name in own or is_hard(trace[name]):
                 raise _entered(other, name, is_support=name in own)
             enters_lifted = True
-    whole = replace(model, kwargs={**model.kwargs, GIBBS_SITES_KWARG: {}})
-    if any(map(is_inequality, trace.values())) and not is_traced(whole.arrays):
-        with jax.core.eval_context():  # the chains' keys may be traced
-            require_no_ties(whole, is_costly=bool(solvers_in(program)))
     return enters_lifted
+
+
+def without_blocks(model: BoundModel) -> BoundModel:
+    """With the other blocks' sites latent again."""
+    from numpyro.infer.gibbs import GIBBS_SITES_KWARG
+
+    return replace(model, kwargs={**model.kwargs, GIBBS_SITES_KWARG: {}})
+
+
+def require_no_ties_in(whole: BoundModel) -> None:
+    with jax.core.eval_context():  # the chains' keys may be traced
+        if any(map(is_inequality, whole.first_trace().values())):
+            require_no_ties(whole)
 
 
 def own_values(model: BoundModel, params: Mapping[str, Array]) -> dict[str, Array]:

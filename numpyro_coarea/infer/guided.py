@@ -14,14 +14,14 @@ from jax import Array
 
 from numpyro_coarea.external.solver import setting_up
 from numpyro_coarea.infer.chain import CoCoSState
-from numpyro_coarea.infer.choice import Choice, fits_charts, jumping_through, local_plan
+from numpyro_coarea.infer.planning.choice import Choice, fits_charts, jumping_through, local_plan
 from numpyro_coarea.infer.jumping import SHORT_WARMUP
 from numpyro_coarea.infer.kernel import CoCoS
 from numpyro_coarea.infer.plan import Plan
 from numpyro_coarea.infer.prepare import lifting
 from numpyro_coarea.infer.prepare.compiled import CompiledModel
 from numpyro_coarea.infer.prepare.preparation import prepare
-from numpyro_coarea.infer.prepare.problem import Problem
+from numpyro_coarea.infer.prepare.prepared import Prepared
 from numpyro_coarea.infer.stepping import Loop, Sizes
 from numpyro_coarea.manifold.atlas import charts
 from numpyro_coarea.model.table import SiteTable

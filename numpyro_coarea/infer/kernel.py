@@ -1,8 +1,9 @@
 """CoCoS, the NumPyro face of the samplers in `manifold`."""
 
 import copy
+import warnings
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
@@ -14,42 +15,34 @@ from numpyro.infer import init_to_uniform
 from numpyro.infer.mcmc import MCMCKernel
 from numpyro.util import is_prng_key
 
-from numpyro_coarea._util.lanes import sparing_dead_lanes
-from numpyro_coarea._util.precision import full_precision
-from numpyro_coarea._util.tracing import is_traced, quick_jit
-from numpyro_coarea.errors import ConstraintError, warn
+from numpyro_coarea._util.tracing import is_traced
+from numpyro_coarea.errors import ConstraintError, ConstraintWarning, warn
 from numpyro_coarea.external.solver import setting_up
-from numpyro_coarea.infer import gibbs
-from numpyro_coarea.infer.chain import SHARED_FIELDS, Chain, CoCoSState, CutLatents
-from numpyro_coarea.infer.choice import Choice, choose, reason_not_to_choose, with_dense_blocks
-from numpyro_coarea.infer.jumping import SHORT_WARMUP, JumpingChain
+from numpyro_coarea.infer import gibbs, traced
+from numpyro_coarea.infer.chain.state import CoCoSState
+from numpyro_coarea.infer.checks.refusals import precision_hint
+from numpyro_coarea.infer.loops import LoopGuard
+from numpyro_coarea.infer.mass import parsed_dense_mass
 from numpyro_coarea.infer.options import DEFAULT_DEPTH, Options
-from numpyro_coarea.infer.plan import Plan
-from numpyro_coarea.infer.prepare.cache import ProblemCache
-from numpyro_coarea.infer.prepare.compiled import Request
-from numpyro_coarea.infer.prepare.mass import parsed_dense_mass
-from numpyro_coarea.infer.prepare.problem import Problem
-from numpyro_coarea.infer.prepare.refusals import precision_hint
-from numpyro_coarea.infer.prepare.series import SeriesProblem
-from numpyro_coarea.infer.prepare.starts import flat_params
-from numpyro_coarea.manifold.adaptation import Schedule
-from numpyro_coarea.manifold.atlas.charts import FEW_ROWS
-from numpyro_coarea.manifold.atlas.schedule import JumpState
-from numpyro_coarea.manifold.jacobian.factors import Dense
-from numpyro_coarea.manifold.jacobian.layout import DenseLayout
-from numpyro_coarea.manifold.polytope.billiard import Billiard
-from numpyro_coarea.manifold.settle import unsettled
+from numpyro_coarea.infer.plan import Plan, Reason
+from numpyro_coarea.infer.planning.choice import (
+    Choice,
+    choose,
+    reason_not_to_choose,
+    with_dense_blocks,
+)
+from numpyro_coarea.infer.prepare.preparation import prepare
+from numpyro_coarea.infer.prepare.prepared import Prepared
+from numpyro_coarea.infer.prepare.request import Request
+from numpyro_coarea.infer.sampler import Sampler
+from numpyro_coarea.infer.search import chain_starts
+from numpyro_coarea.infer.search.starts import flat_params, words_of
 from numpyro_coarea.manifold.surface import AnyArray, Surface
 from numpyro_coarea.model.bound import BoundModel
-from numpyro_coarea.model.table import SiteTable
-from numpyro_coarea.model.throws import explaining_throws
+from numpyro_coarea.model.program import Program
 
 FROZEN_AFTER = 100  # iterations without a move
-_MIN_POOLED_CHAINS = 16
-_AXIS = "cocos_chains"
-_CHAIN_AXES: Any = CoCoSState._make(
-    None if name in SHARED_FIELDS else 0 for name in CoCoSState._fields
-)
+_REBUILT = "_prepared", "_choices", "_loops"  # after unpickling
 
 
 class CoCoS(MCMCKernel):
@@ -98,6 +91,7 @@ class CoCoS(MCMCKernel):
     """
 
     _is_block = False  # of `Gibbs`
+    _init_params: Any = None  # of the latest set-up, which a stored run must begin from again
 
     def __init__(
         self,
@@ -168,72 +162,36 @@ class CoCoS(MCMCKernel):
         model_kwargs: dict | None = None,
     ) -> CoCoSState:
         batch = () if is_prng_key(rng_key) else (len(rng_key),)
-        request = self._request(model_args, model_kwargs, None)
+        request = self._request(model_args, model_kwargs)
         if self._is_block:  # `Gibbs` passes draws of the prior, which are no start
             is_dense, init_params = gibbs.examine_block(request.model, init_params or ()), None
             request = replace(request, is_dense=is_dense)
+            if not is_traced((whole := gibbs.without_blocks(request.model)).leaves):
+                gibbs.require_no_ties_in(whole)
         first = jax.tree.map(lambda leaf: leaf[0], init_params) if batch else init_params
-        problem = self._problems.problem_for(replace(request, init_params=first))
-        with setting_up(problem.compiled.solvers):
-            return self._init(problem, rng_key, num_warmup, init_params, batch)
-
-    def _init(
-        self, problem: Problem, rng_key: Array, num_warmup: int, init_params: Any, batch: tuple
-    ) -> CoCoSState:
-        given = None if init_params is None else flat_params(problem.table.own, init_params, batch)
-        is_searched = init_params is None and problem.compiled.search.is_default
-        choice = self._choice(problem, num_warmup, is_searched)
-        polytope = problem.polytope if choice.plan.is_billiard else None
-        search = problem.starts_of_chains if batch else problem.start_of_chain
-        position: AnyArray
-        if polytope is not None and is_searched:  # there is one basin, and this is its centre
-            position, is_searched = np.tile(problem.start, (*batch, 1)), False
-        else:
-            position = search(rng_key, given)
-        choice = choice._replace(plan=replace(choice.plan, is_searched=is_searched))
-        is_short = choice.block and problem.surface.is_costly
-        num_idle = max(num_warmup - SHORT_WARMUP, 0) if is_short else 0
-        state = self._first_state(problem, choice, position, rng_key, num_warmup, num_idle)
-        return state._replace(polytope=jax.tree.map(jax.numpy.asarray, polytope))
-
-    def _first_state(
-        self,
-        problem: Problem,
-        choice: Choice,
-        position: AnyArray,
-        rng_key: Array,
-        num_warmup: int,
-        num_idle: int,
-    ) -> CoCoSState:
-        """`position` is on the problem's own surface."""
-        problem = problem.unlifted() if choice.plan.unlifted else problem
-        table, batch = problem.table, position.shape[:-1]
-        surface = choice.plan.surface(table, self._surface(problem))
-        # The search ran at the prior's scale, and the chain may have been given another.
-        scale, mixing = self._options.mass(table, choice.plan.dense, choice.scale)
-        position = surface.rescaled(choice.plan.position(table, position), scale)
-        step_size = np.asarray(self._options.step_size, position.dtype)
-        init = self._compiled_init(table, batch, choice.plan, choice.block)
-        schedule = Schedule.of(num_warmup, is_early=table.is_series, num_idle=num_idle)
-        shared = replace(surface, scale=scale, mixing=mixing), step_size, schedule
-        return init((*shared, choice.atlas, choice.stay), position, rng_key)
+        prepared = self._prepare(replace(request, init_params=first))
+        self._loops.check(request.model, prepared)
+        given = flat_params(prepared.table.own, init_params, batch)
+        is_searched = init_params is None and prepared.search.is_default
+        with setting_up(prepared.solvers):
+            choice = self._choice(prepared, num_warmup, is_searched)
+            if choice.plan.is_billiard and is_searched:  # there is one basin, and this is its centre
+                positions, is_searched = np.tile(prepared.start, (*batch, 1)), False
+            else:
+                positions = self._starts(prepared, rng_key, given, is_searched)
+        sampler = Sampler(prepared, self._options, self._surface)
+        return sampler.first_state(choice, positions, rng_key, num_warmup, is_searched=is_searched)
 
     def sample(self, state: CoCoSState, model_args: tuple, model_kwargs: dict | None) -> CoCoSState:
-        problem, surface, start = self._resumed(state, model_args, model_kwargs)
-        plan, has_jumps = state.plan or Plan(self._options.proposal), state.jumps is not None
-        step = self._compiled_step(problem.table, state.i.shape, plan, has_jumps, surface.is_costly)
-        if state.polytope is not None:  # that of a resumed state may be from other data
-            _require_same_polytope(state, problem)
-            state = state._replace(polytope=problem.polytope)
-        return step(surface, start, state)
+        sampler, program = self._resumed(state, model_args, model_kwargs)
+        return sampler.stepper(state, program)(state)
 
     def refresh(
         self, state: CoCoSState, model_args: tuple, model_kwargs: dict | None
     ) -> CoCoSState:
         """The state, once another block of `Gibbs` has moved."""
-        problem, surface, _ = self._resumed(state, model_args, model_kwargs)
-        chain = self._chain(problem.table, (), state.plan or Plan(self._options.proposal))
-        return full_precision(chain.refreshed)(surface, state)
+        sampler, program = self._resumed(state, model_args, model_kwargs)
+        return sampler.refreshed(state, program)
 
     def wrap_model(self, wrapper: Callable[[Callable], Callable]) -> "CoCoS":
         """A copy on `wrapper(model)`, to be a block of `Gibbs`."""
@@ -248,16 +206,16 @@ class CoCoS(MCMCKernel):
         return block
 
     def get_constrain_fn(self, model_args: tuple, model_kwargs: dict | None) -> Callable:
-        return partial(gibbs.own_values, self._request(model_args, model_kwargs, None).model)
+        return partial(gibbs.own_values, self._request(model_args, model_kwargs).model)
 
     def postprocess_fn(self, model_args: tuple, model_kwargs: dict | None) -> Callable:
-        model = self._request(model_args, model_kwargs, None).model
+        model = self._request(model_args, model_kwargs).model
 
         def constrain(z: dict[str, Array]) -> dict[str, Array]:
-            problem = self._problems.problem
-            if not (isinstance(z, CutLatents) and isinstance(problem, SeriesProblem)):
-                return (model.with_pins(problem.table.pins) if problem else model).constrain(z)
-            return problem.series_for(model.with_pins(problem.table.pins)).constrain(z, z.states)
+            if (prepared := self._prepared) is None:
+                return model.constrain(z)
+            other = None if model.identity == prepared.model.identity else model
+            return Sampler(prepared, self._options).constrainer(z, other)(z)
 
         return constrain
 
@@ -271,147 +229,98 @@ class CoCoS(MCMCKernel):
                 f"numpyro_coarea.diagnose(mcmc) for the cause.{precision_hint(size.dtype)}"
             )
         text = f"{steps} steps of size {size:.2e}. acc. prob={accepted:.2f}"
-        solvers = self._problems.problem.compiled.solvers if self._problems.problem else ()
+        solvers = self._prepared.solvers if self._prepared else ()
         return ". ".join([text, *(str(solver.calls) for solver in solvers)])
 
     def __getstate__(self) -> dict[str, Any]:
-        return {k: v for k, v in self.__dict__.items() if k not in ("_problems", "_functions")}
+        return {k: v for k, v in self.__dict__.items() if k not in _REBUILT}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
         self._reset()
 
-    def _resumed(
-        self, state: CoCoSState, args: tuple, kwargs: dict | None
-    ) -> tuple[Problem, Surface, Array]:
-        """The problem, its surface on these data as the state's plan has it, and a start there."""
-        problem, request = self._problems.problem, self._request(args, kwargs, None)
-        if problem is None:
-            raise ConstraintError("CoCoS.sample was called before `init`. Run it through MCMC.")
-        is_other = request.model.identity != problem.request.model.identity
-        if is_other and not (self._is_block or is_traced((args, kwargs))):
-            problem = self._problems.problem_for(request)  # its structure may be another
-        plan = state.plan or Plan(self._options.proposal)
-        problem = problem.unlifted() if plan.unlifted else problem
-        surface, table = self._surface(problem), problem.table
-        if request.model.identity != problem.request.model.identity:
-            self._problems.has_compiled_for_any_data |= is_traced((args, kwargs))
-            program = problem.compiled.program_for(request.model.with_pins(table.pins), table)
-            surface = replace(surface, **program.bind(request.model))
-        surface, start = plan.surface(table, surface), plan.position(table, problem.start)
-        if state.plan is None and type(state.point.factor) is Dense:
-            # An earlier release may have seen no structure where this one does.
-            surface = replace(surface, layout=DenseLayout(surface.num_rows, surface.num_latents))
-        _require_same_shape(state, table, surface, start)
-        return problem, surface, start
-
     def _reset(self) -> None:
-        self._problems = ProblemCache(self)
-        self._functions: dict[tuple, Callable] = {}
+        self._prepared: Prepared | None = None
+        self._choices: dict[bool, Choice] = {}  # for it, with a search for basins and without
+        self._loops = LoopGuard(self)
 
-    def _request(self, args: tuple, kwargs: dict | None, init_params: Any) -> Request:
-        model = BoundModel.of(self._model, tuple(args), kwargs).as_sampled()
-        wishes, options = (self._init_strategy, init_params, self._prefer_forward), self._options
+    def _request(self, args: tuple, kwargs: dict | None) -> Request:
         return Request(
-            model,
-            *wishes,
-            may_cut=options.may_cut,
-            dense_mass=options.dense_mass,
-            compares_starts=options.is_chosen,
+            BoundModel.of(self._model, tuple(args), kwargs).as_sampled(),
+            self._init_strategy,
+            prefer_forward=self._prefer_forward,
+            dense_mass=self._options.dense_mass,
+            may_cut=self._options.may_cut,
             reads_linear=not self._is_block,
         )
 
-    def _problem(self, args: tuple, kwargs: dict | None) -> Problem:
-        return self._problems.problem_of_run(self._request(args, kwargs, None))
+    def _prepare(self, request: Request) -> Prepared:
+        last, self._prepared, prepared = self._prepared, None, None
+        start = None if is_traced(request.init_params) else request.init_params
+        if not is_traced(request.model.leaves):
+            # The chains' keys may be traced, though their data are not. But the model may also
+            # close over traced data.
+            with suppress(jax.errors.UnexpectedTracerError), jax.core.eval_context():
+                prepared = prepare(replace(request, init_params=start), last)
+                self._init_params = prepared.request.init_params
+        self._prepared = prepared or traced.prepare(request)
+        self._choices = self._choices if self._prepared is last else {}
+        return self._prepared
 
-    def _surface(self, problem: Problem) -> Surface:
+    def _sampler(self, args: tuple, kwargs: dict | None) -> Sampler:
+        """That of a finished run. It is prepared again, quietly, if the run was stored."""
+        request, prepared = self._request(args, kwargs), self._prepared
+        if prepared is None or prepared.model.identity != request.model.identity:
+            with warnings.catch_warnings(action="ignore", category=ConstraintWarning):
+                prepared = self._prepare(replace(request, init_params=self._init_params))
+        return Sampler(prepared, self._options, self._surface)
+
+    def _surface(self, prepared: Prepared) -> Surface:
         """The law to sample. The baselines change it."""
-        return problem.surface
+        return prepared.surface
 
-    def _choice(self, problem: Problem, num_warmup: int, is_searched: bool) -> Choice:
+    def _choice(self, prepared: Prepared, num_warmup: int, is_searched: bool) -> Choice:
         options = self._options
-        if not options.is_chosen:
-            choice = Choice(Plan(options.proposal), problem.first_scale)
-        elif self._is_block:
-            choice = Choice(Plan("nuts", reason="it is a block of Gibbs"), problem.first_scale)
-        elif reason := reason_not_to_choose(problem, options, num_warmup):
-            choice = Choice(Plan("nuts", reason=reason), problem.first_scale)
+        if is_traced(prepared.start):
+            choice = traced.choose(prepared, options, is_searched)
+            return with_dense_blocks(choice, prepared, options, num_warmup=0)
+        with jax.core.eval_context():
+            if not options.is_chosen:
+                choice = Choice(Plan(options.proposal), prepared.first_scale)
+            elif reason := Reason.GIBBS if self._is_block else reason_not_to_choose(options, num_warmup):
+                choice = Choice(Plan("nuts"), prepared.first_scale, reason)
+            else:
+                choice = self._choices.get(is_searched) or choose(prepared, options, is_searched)
+                self._choices[is_searched] = choice
+            return with_dense_blocks(choice, prepared, options, num_warmup)
+
+    def _starts(self, prepared: Prepared, keys: Array, given: Any, is_searched: bool) -> AnyArray:
+        """In basins that are drawn by their mass, or else from a search of each chain's own."""
+        survey, words, weighted = prepared.survey, words_of(keys), None
+        inputs = words.reshape(-1, 2), None if given is None else given.reshape(-1, given.shape[-1])
+        if is_searched and not is_traced(prepared.start):
+            with jax.core.eval_context():
+                weighted = survey.weighted_starts(self._options.is_chosen)
+        if weighted:
+            positions = chain_starts.drawn_by_mass(inputs[0], *weighted)
+        elif is_traced((inputs, prepared.start)):
+            positions = chain_starts.searched_once(survey, *inputs)
         else:
-            # The chains' keys may be traced, though their data are not.
-            with nullcontext() if problem.request.is_traced else jax.core.eval_context():
-                if is_searched not in problem.choices:
-                    problem.choices[is_searched] = choose(problem, options, is_searched)
-            choice = problem.choices[is_searched]
-        return with_dense_blocks(choice, problem, options, num_warmup)
+            positions = chain_starts.searched(survey, *inputs)
+        return positions.reshape(*words.shape[:-1], -1)
 
-    def _moving_as(self, state: CoCoSState, scale: np.ndarray) -> "CoCoS":
-        """A kernel whose chains make the same moves as a finished run, through the same charts."""
-        choice = Choice(state.plan or Plan(self._options.proposal), scale)
-        if state.jumps is not None and state.atlas is not None:
-            # Only vectorized chains hold their atlas once.
-            is_stacked = np.ndim(state.atlas.depth) > 1
-            atlas = jax.tree.map(lambda leaf: leaf[0] if is_stacked else leaf, state.atlas)
-            choice = choice._replace(atlas=atlas, block=state.jumps.size)
-        other: Any = object.__new__(type(self))
-        vars(other).update(vars(self), _choice=lambda *_: choice)
-        return other
-
-    def _chain(self, table: SiteTable, batch: tuple[int, ...], plan: Plan) -> Chain:
-        axis = _AXIS if batch and batch[0] >= _MIN_POOLED_CHAINS else None
-        if plan.is_billiard:
-            return Chain(table, Billiard(), self._options.billiard_adaptation(axis))
-        # Many bounds stretch the directions that they share, which a quarter turn does not cross.
-        is_round = not plan.has_long_tails and table.is_slack.sum() <= FEW_ROWS
-        may_stop_early = self._options.may_stop_early and bool(is_round)
-        options = replace(self._options, proposal=plan.local, may_stop_early=may_stop_early)
-        return Chain(
-            table, options.transition(axis, table.is_series), options.adaptation(axis, table)
-        )
-
-    def _compiled_init(
-        self, table: SiteTable, batch: tuple[int, ...], plan: Plan, block: int
-    ) -> Callable:
-        """Like the step, it is traced once however many chains and runs use it."""
-        chain = self._chain(table, batch, plan)
-
-        def init(shared: tuple, position: Array, key: Array) -> CoCoSState:
-            surface, step_size, schedule, atlas, stay = shared
-            state = chain.init(surface, position, step_size, schedule, key)
-            jumps = JumpState.of(state.point, block, stay) if block else None
-            return state._replace(plan=plan, jumps=jumps, atlas=atlas)
-
-        compiled = quick_jit(jax.vmap(init, (None, 0, 0), _CHAIN_AXES) if batch else init)
-        return self._functions.setdefault(("init", table, batch, plan, block), compiled)
-
-    def _compiled_step(
-        self, table: SiteTable, batch: tuple[int, ...], plan: Plan, has_jumps: bool, is_costly: bool
-    ) -> Callable:
-        chain = self._chain(table, batch, plan)
-        step: Callable = chain.step
-        if has_jumps:
-            step = JumpingChain(chain, plan.is_batched, _AXIS if batch else None).step
-        if batch:
-            step = sparing_dead_lanes(step) if is_costly else step
-            step = jax.vmap(step, (None, None, _CHAIN_AXES), _CHAIN_AXES, axis_name=_AXIS)
-        compiled = jax.jit(full_precision(explaining_throws(step, table.site_names())))
-        return self._functions.setdefault(("step", table, batch, plan, has_jumps), compiled)
-
-
-def _require_same_polytope(state: CoCoSState, problem: Problem) -> None:
-    if jax.tree.map(np.shape, state.polytope) != jax.tree.map(np.shape, problem.polytope):
-        raise ConstraintError(
-            f"{problem.table.site_names()}: these data have other rows than those of the warm-up, "
-            "or other bounds. Set `mcmc.post_warmup_state = None`, so that `run` warms up again."
-        )
-
-
-def _require_same_shape(
-    state: CoCoSState, table: SiteTable, surface: Surface, start: Array
-) -> None:
-    sizes = state.point.position.shape[-1], state.rounding.shape[-1]
-    factors = state.point.factor, unsettled(surface, start).factor
-    if sizes != (len(start), surface.num_rows) or len(set(map(jax.tree.structure, factors))) > 1:
-        raise ConstraintError(
-            f"{table.site_names()}: these data have other rows than those of the warm-up, or rows "
-            "on other latents. Set `mcmc.post_warmup_state = None`, so that `run` warms up again."
-        )
+    def _resumed(
+        self, state: CoCoSState, args: tuple, kwargs: dict | None
+    ) -> tuple[Sampler, Program | None]:
+        """And the model on these arguments, if they are traced or are a block's of the moment."""
+        request, prepared = self._request(args, kwargs), self._prepared
+        if prepared is None:
+            raise ConstraintError("CoCoS.sample was called before `init`. Run it through MCMC.")
+        model, marks = request.model, list(map(is_traced, request.model.leaves))
+        if model.identity != prepared.model.identity and not (self._is_block or any(marks)):
+            prepared = self._prepare(request)  # its structure may be another
+        sampler = Sampler(prepared, self._options, self._surface)
+        is_other = model.identity != prepared.model.identity
+        program = sampler.program_for(state, model) if is_other else None
+        self._loops.note(model, marks, prepared, program)
+        return sampler, program

@@ -9,7 +9,7 @@ import numpy as np
 from numpyro_coarea._util.indices import Indices
 from numpyro_coarea._util.tracing import array_module
 from numpyro_coarea.errors import ConstraintError
-from numpyro_coarea.infer.prepare.mass import Blocks, first_mass
+from numpyro_coarea.infer.mass import Blocks, first_mass
 from numpyro_coarea.manifold.adaptation import Adaptation
 from numpyro_coarea.manifold.mixing import Mixing
 from numpyro_coarea.manifold.polytope.billiard import LENGTH, Billiard

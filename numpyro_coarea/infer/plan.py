@@ -1,14 +1,58 @@
 """What a chain does, as far as that changes its compiled code."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from enum import IntEnum
+from typing import NamedTuple
 
 import numpy as np
 from jax.tree_util import register_static
 
 from numpyro_coarea._util.indices import Indices
+from numpyro_coarea.manifold.jacobian.layout import DenseLayout
 from numpyro_coarea.manifold.surface import AnyArray, Surface
 from numpyro_coarea.manifold.unlifted import unlift
 from numpyro_coarea.model.table import SiteTable
+
+MIN_WARMUP = 50  # iterations, for "auto" to choose
+
+
+class Reason(IntEnum):
+    """Why there are jumps, or none. Stored runs hold the numbers, so new ones go at the end."""
+
+    text: str
+
+    ASKED_FOR = "it was asked for"
+    PAYING = "they give an effective draw for fewer solves than local moves do"
+    BRANCHES = "the search found several basins, which only jumps can weigh"
+    NOT_PAYING = "local moves give an effective draw for fewer solves"
+    TOO_LARGE = "charts seldom pay past 512 coordinates or 32 rows"
+    DENSE = "a dense mass matrix was asked for"
+    SERIES = "the model has a long series, which is sampled by its shocks, in pieces"
+    FLAT = "the rows are linear and the log density is quadratic, so paths can reflect off the bounds"
+    THROWS = "the solver throws an error at some proposals"
+    NO_CHART = "no chart could be fitted"
+    NOT_ADAPTED = "adaptation is switched off"
+    SHORT_WARMUP = f"there are fewer than {MIN_WARMUP} iterations of warm-up"
+    TRACED = "the data are traced by an outer jit"
+    GIBBS = "it is a block of Gibbs"
+    GUIDED = "the charts were fitted to a flow's draws"
+    UNCHARTED = "the model is too large for charts, or none could be fitted"
+
+    def __new__(cls, text: str) -> "Reason":
+        member = int.__new__(cls, len(cls.__members__))
+        member._value_, member.text = int(member), text
+        return member
+
+
+class Origin(NamedTuple):
+    """What `diagnose` needs to know of a plan. It is data in the state, so it compiles nothing.
+
+    Attributes:
+        is_searched: False if the user chose the start, so that no other basin was looked for.
+    """
+
+    reason: AnyArray
+    is_searched: AnyArray
 
 
 @register_static
@@ -17,30 +61,32 @@ class Plan:
     """It is part of the state's structure, so a compiled loop is never reused under another.
 
     Attributes:
-        local: the kind of local move.
+        local: the kind of local move. None is the kernel's own `proposal`.
         unlifted: the noisy sites that are sampled as ordinary likelihoods.
         is_batched: whether the jumps of a block are solved side by side.
         may_throw: whether the model has callbacks, through which solvers raise their errors.
         has_long_tails: whether NUTS must be left to run out its trajectories.
-        is_searched: False if the user chose the start, so that no other basin was looked for.
-        reason: why there are jumps, or none.
         dense: the latent sites in each dense block of the mass matrix.
+        walls: a hash of what a polytope takes for granted: the slopes, and the latents' own ends.
+        ignores_pattern: whether the Jacobian is stored whole, however sparse it is.
     """
 
-    local: str
+    local: str | None
     unlifted: tuple[str, ...] = ()
     is_batched: bool = False
     may_throw: bool = False
     has_long_tails: bool = False
-    is_searched: bool = True
-    reason: str = "it was asked for"
     dense: tuple[tuple[str, ...], ...] = ()
+    walls: str = ""
+    ignores_pattern: bool = False
 
     @property
     def is_billiard(self) -> bool:
         return self.local == "billiard"
 
     def surface(self, table: SiteTable, lifted: Surface) -> Surface:
+        if self.ignores_pattern:
+            return replace(lifted, layout=DenseLayout(lifted.num_rows, lifted.num_latents))
         if not self.unlifted:
             return lifted
         return unlift(lifted, Indices(self._kept(table)), is_guarded=self.may_throw)

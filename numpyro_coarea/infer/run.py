@@ -8,7 +8,9 @@ import jax
 from numpyro.infer import MCMC
 from numpyro.infer.mcmc import MCMCKernel
 
-from numpyro_coarea.infer.prepare.problem import Problem as Prepared
+from numpyro_coarea.infer.prepare.prepared import Prepared
+from numpyro_coarea.infer.sampler import Sampler
+from numpyro_coarea.manifold.atlas.charts import Atlas
 
 
 @dataclass(frozen=True)
@@ -51,9 +53,31 @@ class Run:
         return self.fields[self.kernel.sample_field]
 
     @cached_property
+    def last(self) -> Any:
+        """The state in NumPy, without its key."""
+        return jax.device_get(self.state._replace(rng_key=None))
+
+    # The rest is of a run of CoCoS alone.
+
+    @cached_property
+    def sampler(self) -> Sampler:
+        return self.kernel._sampler(self.args, self.kwargs)  # type: ignore[attr-defined]
+
+    @property
     def prepared(self) -> Prepared:
-        """Of a run of CoCoS. It is made again, quietly, if the run was stored."""
-        return self.kernel._problem(self.args, self.kwargs)
+        return self.sampler.prepared
+
+    @property
+    def is_searched(self) -> bool:
+        """False if the user chose the start, so that no other basin was looked for."""
+        return bool(self.last.origin.is_searched.all()) and self.prepared.search.is_default
+
+    @property
+    def atlas(self) -> Atlas | None:
+        """Vectorized chains hold it once, and others each a copy."""
+        atlas = self.last.atlas
+        is_stacked = atlas is not None and atlas.depth.ndim > 1
+        return jax.tree.map(lambda leaf: leaf[0], atlas) if is_stacked else atlas
 
 
 def run_of(mcmc: MCMC) -> Run:

@@ -6,8 +6,10 @@ surface's own metric is near V's Hessian there, so the tangent gradient is close
 L-BFGS makes up for the few directions that a prior or an ordinary likelihood stiffens.
 """
 
+from functools import partial
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -27,8 +29,7 @@ _SMALL_GAIN = 0.2  # nats
 _ROUGHLY = 1e-3  # of a move: how near the surface it must end
 
 
-def descend(surface: Surface, start: Start, blank: Point) -> Start:
-    """`blank` is any point with a force, and gives only the shapes."""
+def descend(surface: Surface, start: Start) -> Start:
     quasi_newton = optax.scale_by_lbfgs(_MEMORY, scale_init_precond=False)
     no_memory = quasi_newton.init(start.position)
 
@@ -69,6 +70,8 @@ def descend(surface: Surface, start: Start, blank: Point) -> Start:
         return _Visit(point, height, *select(is_downhill, (direction, memory), (slope, no_memory)))
 
     one = jnp.ones((), start.position.dtype)
+    shapes = jax.eval_shape(partial(surface.point, with_force=False), start.position)
+    blank = jax.tree.map(lambda leaf: jnp.full(leaf.shape, jnp.nan, leaf.dtype), shapes)
     nowhere = _Visit(
         blank._replace(position=start.position), jnp.inf * one, start.position, no_memory
     )

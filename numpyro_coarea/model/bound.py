@@ -1,10 +1,11 @@
 """A model with its arguments, and every way in which this package runs it."""
 
 from collections.abc import Callable, Hashable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -15,6 +16,7 @@ from numpyro import handlers
 from numpyro.infer import init_to_sample, init_to_uniform
 
 from numpyro_coarea._util.precision import full_precision
+from numpyro_coarea._util.staging import Staged, staged
 from numpyro_coarea.errors import ConstraintError
 from numpyro_coarea.model.enclosure import substitution_error, unweighted
 from numpyro_coarea.model.pins import Pins, pinned
@@ -53,23 +55,25 @@ class BoundModel:
         return structure, tuple(map(_identify, leaves))
 
     @property
-    def signature(self) -> Hashable:
-        """Equal for arguments that differ only in the values of their arrays."""
-        leaves, structure = jax.tree.flatten((self.args, self.kwargs))
-        kinds = ((a.shape, a.dtype) if eqx.is_array(a) else _identify(a) for a in leaves)
-        return structure, tuple(kinds)
+    def leaves(self) -> list[Any]:
+        return jax.tree.leaves((self.args, self.kwargs))
 
-    @property
-    def arrays(self) -> list[Any]:
-        return list(filter(eqx.is_array, jax.tree.leaves((self.args, self.kwargs))))
+    def with_leaves(self, leaves: list[Any]) -> "BoundModel":
+        structure = jax.tree.structure((self.args, self.kwargs))
+        return BoundModel(self.fn, *jax.tree.unflatten(structure, leaves))
 
-    def with_arrays(self, arrays: list[Any]) -> "BoundModel":
-        """An empty list replaces none."""
-        if not arrays:
-            return self
-        supply, inputs = iter(arrays), (self.args, self.kwargs)
-        args, kwargs = jax.tree.map(lambda a: next(supply) if eqx.is_array(a) else a, inputs)
-        return BoundModel(self.fn, args, kwargs)
+    def staged(self, fn: Callable, *like: Any) -> Staged:
+        """`fn(self, *args)`, for arguments with these shapes."""
+
+        def with_traced_numbers(*args: Any) -> Any:
+            # As literals in the body of a loop, they would be out of reach.
+            leaves = [jnp.squeeze(a[None]) if _is_number(a) else a for a in self.leaves]
+            return fn(self.with_leaves(leaves), *args)
+
+        if any(map(_is_number, self.leaves)):
+            with suppress(Exception):  # the model may need their values
+                return staged(with_traced_numbers, *like)
+        return staged(partial(fn, self), *like)
 
     @full_precision
     def trace(self, seed: Any = 0, fill: Callable = lambda site: None) -> Trace:
@@ -170,6 +174,12 @@ def _ordered_leaves(tree: Any) -> list[Any]:
         else:
             leaves.append(leaf)
     return leaves
+
+
+def _is_number(leaf: Any) -> bool:
+    """An array with no axes. Python's numbers stay as they are: a model may ask for their type."""
+    is_array = isinstance(leaf, np.ndarray | jax.Array)
+    return is_array and leaf.shape == () and jnp.issubdtype(leaf.dtype, jnp.floating)
 
 
 def _identify(leaf: Any) -> Hashable:

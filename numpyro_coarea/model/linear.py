@@ -12,7 +12,7 @@ from jax import Array, lax
 from scipy import sparse
 
 from numpyro_coarea._util.jaxprs import dependent_outputs, stepped_outputs
-from numpyro_coarea._util.tracing import quick_jit
+from numpyro_coarea._util.staging import call_staged
 from numpyro_coarea.model import traces
 from numpyro_coarea.model.bound import BoundModel
 from numpyro_coarea.model.pins import Pin, box_of
@@ -174,7 +174,7 @@ def _affine(fn: Callable[[Array], list[Array]], at: Array) -> list[sparse.csr_ar
 
     points = np.outer([0, 1, -7.3, 1e3], at).astype(at.dtype)
     results = []
-    for values, columns in zip(*jax.device_get(quick_jit(measure)(points)), strict=True):
+    for values, columns in zip(*call_staged(measure, points), strict=True):
         columns, constant = columns.astype(float), values[0].astype(float)
         size = np.abs(points) @ np.abs(columns) + np.abs(constant)
         misses = np.abs(points @ columns + constant - values)

@@ -14,7 +14,7 @@ from numpyro_coarea.errors import ConstraintError
 from numpyro_coarea.model import traces
 from numpyro_coarea.model.flat import FlatModel
 from numpyro_coarea.model.rows import read_rows
-from numpyro_coarea.model.sites import unwrap
+from numpyro_coarea.model.sites import is_scaled, unwrap
 
 
 class PriorDraw(NamedTuple):
@@ -61,7 +61,7 @@ def require_proper_prior(trace: traces.Trace, remedy: str, data: Collection[str]
         causes = {
             "improper": isinstance(base, dist.ImproperUniform),
             "masked": not np.all(mask),
-            "scaled": traces.is_scaled(site),
+            "scaled": is_scaled(site),
             "of a kind with no sampler": type(base).sample is dist.Distribution.sample,
         }
         if cause := next(filter(causes.get, causes), None):

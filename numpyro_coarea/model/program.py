@@ -1,6 +1,8 @@
 """A model as flat JAX functions, from a single trace of it."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
 from itertools import groupby
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -9,17 +11,27 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.interpreters.partial_eval import dce_jaxpr
 from jax.tree_util import Partial
 from numpyro import handlers
 from numpyro.infer.util import potential_energy
 
+from numpyro_coarea._util.digests import Digest
 from numpyro_coarea._util.jaxprs import dependent_outputs
+from numpyro_coarea._util.staging import Staged
 from numpyro_coarea.errors import ConstraintError
 from numpyro_coarea.model.bound import BoundModel
 from numpyro_coarea.model.rows import SiteRows, collect_rows, read_rows
 from numpyro_coarea.model.table import SiteTable, split_sites
-from numpyro_coarea.model.traces import Trace
+from numpyro_coarea.model.throws import gist
+from numpyro_coarea.model.traces import Trace, draw_of
+
+_DENSITY = attrgetter("potential", "residual", "noise")
+_NEEDS_VALUES = (
+    jax.errors.ConcretizationTypeError,
+    jax.errors.NonConcreteBooleanIndexError,
+    jax.errors.TracerArrayConversionError,
+    jax.errors.TracerIntegerConversionError,
+)
 
 
 class Values(NamedTuple):
@@ -30,68 +42,72 @@ class Values(NamedTuple):
     noise: Array
     dropped: Array
     masks: Array
+    draw: dict[str, Array]  # as `get_samples()` holds it
 
 
-class Program(NamedTuple):
-    """The functions of a `Surface`, each taking the model's array arguments first."""
+@dataclass(frozen=True, eq=False)
+class Program:
+    """`whole` takes the latents and η, and gives `Values`. Its arrays and numbers are arguments.
 
-    potential_fn: Callable
-    rows_fn: Callable
-    dropped_fn: Callable | None
-    takes_data: bool
+    Each use gets a pruned copy. That keeps a solver that only the likelihood uses out of the rows'
+    second derivatives, and the other way round.
+    """
+
+    model: BoundModel
+    table: SiteTable
+    whole: Staged
 
     @classmethod
-    def of(cls, evaluate: Callable[..., Values], data: list[Any], table: SiteTable) -> "Program":
-        """Trace a function of the data, the latents and η, and prune a copy for each use.
-
-        Pruning keeps a solver that only the likelihood uses out of the rows' second derivatives,
-        and the other way round.
-        """
-        eta = flat(table.num_lifted)
-        traced = jax.make_jaxpr(evaluate)(data, flat(table.num_latents), eta)
-        if dependent_outputs(traced, [False] * len(data) + [True, False])[-1]:
+    def of(cls, model: BoundModel, table: SiteTable, evaluate: Callable[..., Values]) -> "Program":
+        """`evaluate` takes the model, the latents and η."""
+        try:
+            whole = model.staged(evaluate, flat(table.num_latents), flat(table.num_lifted))
+        except _NEEDS_VALUES as error:
+            raise ConstraintError(
+                f"{table.site_names()}: JAX cannot trace the model ({gist(error)}). Use jax.numpy "
+                "on the latents, with jnp.where or lax.cond in place of `if` and of boolean indices."
+            ) from error
+        masks = whole.part(attrgetter("masks"))
+        if any(dependent_outputs(masks.code.jaxpr, [False] * len(masks.constants) + [True, False])):
             raise ConstraintError(
                 f"{table.site_names()}: a mask depends on a latent site, so the surface would "
                 "change its dimension from point to point. Compute masks from the data alone."
             )
+        return cls(model, table, whole.with_rules(_DENSITY))
 
-        def pruned(*names: str) -> Callable:
-            outputs = [name in names for name in Values._fields]
-            jaxpr, _ = dce_jaxpr(traced.jaxpr, outputs, instantiate=True)
-            return lambda data, *position: tuple(
-                jax.core.eval_jaxpr(jaxpr, traced.consts, *data, *position)
-            )
+    @cached_property
+    def identity(self) -> Digest:
+        """Equal only if the operations and all their constants are."""
+        return Digest(self.whole.code.digest, self.whole.constants, self.table)
 
-        def without_noise(fn: Callable) -> Callable:
-            return jax.jit(lambda data, x: fn(data, x, jnp.zeros(eta.shape, eta.dtype)))
+    @property
+    def density(self) -> Staged:
+        """All that a sampler evaluates."""
+        return self.whole.part(_DENSITY)
 
-        dropped_fn = pruned("dropped")
-        tolerances = np.array([row.tolerance for row in table.dropped], eta.dtype)
-        with_tolerances = without_noise(lambda *inputs: (*dropped_fn(*inputs), tolerances))
-        return cls(
-            potential_fn=jax.jit(pruned("potential", "noise")),
-            rows_fn=without_noise(pruned("residual", "noise")),
-            dropped_fn=with_tolerances if table.dropped else None,
-            takes_data=False,
-        )
+    @cached_property
+    def functions(self) -> dict[str, Any]:
+        """By their names in a `Surface`."""
+        functions = {
+            "potential_fn": self.whole.part(attrgetter("potential", "noise")),
+            "rows_fn": self._of_latents(attrgetter("residual", "noise")),
+        }
+        if dropped := self.table.dropped:
+            tolerances = np.array([row.tolerance for row in dropped], jnp.result_type(float))
+            rows = self._of_latents(attrgetter("dropped"))
+            functions["dropped_fn"] = Partial(_with_tolerances, rows, tolerances)
+        return functions
 
-    def bind(self, model: BoundModel) -> dict[str, Any]:
-        """The functions on this model's data, by their names in a `Surface`."""
-        return self.on(model.arrays if self.takes_data else [])
+    @cached_property
+    def draw_fn(self) -> Callable[[Array], dict[str, Array]]:
+        return self._of_latents(attrgetter("draw"))
 
-    def on(self, data: list[Any]) -> dict[str, Any]:
-        functions = {name: fn for name, fn in self._asdict().items() if callable(fn)}
-        return {name: Partial(fn, data) for name, fn in functions.items()}
+    def _of_latents(self, pick: Callable[[Values], Any]) -> Callable:
+        return Partial(_WithoutNoise(self.table.num_lifted), self.whole.part(pick))
 
 
-def trace_program(model: BoundModel, table: SiteTable, *, takes_data: bool) -> Program:
-    """With `takes_data`, the program serves any arrays of the same shapes."""
-
-    def evaluate(data: list[Any], latents: Array, eta: Array) -> Values:
-        return run_model(model.with_arrays(data), table, latents, eta)[0]
-
-    program = Program.of(evaluate, model.arrays if takes_data else [], table)
-    return program._replace(takes_data=takes_data)
+def trace_program(model: BoundModel, table: SiteTable) -> Program:
+    return Program.of(model, table, lambda model, *at: run_model(model, table, *at)[0])
 
 
 def run_model(
@@ -119,12 +135,25 @@ def run_model(
         noise=jnp.where(noise > 0, noise, jnp.nan),
         dropped=_joined(dropped, latents),
         masks=_joined([site.mask for site in rows.values()], latents),
+        draw=draw_of(recorder.trace),
     )
     return values, recorder.trace, rows
 
 
 def flat(size: int) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct((size,), jnp.result_type(float))
+
+
+@dataclass(frozen=True)
+class _WithoutNoise:
+    num_lifted: int
+
+    def __call__(self, fn: Staged, latents: Array) -> Any:
+        return fn(latents, np.zeros(self.num_lifted, latents.dtype))
+
+
+def _with_tolerances(fn: Callable, tolerances: Array, latents: Array) -> tuple[Array, Array]:
+    return fn(latents), tolerances
 
 
 def _require_same_sites(table: SiteTable, shapes: dict[str, tuple[int, ...]]) -> None:

@@ -18,10 +18,11 @@ from numpyro_coarea.model.sites import (
     Exact,
     as_floats,
     bad_noise_message,
+    is_scaled,
     require_mask_fits,
     unwrap,
 )
-from numpyro_coarea.model.traces import Message, is_constraint, is_scaled
+from numpyro_coarea.model.traces import Message, is_constraint
 
 
 class SiteRows(NamedTuple):
@@ -102,6 +103,11 @@ def check_site(site: Message) -> None:
         raise ConstraintError(
             f"Site '{name}' is scaled, which has no meaning for an equation. Move it out of "
             "numpyro.handlers.scale, and change its `noise` to weigh it."
+        )
+    if is_traced(mask) and isinstance(base, Exact):
+        raise ConstraintError(
+            f"Site '{name}' is hard and its mask is traced, so the number of rows is not "
+            "known. Keep the mask out of the outer `jit`'s arguments, or give the site `noise`."
         )
     if is_traced(mask) or is_traced(site["value"]):
         return

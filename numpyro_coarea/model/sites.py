@@ -115,6 +115,16 @@ def unwrap(fn: dist.Distribution) -> tuple[dist.Distribution, Any]:
     return fn, mask
 
 
+def is_scaled(site: dict[str, Any]) -> bool:
+    scale = site["scale"]
+    return scale is not None and (is_traced(scale) or not np.all(scale == 1))
+
+
+def equal_places(lower: Any, upper: Any) -> np.ndarray:
+    """Where two ends are known to meet."""
+    return np.argwhere(False if is_traced((lower, upper)) else np.equal(lower, upper))
+
+
 def require_mask_fits(site: str, mask: Any, shape: tuple[int, ...]) -> None:
     """A mask that broadcast the site would bring hidden readings back as other entries."""
     if not fits(tuple(dropwhile(lambda size: size == 1, np.shape(mask))), shape):

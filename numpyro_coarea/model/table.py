@@ -13,12 +13,11 @@ from jax import Array
 from numpyro.infer.util import helpful_support_errors
 
 from numpyro_coarea._util.indices import Indices
-from numpyro_coarea._util.tracing import is_traced
 from numpyro_coarea.errors import ConstraintError
 from numpyro_coarea.model.enclosure import SUBSTITUTED, substitution_error
 from numpyro_coarea.model.pins import Pins, box_of
 from numpyro_coarea.model.rows import check_site, site_shape
-from numpyro_coarea.model.sites import TAG, unwrap
+from numpyro_coarea.model.sites import TAG, equal_places, unwrap
 from numpyro_coarea.model.traces import (
     Message,
     Trace,
@@ -229,7 +228,7 @@ def _refuse_unsupported(trace: Trace) -> None:
                 "numpyro.deterministic."
             )
         ends = box_of(site["fn"].support)
-        if ends and not is_traced(ends) and len(places := np.argwhere(np.equal(*ends))):
+        if ends and len(places := equal_places(*ends)):
             raise ConstraintError(
                 f"The prior of '{name}'{places[0].tolist() or ''} has equal bounds, which is an "
                 "equation. Widen them and fix that entry with `constraint`, or take it out."
@@ -252,11 +251,6 @@ def _lifted(site: Message) -> Site:
 
 def _hard(site: Message) -> Site:
     shape, mask = site_shape(site), unwrap(site["fn"])[1]
-    if is_traced(mask):
-        raise ConstraintError(
-            f"Site '{site['name']}' is hard and its mask is traced, so the number of rows is not "
-            "known. Keep the mask out of the outer `jit`'s arguments, or give the site `noise`."
-        )
     return Site(site["name"], shape, Indices(np.flatnonzero(np.broadcast_to(mask, shape))))
 
 

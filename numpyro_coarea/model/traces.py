@@ -4,12 +4,10 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 import numpyro.distributions as dist
 from jax import Array
 from numpyro.distributions.transforms import Transform, biject_to
 
-from numpyro_coarea._util.tracing import is_traced
 from numpyro_coarea.errors import ConstraintError
 from numpyro_coarea.model.inequalities import BOUNDED, Within
 from numpyro_coarea.model.sites import TAG, Exact, unwrap
@@ -40,11 +38,6 @@ def is_inequality(site: Message) -> bool:
 
 def is_factor(site: Message) -> bool:
     return site["type"] == "sample" and isinstance(unwrap(site["fn"])[0], dist.Unit)
-
-
-def is_scaled(site: Message) -> bool:
-    scale = site["scale"]
-    return scale is not None and (is_traced(scale) or not np.all(scale == 1))
 
 
 def transform_of(site: Message) -> Transform:

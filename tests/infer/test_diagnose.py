@@ -8,7 +8,7 @@ from support import curve, normal, plane, run, slow_but
 
 from numpyro_coarea import ConstraintError, constraint, diagnose
 from numpyro_coarea.diagnostics import findings, scout
-from numpyro_coarea.infer.prepare.starts import StartSearch
+from numpyro_coarea.infer.search.starts import StartSearch
 from numpyro_coarea.model.table import Site, SiteTable
 
 

@@ -17,7 +17,7 @@ from numpyro.infer.mcmc import MCMCKernel
 from numpyro.primitives import _PYRO_STACK
 
 from numpyro_coarea._util.deferred import blackjax
-from numpyro_coarea.infer.prepare.loops import forget_loops
+from numpyro_coarea.infer.loops import forget_loops
 from numpyro_coarea.model.throws import SolverThrew, catching_throws
 
 

@@ -9,9 +9,9 @@ from numpyro.infer import MCMC
 
 from numpyro_coarea._util.arguments import require_key
 from numpyro_coarea.diagnostics.comparison.integrals import Integrals, require_proposals
-from numpyro_coarea.diagnostics.comparison.run import Run
+from numpyro_coarea.diagnostics.comparison.posterior import Posterior
 from numpyro_coarea.errors import ConstraintError
-from numpyro_coarea.infer.prepare.problem import Problem
+from numpyro_coarea.infer.prepare.prepared import Prepared
 from numpyro_coarea.infer.smc.sampler import CoCoSMC
 from numpyro_coarea.model.prior import require_proper_prior
 
@@ -69,14 +69,14 @@ def evidence(
     """
     if isinstance(mcmc, CoCoSMC):
         record = mcmc._finished()
-        require_density(mcmc._problem())
+        require_density(mcmc._set_up())
         return Evidence(record.log_evidence, record.log_evidence_se, record.effective_ancestors)
-    run = Run.of(mcmc, "evidence")
+    posterior = Posterior.of(mcmc, "evidence")
     require_proposals(num_proposals)
-    require_density(run.problem)
+    require_density(posterior.prepared)
     remedy = "compare by `leave_one_out`: the evidence, CoCoSMC's too, needs a normalised prior"
-    require_proper_prior(run.trace, remedy)
-    integrals = Integrals(run, num_proposals)
+    require_proper_prior(posterior.trace, remedy)
+    integrals = Integrals(posterior, num_proposals)
     found = integrals.of_all(key_of(mcmc, key), integrals.num_proposals)
     return Evidence(found.log_value, found.standard_error, found.effective_size)
 
@@ -90,10 +90,10 @@ def key_of(mcmc: MCMC, key: Array | None) -> Array:
     return jax.random.fold_in(jax.random.key(0), np.bitwise_xor.reduce(words.ravel()))
 
 
-def require_density(problem: Problem) -> None:
-    if pins := problem.table.pins.entries:
+def require_density(prepared: Prepared) -> None:
+    if pins := prepared.table.pins.entries:
         raise ConstraintError(
-            f"{problem.table.site_names()}: the rows pin {problem.table.place_names(pins)} to a "
+            f"{prepared.table.site_names()}: the rows pin {prepared.table.place_names(pins)} to a "
             "bound, and such data have no density, under CoCoSMC either. Take those latents out "
             "of the model."
         )

@@ -8,20 +8,21 @@ import numpy as np
 from jax import Array
 
 from numpyro_coarea._util.arguments import as_count
-from numpyro_coarea._util.batching import each
+from numpyro_coarea._util.compiling import quick_jit
+from numpyro_coarea._util.tracing import each
 from numpyro_coarea._util.progress import set_up_bar
 from numpyro_coarea._util.weights import MAX_PARETO_K
 from numpyro_coarea.diagnostics.comparison.omission import Omissions
-from numpyro_coarea.diagnostics.comparison.run import Run
+from numpyro_coarea.diagnostics.comparison.posterior import Posterior
 from numpyro_coarea.errors import ConstraintError, warn
-from numpyro_coarea.infer.choice import FORCED_LIMITS, local_plan
+from numpyro_coarea.infer.planning.choice import FORCED_LIMITS, fitter_for, local_plan
 from numpyro_coarea.infer.plan import Plan
 from numpyro_coarea.infer.prepare.preparation import prepare
-from numpyro_coarea.infer.prepare.problem import Problem
+from numpyro_coarea.infer.prepare.prepared import Prepared
 from numpyro_coarea.manifold.atlas import charts
 from numpyro_coarea.manifold.atlas.charts import FEW_ROWS, Atlas
 from numpyro_coarea.manifold.atlas.fitting import Fit
-from numpyro_coarea.manifold.atlas.integral import MIN_PROPOSALS, NUM_CHAINS, Integral
+from numpyro_coarea.manifold.atlas.integral import MIN_PROPOSALS, NUM_CHAINS, Integral, Integrator
 from numpyro_coarea.manifold.surface import Surface
 from numpyro_coarea.model.throws import SolverThrew, catching_throws, throw_error
 
@@ -36,41 +37,40 @@ def require_proposals(count: int | None) -> None:
 
 
 class Integrals:
-    def __init__(self, run: Run, num_proposals: int | None) -> None:
-        self._run, self._unlifted = run, _unlifted_sites(run)
-        problem = run.problem
-        if problem.table.is_series:  # charts take its loops as they were written
-            problem = prepare(replace(problem.request, may_cut=False))
-        self._problem, traits = problem, problem.compiled.traits(problem.surface)
-        is_cheap = traits.is_worth_batching and not problem.surface.is_costly
+    def __init__(self, posterior: Posterior, num_proposals: int | None) -> None:
+        self._posterior, self._unlifted = posterior, _unlifted_sites(posterior)
+        prepared = posterior.prepared
+        if prepared.table.is_series:  # charts take its loops as they were written
+            prepared = prepare(replace(prepared.request, may_cut=False))
+        self._prepared, traits = prepared, prepared.evaluator.traits
+        self._fitter = fitter_for(prepared)
+        is_cheap = traits.is_worth_batching and not prepared.surface.is_costly
         self.num_proposals = num_proposals or (_MANY_PROPOSALS if is_cheap else _FEW_PROPOSALS)
         # A start is often chosen because the solver hangs elsewhere.
-        self._may_search = run.plan.is_searched or not traits.may_hang
+        self._may_search = posterior.run.is_searched or not traits.may_hang
         if not self._may_search:
             warn(
-                f"`{run.subject}` makes no search for other branches, since the run was given its "
+                f"`{posterior.subject}` makes no search for other branches, since the run was given its "
                 "start and the solver may not end elsewhere. It counts those near the draws."
             )
 
     def of_all(self, key: Array, num_proposals: int) -> Integral:
-        run, problem = self._run, self._problem
-        is_healthy = not run.findings and run.plan.is_searched == self._may_search
-        atlas, unlifted = run.state.atlas if is_healthy else None, self._unlifted
-        if atlas is not None:  # only vectorized chains hold theirs once
-            atlas = jax.tree.map(lambda leaf: leaf[0], atlas) if atlas.depth.ndim > 1 else atlas
-            unlifted = run.plan.unlifted
-        plan, surface = self._target(problem, unlifted)
-        subject, (key, fit_key) = problem.table.site_names(), jax.random.split(key)
+        posterior, prepared = self._posterior, self._prepared
+        is_healthy = not posterior.findings and posterior.run.is_searched == self._may_search
+        atlas = posterior.run.atlas if is_healthy else None
+        unlifted = self._unlifted if atlas is None else posterior.run.state.plan.unlifted
+        plan, surface = self._target(prepared, unlifted)
+        subject, (key, fit_key) = prepared.table.site_names(), jax.random.split(key)
         if atlas is None:
-            atlas = self._fit(fit_key, problem, plan, surface, subject, run.latents).atlas
+            atlas = self._fit(fit_key, prepared, plan, surface, subject, posterior.latents).atlas
         return self._integral(key, atlas, surface, self._draws_on(surface), num_proposals, subject)
 
     def without(self, key: Array, site: str, entry: int) -> Integral:
-        problem = self._omissions.problem_without(site, entry)
-        subject = f"Without {self._problem.table.place_names([(site, entry)])}"
-        plan, surface = self._target(problem, self._unlifted)
+        prepared = self._omissions.problem_without(site, entry)
+        subject = f"Without {self._prepared.table.place_names([(site, entry)])}"
+        plan, surface = self._target(prepared, self._unlifted)
         key, fit_key, start_key = jax.random.split(key, 3)
-        fit = self._fit(fit_key, problem, plan, surface, subject)
+        fit = self._fit(fit_key, prepared, plan, surface, subject)
         assert fit.sample is not None
         if not fit.sample.weights.any():
             raise self._refusal(subject, "no chart reaches the surface")
@@ -79,20 +79,20 @@ class Integrals:
 
     @cached_property
     def _omissions(self) -> Omissions:
-        return Omissions(self._problem, self._run.latents[-1])
+        return Omissions(self._prepared, self._posterior.latents[-1])
 
-    def _target(self, problem: Problem, unlifted: tuple[str, ...]) -> tuple[Plan, Surface]:
-        run, plan = self._run, local_plan(problem, unlifted)
-        scale = run.scale
-        if unlifted != run.plan.unlifted and unlifted:  # the readings now set the scale
-            spread = run.latents.std(axis=0).astype(scale.dtype)
+    def _target(self, prepared: Prepared, unlifted: tuple[str, ...]) -> tuple[Plan, Surface]:
+        posterior, plan = self._posterior, local_plan(self._prepared, unlifted)
+        scale = posterior.scale
+        if unlifted != posterior.run.state.plan.unlifted and unlifted:  # the readings now set the scale
+            spread = posterior.latents.std(axis=0).astype(scale.dtype)
             scale = np.where(spread > 0, spread, scale)
-        return plan, replace(plan.surface(problem.table, problem.surface), scale=scale)
+        return plan, replace(plan.surface(prepared.table, prepared.surface), scale=scale)
 
     def _draws_on(self, surface: Surface, count: int = NUM_CHAINS) -> np.ndarray:
-        latents = self._run.latents.astype(surface.scale.dtype)
+        latents = self._posterior.latents.astype(surface.scale.dtype)
         spaced = latents[np.linspace(0, len(latents) - 1, count).astype(int)]
-        positions = each(lambda draw: np.asarray(_lift(surface, draw)), spaced)
+        positions = each(lambda draw: np.asarray(quick_jit(Surface.lift)(surface, draw)), spaced)
         # Rounding may put a draw on one of its bounds.
         usable = positions[np.isfinite(positions).all(axis=1)]
         return np.resize(usable, positions.shape)
@@ -100,23 +100,22 @@ class Integrals:
     def _fit(
         self,
         key: Array,
-        problem: Problem,
+        prepared: Prepared,
         plan: Plan,
         surface: Surface,
         subject: str,
         guesses: np.ndarray | None = None,
     ) -> Fit:
         def placed(positions: np.ndarray) -> np.ndarray:
-            unit = plan.surface(problem.table, problem.surface)
-            return unit.rescaled(plan.position(problem.table, positions), surface.scale)
+            unit = plan.surface(prepared.table, prepared.surface)
+            return unit.rescaled(plan.position(prepared.table, positions), surface.scale)
 
         try:
             with catching_throws(), np.errstate(all="ignore"):
-                seeds = placed(problem.seeds) if self._may_search else self._draws_on(surface, 4)
-                fitter = problem.compiled.fitter(problem.surface)
-                fit = fitter.fit(key, surface, seeds, may_give_up=False, guesses=guesses)
+                seeds = placed(prepared.survey.seeds) if self._may_search else self._draws_on(surface, 4)
+                fit = self._fitter.fit(key, surface, seeds, may_give_up=False, guesses=guesses)
                 if self._may_search and not surface.is_costly:
-                    further = placed(problem.further_basins()) * charts.units(surface)
+                    further = placed(prepared.survey.further_basins()) * charts.units(surface)
                     if not charts.covers(fit.atlas, further).all():
                         raise self._refusal(subject, "each further search finds more branches")
         except SolverThrew as error:
@@ -134,7 +133,7 @@ class Integrals:
         num_proposals: int,
         subject: str,
     ) -> Integral:
-        integrator = self._problem.compiled.integrator(self._problem.surface)
+        integrator = Integrator(self._fitter.is_batched)
         try:
             with catching_throws(), set_up_bar("weighing proposals", num_proposals) as bar:
                 padded = charts.padded(atlas)
@@ -149,12 +148,9 @@ class Integrals:
 
     def _refusal(self, subject: str, cause: str) -> ConstraintError:
         return ConstraintError(
-            f"{subject}: `{self._run.subject}` cannot be trusted, since {cause}. Use CoCoSMC, "
+            f"{subject}: `{self._posterior.subject}` cannot be trusted, since {cause}. Use CoCoSMC, "
             "whose `log_evidence` needs no charts."
         )
-
-
-_lift = jax.jit(Surface.lift)
 
 
 def _doubt(found: Integral) -> str | None:
@@ -170,19 +166,19 @@ def _doubt(found: Integral) -> str | None:
     return None
 
 
-def _unlifted_sites(run: Run) -> tuple[str, ...]:
+def _unlifted_sites(posterior: Posterior) -> tuple[str, ...]:
     """Charts take few rows best. A model that is too large for them either way is refused."""
-    problem, table = run.problem, run.problem.table.own
+    prepared, table = posterior.prepared, posterior.prepared.table.own
     noisy = {site.name: site.size for site in table.lifted if not site.is_inequality}
-    unlifted = () if table.num_rows <= FEW_ROWS else run.plan.unlifted
+    unlifted = () if table.num_rows <= FEW_ROWS else posterior.run.state.plan.unlifted
     if table.num_rows > FEW_ROWS and sum(noisy.values()) >= 2 * table.num_latents:
-        has_gradient = problem.compiled.traits(problem.surface).has_gradient
+        has_gradient = prepared.evaluator.traits.has_gradient
         unlifted = tuple(sorted(noisy)) if has_gradient else unlifted
     num_gone = sum(noisy[name] for name in unlifted)
     sizes = table.num_latents + table.num_lifted - num_gone, table.num_rows - num_gone
     if np.greater(sizes, FORCED_LIMITS).any():
         raise ConstraintError(
-            f"{table.site_names()}: `{run.subject}` needs charts, which take at most "
+            f"{table.site_names()}: `{posterior.subject}` needs charts, which take at most "
             f"{FORCED_LIMITS[0]:,} coordinates and {FORCED_LIMITS[1]} rows, and this model has "
             f"{sizes[0]:,} and {sizes[1]:,}. Use CoCoSMC for the evidence."
         )

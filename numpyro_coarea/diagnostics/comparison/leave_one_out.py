@@ -22,7 +22,7 @@ from numpyro_coarea._util.weights import MAX_PARETO_K
 from numpyro_coarea.diagnostics.comparison.evidence import key_of, require_density
 from numpyro_coarea.diagnostics.comparison.integrals import Integrals, require_proposals
 from numpyro_coarea.diagnostics.comparison.readings import Readings, readings_of
-from numpyro_coarea.diagnostics.comparison.run import Run
+from numpyro_coarea.diagnostics.comparison.posterior import Posterior
 from numpyro_coarea.errors import ConstraintError, warn
 
 _MAX_LEVERAGE = 0.4  # at a half, the weights' variance becomes infinite
@@ -69,10 +69,10 @@ def leave_one_out(
         >>> round(found.elpd, 1), list(found.pointwise)
         (-3.0, ['total'])
     """
-    run = Run.of(mcmc, "leave_one_out")
+    posterior = Posterior.of(mcmc, "leave_one_out")
     require_proposals(num_proposals)
-    require_density(run.problem)
-    readings, key = readings_of(run, sites), key_of(mcmc, key)
+    require_density(posterior.prepared)
+    readings, key = readings_of(posterior, sites), key_of(mcmc, key)
     result, elpd, pareto_k = _smoothed(readings)
     is_doubtful = ~(pareto_k <= MAX_PARETO_K) | (readings.leverage > _MAX_LEVERAGE)
     is_needed, places = readings.is_constraint & is_doubtful, readings.places
@@ -81,7 +81,7 @@ def leave_one_out(
     is_refitted = is_needed | (readings.is_constraint & is_few)
 
     def refit(is_chosen: np.ndarray) -> tuple[np.ndarray, float]:
-        return _refitted(run, key, list(compress(places, is_chosen)), num_proposals)
+        return _refitted(posterior, key, list(compress(places, is_chosen)), num_proposals)
 
     try:
         elpd[is_refitted], variance = refit(is_refitted)
@@ -93,7 +93,7 @@ def leave_one_out(
     pareto_k = np.where(is_refitted, 0, np.fmax(pareto_k, readings.leverage))
     if not is_refitted.all():
         variance += _smoothed_variance(readings.log_likelihood[:, ~is_refitted])
-        _warn_of_weights(run, [places[i] for i in np.flatnonzero(pareto_k > MAX_PARETO_K)])
+        _warn_of_weights(posterior, [places[i] for i in np.flatnonzero(pareto_k > MAX_PARETO_K)])
     fitted = logsumexp(readings.log_likelihood, axis=0) - np.log(len(readings.log_likelihood))
     totals = {
         "elpd": float(elpd.sum()),
@@ -108,12 +108,12 @@ def leave_one_out(
 
 
 def _refitted(
-    run: Run, key: Array, places: list[tuple[str, int]], num_proposals: int | None
+    posterior: Posterior, key: Array, places: list[tuple[str, int]], num_proposals: int | None
 ) -> tuple[np.ndarray, float]:
     """The log densities, and the variance of their sum."""
     if not places:
         return np.zeros(0), 0.0
-    integrals, keys = Integrals(run, num_proposals), jax.random.split(key, 1 + len(places))
+    integrals, keys = Integrals(posterior, num_proposals), jax.random.split(key, 1 + len(places))
     whole = integrals.of_all(keys[-1], integrals.num_proposals * min(len(places), _MAX_EXTRA))
     bar = tqdm(places, "leaving readings out", delay=2, leave=False)
     parts = [integrals.without(keys[index], *place) for index, place in enumerate(bar)]
@@ -152,8 +152,8 @@ def _effective_share(series: np.ndarray) -> float:
     return float(share) if 0 < share < 1 else 1.0
 
 
-def _warn_of_weights(run: Run, places: list[tuple[str, int]]) -> None:
-    if unmixed := [each for each in run.findings if each.kind in ("branches", "r_hat", "ess")]:
+def _warn_of_weights(posterior: Posterior, places: list[tuple[str, int]]) -> None:
+    if unmixed := [each for each in posterior.findings if each.kind in ("branches", "r_hat", "ess")]:
         warn(f"`leave_one_out` reweights draws that are not sound. {unmixed[0]}")
     if places:
         warn(

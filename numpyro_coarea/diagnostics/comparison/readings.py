@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from numpyro_coarea.diagnostics.comparison.run import Run
+from numpyro_coarea.diagnostics.comparison.posterior import Posterior
 from numpyro_coarea.errors import ConstraintError
 from numpyro_coarea.model import traces
 from numpyro_coarea.model.rows import read_rows, site_shape
@@ -40,19 +40,19 @@ class Readings(NamedTuple):
         return filled
 
 
-def readings_of(run: Run, sites: str | Iterable[str] | None) -> Readings:
-    trace, table = run.trace, run.problem.table.own
-    is_used = {name: _is_used(trace[name]) for name in _names(run, sites)}
+def readings_of(posterior: Posterior, sites: str | Iterable[str] | None) -> Readings:
+    trace, table = posterior.trace, posterior.prepared.table.own
+    is_used = {name: _is_used(trace[name]) for name in _names(posterior, sites)}
     count = sum(used.sum() for used in is_used.values())
     if not count:
         raise ConstraintError(f"{table.site_names()}: there is no reading to leave out.")
 
     def read(latents: Array) -> list[tuple[Array, Array]]:
-        sites = run.problem.request.model.trace_at(table.unflatten(latents))
+        sites = posterior.prepared.model.trace_at(table.unflatten(latents))
         return [_entries(sites[name], used) for name, used in is_used.items()]
 
-    draws = run.latents[:: -(-len(run.latents) * count // _MAX_ENTRIES)]
-    found = jax.device_get(lax.map(read, draws.astype(run.scale.dtype)))
+    draws = posterior.latents[:: -(-len(posterior.latents) * count // _MAX_ENTRIES)]
+    found = jax.device_get(lax.map(read, draws.astype(posterior.scale.dtype)))
     log_likelihood, scores = (np.hstack(part).astype(float) for part in zip(*found, strict=True))
     counts = [used.sum() for used in is_used.values()]
     is_hard, is_constraint = (
@@ -67,13 +67,13 @@ def readings_of(run: Run, sites: str | Iterable[str] | None) -> Readings:
     return Readings(is_used, is_constraint, log_likelihood, leverage)
 
 
-def _names(run: Run, sites: str | Iterable[str] | None) -> list[str]:
+def _names(posterior: Posterior, sites: str | Iterable[str] | None) -> list[str]:
     """Sorted, so that two models' readings pair up whatever order they are written in."""
-    known = sorted(name for name, site in run.trace.items() if _holds_readings(site))
+    known = sorted(name for name, site in posterior.trace.items() if _holds_readings(site))
     names = known if sites is None else sorted({sites} if isinstance(sites, str) else set(sites))
     if unknown := [name for name in names if name not in known]:
         raise ConstraintError(f"`sites` names {unknown}, but the sites with readings are {known}.")
-    table = run.problem.table
+    table = posterior.prepared.table
     if implied := [row for row in table.dropped if row.site in names]:
         raise ConstraintError(
             f"The rows {table.place_names(implied)} follow from the others, and so have no density "

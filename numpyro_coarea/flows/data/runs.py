@@ -17,6 +17,7 @@ from numpyro_coarea.flows.records import Ledger
 from numpyro_coarea.flows.variables.bridge import Bridge
 from numpyro_coarea.flows.variables.coordinates import unconstrain
 from numpyro_coarea.infer.kernel import CoCoS
+from numpyro_coarea.infer.run import run_of
 
 _COMPARED = 3  # draws of each run
 
@@ -60,13 +61,13 @@ def _bridge(run: Any) -> Bridge:
         )
     if isinstance(run, MCMC) and run.last_state is None:
         raise ConstraintError("The MCMC has no draws yet. Call its `run` method first.")
-    kernel = run.sampler if isinstance(run, MCMC) else getattr(run, "_kernel", None)
-    if isinstance(kernel, CoCoS) and (problem := kernel._problems.problem) and problem.table.pins:
+    run = run_of(run) if isinstance(run, MCMC) else run._as_run()
+    if isinstance(run.kernel, CoCoS) and (table := run.prepared.table).pins:
         raise ConstraintError(
-            f"This run has {problem.table.place_names(problem.table.pins.entries)} pinned to a "
-            "bound, where a flow cannot draw. Take those entries out of the model."
+            f"This run has {table.place_names(table.pins.entries)} pinned to a bound, where a flow "
+            "cannot draw. Take those entries out of the model."
         )
-    return Bridge(model, run._args, run._kwargs)
+    return Bridge(model, run.args, run.kwargs)
 
 
 def _require_one_model(bridges: list[Bridge], draws: list[np.ndarray], data: np.ndarray) -> None:

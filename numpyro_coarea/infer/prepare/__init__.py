@@ -1,1 +1,1 @@
-"""From a model and its data to a checked surface, with a start on it."""
+"""From a model to a surface that has been checked, and a point on it."""

@@ -1,5 +1,6 @@
 """The polytope of a model that is linear throughout, and whose log density is quadratic."""
 
+import hashlib
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -8,7 +9,8 @@ import numpy as np
 from jax import Array, lax
 from scipy.linalg import null_space
 
-from numpyro_coarea._util.tracing import quick_jit
+from numpyro_coarea._util.compiling import quick_jit
+from numpyro_coarea._util.staging import call_staged
 from numpyro_coarea.infer.prepare.region import Region
 from numpyro_coarea.manifold.polytope.billiard import Polytope
 from numpyro_coarea.manifold.polytope.box import Box
@@ -73,6 +75,12 @@ def polytope_of(region: Region, table: SiteTable, trace: Trace) -> Polytope | No
     return jax.tree.map(lambda a: a.astype(dtype) if a.dtype.kind == "f" else a, polytope)
 
 
+def walls_of(region: Region, polytope: Polytope) -> str:
+    """If it is the same for other data, paths in this polytope are valid proposals for those too."""
+    slopes = (each[:, :-1].toarray() for each in (region.parts.rows, region.parts.walls))
+    return hashlib.sha256(b"".join(a.tobytes() for a in (*slopes, *polytope.box))).hexdigest()
+
+
 def _lengths(rows: np.ndarray) -> np.ndarray:
     return np.maximum(np.linalg.norm(rows, axis=1), np.finfo(float).tiny)
 
@@ -123,13 +131,14 @@ def _quadratic(
 
     tolerance = np.finfo(point.dtype).eps ** 0.7
     with suppress(Exception):  # a solver may throw, or lack these derivatives
-        keys = jax.random.split(jax.random.key(0), _NUM_LINES)
-        heights = np.asarray(quick_jit(lambda keys: lax.map(along_line, keys))(keys), float)
+        heights = call_staged(
+            lambda: lax.map(along_line, jax.random.split(jax.random.key(0), _NUM_LINES))
+        ).astype(float)
         if not np.isfinite(heights).all():
             return None
         if np.any(np.abs(np.diff(heights, 3)) > tolerance * (1 + np.abs(heights)).sum(1)[:, None]):
             return None
-        slope, curvature = (np.asarray(a, float) for a in quick_jit(derivatives)(basis))
+        slope, curvature = (np.asarray(a, float) for a in call_staged(derivatives, basis))
         spectrum = np.linalg.eigvalsh(curvature)
         if spectrum[0] >= -tolerance * spectrum[-1]:
             return slope, (curvature + curvature.T) / 2

@@ -13,7 +13,7 @@ from tqdm.auto import tqdm
 from numpyro_coarea._util.batching import over_devices
 from numpyro_coarea._util.weights import effective_count, resample
 from numpyro_coarea.errors import ConstraintError
-from numpyro_coarea.infer.prepare.problem import Problem
+from numpyro_coarea.infer.prepare.prepared import Prepared
 from numpyro_coarea.infer.smc.particles import Moved, ParticleKernel
 from numpyro_coarea.infer.smc.tempering import Path, Temperature, edge_shift, typical_widths
 from numpyro_coarea.model.pins import log_density_of_pins
@@ -47,9 +47,9 @@ class Record:
 class Annealer:
     """The compiled parts, for one problem."""
 
-    def __init__(self, problem: Problem) -> None:
-        model, unflatten = problem.request.model, problem.table.unflatten
-        self.problem, self.kernel = problem, ParticleKernel(problem.surface)
+    def __init__(self, prepared: Prepared) -> None:
+        model, unflatten = prepared.model, prepared.table.unflatten
+        self.prepared, self.kernel = prepared, ParticleKernel(prepared.surface)
         self._likelihood = lambda x: log_likelihood(model.trace_at(unflatten(x)))
         self._rows = over_devices(lambda surface, x: surface.rows_fn(x))
 
@@ -62,7 +62,7 @@ class Annealer:
 
     def run(self, key: Array, latents: np.ndarray, bar: tqdm) -> tuple[np.ndarray, Record]:
         """Carry draws from the prior to equally weighted draws from the posterior."""
-        exact, count = self.problem.surface, len(latents)
+        exact, count = self.prepared.surface, len(latents)
         rows = self._rows(exact, latents)
         path = Path(exact, typical_widths(rows[0]), self._likelihood)
         scale = prior_scale = _spread(latents)
@@ -151,7 +151,7 @@ class Annealer:
         return now._replace(precision=np.exp(optimize.brentq(surplus, low, high, xtol=1e-3)))
 
     def _is_near(self, latents: np.ndarray) -> bool:
-        exact = self.problem.surface
+        exact = self.prepared.surface
         if not exact.num_hard:
             return True
         gaps = np.nan_to_num(self.kernel.nonlinearity(exact, latents), nan=np.inf)
@@ -161,7 +161,7 @@ class Annealer:
 
     def _error(self, cause: str) -> ConstraintError:
         return ConstraintError(
-            f"{self.problem.table.site_names()}: {cause}. Use more particles, a prior that is "
+            f"{self.prepared.table.site_names()}: {cause}. Use more particles, a prior that is "
             "nearer the data, or a larger `noise`."
         )
 

@@ -16,7 +16,7 @@ from numpyro_coarea._util.tracing import is_traced
 from numpyro_coarea.errors import ConstraintError
 from numpyro_coarea.infer.kernel import CoCoS
 from numpyro_coarea.infer.prepare.compiled import Request
-from numpyro_coarea.infer.prepare.problem import Problem
+from numpyro_coarea.infer.prepare.prepared import Prepared
 from numpyro_coarea.infer.smc.annealing import Annealer, Record
 from numpyro_coarea.model.prior import require_proper_prior
 from numpyro_coarea.model.throws import SolverThrew, catching_throws, throw_error

@@ -1,21 +1,20 @@
 """An atlas from a few points of the surface, with no chain and first derivatives only.
 
-The model runs in two compiled functions. All else is on the host, by callbacks under a trace.
+The model runs in two compiled functions, and all else is NumPy.
 """
 
 from collections.abc import Callable
-from dataclasses import replace
-from functools import partial
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import jax
 import numpy as np
 from jax import Array
+from jax.tree_util import register_static
 
-from numpyro_coarea._util.batching import each
-from numpyro_coarea._util.precision import full_precision
+from numpyro_coarea._util.compiling import quick_jit, shared_jit
 from numpyro_coarea._util.progress import set_up_bar
-from numpyro_coarea._util.tracing import array_module, fetch, is_traced, on_host, quick_jit
+from numpyro_coarea._util.tracing import array_module, each, fetch
 from numpyro_coarea.manifold.atlas import charts, proposals, shapes
 from numpyro_coarea.manifold.atlas.charts import USUAL_CHARTS, Atlas
 from numpyro_coarea.manifold.atlas.guesses import are_held, charts_around, projected
@@ -26,7 +25,7 @@ MAX_CHARTS = 32
 _BATCH = 128
 _ROUNDS = (2, 4, 4, 8, 8, 16)  # batches, for each eight seeds
 _GUIDED_ROUNDS = (1, 4, 4, 8, 8)  # where rough draws have placed the charts
-_MAX_BATCHES, _TRACED_ROUND = 32, 8
+_MAX_BATCHES = 32
 _MAX_KEPT_ENTRIES = 2**23
 _MAX_CHEAP_ENTRIES = 256  # of a Jacobian
 _PERFECT, _GOOD_ENOUGH, _HOPELESS = 1.05, 1.7, 50.0  # proposals for an effective draw
@@ -38,7 +37,7 @@ _AT_THE_EDGE = 2**20  # the index of a batch that goes as far out as any proposa
 
 class Fit(NamedTuple):
     atlas: Atlas
-    stay: float  # proposals for an effective draw, as the last weights foretell; NaN under a trace
+    stay: float  # proposals for an effective draw, as the last weights foretell
     solves: float  # for a proposal
     unsolved: float  # the share of proposals
     num_basins: int  # the seeds that no other seed's first chart held
@@ -46,19 +45,13 @@ class Fit(NamedTuple):
     sample: Sample | None = None  # the last round's proposals
 
 
+@register_static
+@dataclass(frozen=True)
 class Fitter:
-    """Keeps its compiled code, for other data on the same model.
+    """If it `is_reused`, even a cheap model repays the time that optimising its code takes."""
 
-    If it `is_reused`, even a cheap model repays the time that optimising its code takes.
-    """
-
-    def __init__(self, *, is_batched: bool, is_reused: bool = False) -> None:
-        self.is_batched = is_batched
-        self._measure = quick_jit(_measure)
-        sample = partial(_sample, is_batched=is_batched)
-        self._sample = jax.jit(full_precision(sample))
-        self._sample_cheaply = self._sample if is_reused else quick_jit(sample)
-        self._project = jax.jit(full_precision(partial(projected, is_batched=is_batched)))
+    is_batched: bool
+    is_reused: bool = False
 
     def fit(
         self,
@@ -74,23 +67,19 @@ class Fitter:
         `guesses` are rough draws of the latents. Unless the seeds' charts are good and hold them
         already, they take those charts' place.
         """
-        surface = replace(surface, modes=surface.modes._replace(curvature=None))
-        units, size = charts.units(surface), _padded(max(len(seeds), USUAL_CHARTS))
-        measured = each(partial(self._around, surface), seeds)
-        atlas = on_host(partial(_first_atlas, size), _blank(surface, size), units, *measured)
-        num_basins = len(seeds) if is_traced(atlas) else _num_charts(atlas)
+        surface = first_order(surface)
+        units = charts.units(surface)
+        num_basins = _num_charts(atlas := first_atlas(units, *around(surface, seeds)))
         fit = Fit(
             _leading(atlas, max(num_basins, USUAL_CHARTS)), np.nan, np.nan, np.nan, num_basins
         )
-        if is_traced(atlas):
-            return fit._replace(atlas=self._improved_under_trace(key, fit.atlas, surface, seeds[0]))
         share = len(fit.atlas.depth) // USUAL_CHARTS * (4 if self._is_cheap(surface) else 1)
         cloud = None if guesses is None else self._cloud(surface, guesses, seeds[0])
         rounds = np.array(_ROUNDS if cloud is None else _GUIDED_ROUNDS)
         rounds = np.minimum(share * rounds, _most_batches(surface))
         with set_up_bar("fitting charts", rounds.sum() * _BATCH) as bar:
             for turn, batches in enumerate(np.split(np.arange(rounds.sum()), rounds.cumsum()[:-1])):
-                sample = self._batches(key, fit.atlas, surface, seeds[0], batches, bar.update)
+                sample = self.batches(key, fit.atlas, surface, seeds[0], batches, bar.update)
                 fit = _judged(fit, sample)
                 if turn == 0 and cloud is not None and not _suits(fit, cloud, units):
                     first = charts_around(cloud, as_charts(fit.atlas, units), len(fit.atlas.depth))
@@ -99,12 +88,12 @@ class Fitter:
                 is_hopeless = may_give_up and turn >= 2 + (num_basins > 1) and fit.stay > _HOPELESS
                 if is_hopeless or fit.stay < _PERFECT:
                     break
-                fit = fit._replace(atlas=_improved(units, fit.atlas, sample, turn))
+                fit = fit._replace(atlas=improved(units, fit.atlas, sample, turn))
                 if turn >= 1 and fit.stay < (_GOOD_ENOUGH if cloud is None else _GOOD_IF_GUIDED):
                     break
         # A solver that would throw in the middle of a long run had better do so now.
         if not surface.has_workers:
-            self._batches(key, fit.atlas, surface, seeds[0], np.array([_AT_THE_EDGE]))
+            self.batches(key, fit.atlas, surface, seeds[0], np.array([_AT_THE_EDGE]))
         return fit._replace(atlas=_leading(fit.atlas, _num_charts(fit.atlas)))
 
     def _cloud(self, surface: Surface, guesses: np.ndarray, safe: Array) -> shapes.Cloud | None:
@@ -112,37 +101,19 @@ class Fitter:
         count = _BATCH * min(4 if self._is_cheap(surface) else 2, _most_batches(surface))
         chosen = guesses[np.linspace(0, len(guesses) - 1, count).astype(int)].astype(safe.dtype)
         noise = np.random.default_rng(0).standard_normal((count, surface.num_lifted), safe.dtype)
-        found = fetch(self._project(surface, chosen, noise, safe))
+        found = fetch(shared_jit(Fitter._project)(self, surface, chosen, noise, safe))
         is_near = np.isfinite(found[0]).all(axis=1)
         return shapes.Cloud.of(*(leaf[is_near] for leaf in found)) if is_near.mean() > 0.1 else None
 
-    def _improved_under_trace(
-        self, key: Array, atlas: Atlas, surface: Surface, safe: Array
-    ) -> Atlas:
-        """Rounds of one size, so that the model is compiled once."""
-
-        def improve(turn: Array, atlas: Atlas) -> Atlas:
-            batches = _TRACED_ROUND * turn + jax.numpy.arange(_TRACED_ROUND)
-            sample = self._batches(key, atlas, surface, safe, batches)
-            return on_host(_improved, atlas, charts.units(surface), atlas, sample, turn)
-
-        return jax.lax.fori_loop(0, len(_ROUNDS), improve, atlas)
+    def _project(self, surface: Surface, *inputs: Array) -> tuple[Array, Array, Array]:
+        return projected(surface, *inputs, is_batched=self.is_batched)
 
     def _is_cheap(self, surface: Surface) -> bool:
         """Whether proposals cost next to nothing beside compiling."""
         entries = (surface.num_latents + surface.num_lifted) * (surface.num_rows + 1)
         return self.is_batched and not surface.is_costly and entries <= _MAX_CHEAP_ENTRIES
 
-    def _around(self, surface: Surface, seed: AnyArray) -> tuple:
-        """What is measured at a seed, its tangents, and the slopes a little way along each."""
-        here = fetch(self._measure(surface, seed))
-        xp = array_module(here)
-        tangents = xp.linalg.qr(here.duals.T, mode="complete")[0].T[surface.num_rows :]
-        nearby = (seed + _SPACING * tangents).astype(seed.dtype)
-        slopes = each(lambda position: fetch(self._measure(surface, position).slopes), nearby)
-        return seed, here, tangents, slopes
-
-    def _batches(
+    def batches(
         self,
         key: Array,
         atlas: Atlas,
@@ -151,15 +122,35 @@ class Fitter:
         indices: AnyArray,
         advance: Callable[[int], object] = int,
     ) -> Sample:
-        compiled = self._sample_cheaply if self._is_cheap(surface) else self._sample
+        jit = quick_jit if self._is_cheap(surface) and not self.is_reused else shared_jit
 
         def batch(index: AnyArray) -> Sample:
-            sample = fetch(compiled(key, index, atlas, surface, safe))
+            sample = fetch(jit(_sample)(self, key, index, atlas, surface, safe))
             advance(_BATCH)
             return sample
 
         count = len(indices) * _BATCH
         return Sample(*(leaf.reshape(count, *leaf.shape[2:]) for leaf in each(batch, indices)))
+
+
+def first_order(surface: Surface) -> Surface:
+    return replace(surface, modes=surface.modes._replace(curvature=None))
+
+
+def around(surface: Surface, seeds: AnyArray) -> tuple:
+    """The seeds, what is measured at each, its tangents, and the slopes a little way along them."""
+
+    def measure(position: AnyArray) -> _Measured:
+        return fetch(quick_jit(_measure)(surface, position))
+
+    def at(seed: AnyArray) -> tuple:
+        here = measure(seed)
+        frame = array_module(here).linalg.qr(here.duals.T, mode="complete")[0]
+        tangents = frame.T[surface.num_rows :]
+        nearby = (seed + _SPACING * tangents).astype(seed.dtype)
+        return seed, here, tangents, each(lambda position: measure(position).slopes, nearby)
+
+    return each(at, seeds)
 
 
 def expected_stay(sample: Sample) -> float:
@@ -192,19 +183,18 @@ def _measure(surface: Surface, position: Array) -> _Measured:
 
 
 def _sample(
-    key: Array, index: Array, atlas: Atlas, surface: Surface, safe: Array, *, is_batched: bool
+    fitter: Fitter, key: Array, index: Array, atlas: Atlas, surface: Surface, safe: Array
 ) -> Sample:
     draws = proposals.draw(jax.random.fold_in(key, index), atlas, _BATCH)
     to_edge = 0.999 * charts.farthest(surface.dimension) / jax.numpy.linalg.norm(draws.z, axis=1)
     draws = draws._replace(z=draws.z * jax.numpy.where(index == _AT_THE_EDGE, to_edge, 1)[:, None])
-    solved = proposals.propose(atlas, surface, draws, safe, is_batched=is_batched)
+    solved = proposals.propose(atlas, surface, draws, safe, is_batched=fitter.is_batched)
     duals = jax.vmap(surface.duals)(solved.point)
     rest = solved.log_weight, solved.responsibilities, draws.chart, solved.num_solves
     return Sample._make([solved.point.position, duals, solved.point.tolerance, *rest])
 
 
-def _first_atlas(
-    size: int,
+def first_atlas(
     units: np.ndarray,
     seeds: np.ndarray,
     here: _Measured,
@@ -221,7 +211,7 @@ def _first_atlas(
         first.append(
             shapes.from_curvature(cloud.take(np.array([i])), basis, here.slopes[i, 0], *hessians)
         )
-    return as_atlas(first, size, units)
+    return as_atlas(first, _room_for(len(seeds)), units)
 
 
 def _suits(fit: Fit, cloud: shapes.Cloud, units: np.ndarray) -> bool:
@@ -241,15 +231,15 @@ def _judged(fit: Fit, sample: Sample) -> Fit:
     return fit._replace(unsolved=np.mean(weights == 0), kurtosis=kurtosis)
 
 
-def _improved(units: np.ndarray, atlas: Atlas, sample: Sample, turn: int) -> Atlas:
+def improved(units: np.ndarray, atlas: Atlas, sample: Sample, turn: int) -> Atlas:
     known, size = as_charts(atlas, units), len(atlas.depth)
     may_split = 0 < turn < len(_ROUNDS) - 2 and atlas.normals.shape[1] <= charts.FEW_ROWS
     is_poor = may_split and expected_stay(sample) >= _GOOD_ENOUGH
     return as_atlas(refit(known, sample, size if is_poor else 0), size, units)
 
 
-def _blank(surface: Surface, size: int) -> Atlas:
-    n, m = surface.dimension, surface.num_rows
+def blank_atlas(surface: Surface, num_seeds: int) -> Atlas:
+    n, m, size = surface.dimension, surface.num_rows, _room_for(num_seeds)
     d, terms = n + m, charts.quadratics(np.zeros(n)).size
     shapes = [(d,), (n, d), (m, d), (d, d), (m, d), (terms, m), (), (), (), ()]
     return Atlas(*(np.zeros((size, *shape), surface.scale.dtype) for shape in shapes))
@@ -267,6 +257,10 @@ def _num_charts(atlas: Atlas) -> int:
 
 def _leading(atlas: Atlas, count: int) -> Atlas:
     return Atlas(*(leaf[: _padded(count)] for leaf in atlas))
+
+
+def _room_for(num_seeds: int) -> int:
+    return _padded(max(num_seeds, USUAL_CHARTS))
 
 
 def _padded(count: int) -> int:

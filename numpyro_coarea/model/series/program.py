@@ -17,7 +17,6 @@ from numpyro_coarea.model.rows import SiteRows
 from numpyro_coarea.model.series.cutting import MIN_STEPS, Cutter, num_steps
 from numpyro_coarea.model.series.priors import Steps, read_steps, stepwise_sites
 from numpyro_coarea.model.table import SiteTable, split_sites
-from numpyro_coarea.model.traces import draw_of
 
 _EARLY = 3  # pieces or steps in: all parts of the state have stirred, and none has blown up
 
@@ -32,17 +31,18 @@ class Series:
     """
 
     def __init__(self, model: BoundModel, table: SiteTable, stepwise: dict[str, int]) -> None:
-        self._own, self.stepwise = table, stepwise
+        self.model, self._own, self.stepwise = model, table, stepwise
 
-        def evaluate(latents: Array, eta: Array) -> tuple[Values, dict, tuple[dict, dict]]:
+        def evaluate(latents: Array, eta: Array) -> tuple[Values, dict, dict]:
             values, trace, rows = run_model(model, table, latents, eta)
             steps = {name: read_steps(trace[name]) for name in stepwise}
-            return values, steps, (draw_of(trace), rows)
+            return values, steps, rows
 
         inputs = [flat(size) for size in (table.num_latents, table.num_lifted)]
         traced, outputs = jax.make_jaxpr(evaluate, return_shape=True)(*inputs)
-        values, steps, sites = jax.tree.map(lambda _: True, outputs)
-        are_rows = values._replace(potential=False, masks=False), steps, jax.tree.map(_no, sites)
+        values, steps, rows = jax.tree.map(lambda _: False, outputs)
+        values = values._replace(residual=True, noise=True, dropped=True)
+        are_rows = values, jax.tree.map(lambda _: True, steps), rows
         self._is_row, self._structure = jax.tree.flatten(are_rows)
         pruned, _ = dce_jaxpr(traced.jaxpr, [True] * len(self._is_row), instantiate=True)
         self._whole = Closed(pruned, traced.consts)
@@ -68,7 +68,7 @@ class Series:
 
     @cached_property
     def program(self) -> Program:
-        return Program.of(lambda _, *position: self._evaluate(*position)[0], [], self.table)
+        return Program.of(self.model, self.table, lambda _, *at: self._evaluate(*at)[0])
 
     @cached_property
     def _simulation(self) -> tuple[Callable[[Array], list[Array]], Cutter]:
@@ -80,13 +80,9 @@ class Series:
 
         return _pruned(states, flat(self._own.num_latents)), cutter
 
-    def constrain(self, params: dict[str, Array], states: Array) -> dict[str, Array]:
-        """A draw. Run as one loop, a chaotic path would drift away from its readings."""
-        return self._read(params, states)[0]
-
-    def rows(self, params: dict[str, Array], states: Array) -> dict[str, SiteRows]:
-        """Those of the model's own sites."""
-        return self._read(params, states)[1]
+    def rows(self, latents: Array) -> dict[str, SiteRows]:
+        """Those of the model's own sites. Run as one loop, a chaotic path would miss them."""
+        return self._evaluate(latents, jnp.zeros(self.table.num_lifted))[1]
 
     def outputs(self, latents: Array) -> list[Array]:
         """All that the pieces compute: the potential, the rows and the sites."""
@@ -104,25 +100,15 @@ class Series:
         states = self._simulation[0](latents)
         return jnp.concatenate([latents, *(_held(each, 0).ravel() for each in states)])
 
-    def _read(self, params: dict[str, Array], states: Array) -> tuple[dict, dict]:
-        return self._sites(jnp.concatenate([self._own.flatten(params), states]))
-
-    @cached_property
-    def _sites(self) -> Callable[[Array], tuple[dict, dict]]:
-        def sites(latents: Array) -> tuple[dict, dict]:
-            return self._evaluate(latents, jnp.zeros(self.table.num_lifted))[1]
-
-        return _pruned(sites, flat(self.table.num_latents))
-
     def _cut(self, cutter: Cutter, latents: Array, eta: Array) -> tuple:
         outputs = cutter.run(self._whole, [latents, eta], [True, False], self._is_row)
         return jax.tree.unflatten(self._structure, outputs)
 
-    def _evaluate(self, latents: Array, eta: Array) -> tuple[Values, tuple[dict, dict]]:
+    def _evaluate(self, latents: Array, eta: Array) -> tuple[Values, dict[str, SiteRows]]:
         own = self._own
         latents, states = jnp.split(latents, [own.num_latents])
         eta, shocks = jnp.split(eta, [own.num_lifted])
-        values, by_site, sites = self._cut(cutter := Cutter(own.num_latents, states), latents, eta)
+        values, by_site, site_rows = self._cut(cutter := Cutter(own.num_latents, states), latents, eta)
         steps: list[Steps] = [by_site[name] for name in self.stepwise]
         shapes = {name: by_site[name].residual.shape for name in self.stepwise}
         excess = map(Steps.excess_potential, steps, split_sites(shocks, shapes).values())
@@ -134,7 +120,7 @@ class Series:
             residual=jnp.concatenate(list(map(jnp.ravel, rows))),
             noise=jnp.concatenate(list(map(jnp.ravel, noises))),
         )
-        return values, sites
+        return values, site_rows
 
 
 def _pruned(fn: Callable[[Array], Any], like: Any) -> Callable[[Array], Any]:
@@ -150,7 +136,3 @@ def _held(path: Array, axis: int) -> Array:
         return path
     early = jnp.take(path, np.array([min(_EARLY, path.shape[axis] - 1)]), axis)
     return jnp.broadcast_to(early, path.shape)
-
-
-def _no(_: Any) -> bool:
-    return False

@@ -4,12 +4,11 @@ A join holds only to a tolerance. So a state that the loop hits exactly, such as
 store at 0, comes out a little to either side, and `t % 7 == 0` or `store > 0` is then wrong.
 """
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from numpyro_coarea._util.tracing import quick_jit
+from numpyro_coarea._util.staging import call_staged
 from numpyro_coarea.manifold.probes import generic_direction
 from numpyro_coarea.model.series.program import Series
 
@@ -33,7 +32,7 @@ def jumps_with_rounding(series: Series, points: np.ndarray) -> bool:
         return jnp.stack([_jumps(each.astype(float)) for each in outputs]).any() & ~has_blown_up
 
     # Once may be chance: a long path passes close to any threshold.
-    return jax.device_get(quick_jit(lambda points: lax.map(jumps, points))(points)).sum() >= 2
+    return call_staged(lambda points: lax.map(jumps, points), points).sum() >= 2
 
 
 def _jumps(values: Array) -> Array:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from numpyro_coarea.infer.checks.refusals import require_representable
 from numpyro_coarea.manifold.adaptation import PATH_MASS
 from numpyro_coarea.manifold.start import Start
 from numpyro_coarea.model.series.cutting import MIN_STEPS
@@ -15,16 +16,22 @@ from numpyro_coarea.model.table import SiteTable
 _FAR_OFF = 64  # warm-up soon makes up a smaller factor
 
 
-def initial_scale(prior_draws: np.ndarray) -> np.ndarray:
+def first_scale(table: SiteTable, prior_draws: np.ndarray) -> np.ndarray:
+    scale = _series_scale(table, prior_draws) if table.is_series else _plain_scale(prior_draws)
+    require_representable(table, scale, prior_draws.dtype)
+    return scale.astype(prior_draws.dtype)
+
+
+def _plain_scale(prior_draws: np.ndarray) -> np.ndarray:
     """The prior's spread. A vague prior about zero says nothing: it gets 1."""
     low, high = _bulk(prior_draws)
     return _power_of_two(np.minimum(_spread(low, high), np.maximum(1, np.maximum(low, -high))))
 
 
-def series_scale(table: SiteTable, prior_draws: np.ndarray) -> np.ndarray:
+def _series_scale(table: SiteTable, prior_draws: np.ndarray) -> np.ndarray:
     """From a few draws. Entries of a site that differ only by chance get one scale."""
     parts = []
-    for scale in table.unflatten(initial_scale(prior_draws)).values():
+    for scale in table.unflatten(_plain_scale(prior_draws)).values():
         usual = _power_of_two(np.median(scale)) if scale.size >= MIN_STEPS else scale
         parts.append(np.where((scale >= usual / 4) & (scale <= 2 * usual), usual, scale).ravel())
     return np.concatenate(parts)
@@ -56,7 +63,7 @@ def revised_scale(scale: np.ndarray, prior_draws: np.ndarray, start: Start) -> n
     ceiling = np.where(size > _FAR_OFF * np.abs(bulk).max(axis=0), np.maximum(spread, 1), spread)
     wide = np.minimum(np.minimum(ceiling, size), np.sqrt(np.finfo(scale.dtype).max) / 2)
     is_needed = np.isfinite(start.potential) & (wide > _FAR_OFF * scale)
-    return np.where(is_needed, _power_of_two(wide), scale)
+    return np.where(is_needed, _power_of_two(wide), scale).astype(scale.dtype)
 
 
 def _bulk(prior_draws: np.ndarray) -> np.ndarray:

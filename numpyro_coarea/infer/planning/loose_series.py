@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from numpyro_coarea._util.tracing import quick_jit
-from numpyro_coarea.infer.prepare.series import SeriesProblem
+from numpyro_coarea._util.staging import call_staged
+from numpyro_coarea.infer.prepare.series import PreparedSeries
 from numpyro_coarea.manifold.probes import generic_direction
 from numpyro_coarea.model.series.cutting import MIN_STEPS
 
@@ -17,13 +17,13 @@ _LOOSE = 10
 _KNOWN_NOISE = 0.1  # the spread of its logarithm
 
 
-def is_loosely_read(problem: SeriesProblem) -> bool:
+def is_loosely_read(prepared: PreparedSeries) -> bool:
     """Whether plain NUTS on the loop will beat its pieces, whose step costs a hundred gradients."""
-    table, cut = problem.table, problem.surface
-    needs_rows = table.own.num_hard or cut.slacks or problem.compiled.series.stepwise
+    table, cut = prepared.table, prepared.surface
+    needs_rows = table.own.num_hard or cut.slacks or prepared.search.series.stepwise
     if needs_rows or cut.modes.curvature is None:
         return False
-    whole = problem.unlifted()
+    whole = prepared.unlifted()
     # A diagonal or a block will fit the shared latents, however well they are known.
     sizes = [site.size for site in whole.table.latents]
     is_shock = np.repeat(np.greater_equal(sizes, MIN_STEPS), sizes)
@@ -48,11 +48,8 @@ def is_loosely_read(problem: SeriesProblem) -> bool:
         rows = jnp.maximum(1, jnp.sum(noise != light.plain_potential(position + 0.1)[1]))
         return jnp.linalg.norm(light.layout.factorize(entries, noise).tangent(slope)) / rows
 
-    light = replace(cut, scale=problem.first_scale)
-    with jax.core.eval_context():  # the chains' keys may be traced
-        latents = whole.surface.scale * whole.start[: whole.table.num_latents]
-        if not quick_jit(stiffness)(latents) < _LOOSE:
-            return False
-        return bool(
-            quick_jit(noise_spread)(cut.rescaled(problem.start, light.scale)) < _KNOWN_NOISE
-        )
+    light = replace(cut, scale=prepared.first_scale)
+    latents = whole.surface.scale * whole.start[: whole.table.num_latents]
+    if not call_staged(stiffness, latents) < _LOOSE:
+        return False
+    return bool(call_staged(noise_spread, cut.rescaled(prepared.start, light.scale)) < _KNOWN_NOISE)

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from numpyro_coarea._util.batching import each
-from numpyro_coarea._util.tracing import array_module, fetch, is_traced, only_if
-from numpyro_coarea.infer.prepare.compiled import CompiledModel
+from numpyro_coarea._util.tracing import array_module, each, only_if
+from numpyro_coarea.infer.evaluator import Evaluator
 from numpyro_coarea.manifold.probes import Line, Reading, generic_direction, slope_errors, stencil
-from numpyro_coarea.manifold.surface import AnyArray, Surface
+from numpyro_coarea.manifold.start import Start
+from numpyro_coarea.manifold.surface import AnyArray
 from numpyro_coarea.model.throws import SolverThrew, catching_throws
 
 _SURE = 1e-4  # a Jacobian's relative error on one line, which spares a costly solver the other
@@ -19,23 +19,22 @@ _SURE = 1e-4  # a Jacobian's relative error on one line, which spares a costly s
 
 @dataclass(frozen=True)
 class Measurements:
-    compiled: CompiledModel
-    surface: Surface
+    evaluator: Evaluator
     position: AnyArray
 
-    def reading(self, position: AnyArray) -> Reading:
-        return fetch(self.compiled.probe(self.surface, position, self._direction()))
+    def reading(self, position: AnyArray | None = None) -> Reading:
+        position = self.position if position is None else position
+        return self.evaluator.probe(position, self._direction())
 
-    def lines(self, here: Reading) -> list[Line]:
+    def lines(self, here: Reading, may_spare: bool = False) -> list[Line]:
         """One through the start, and one nearby in case the start lies on a kink."""
         moves = stencil(self._direction())
-        first = Line(self._residuals(self.position + moves), here._replace(entries=None))
-        may_spare = self.surface.is_costly and not is_traced(first)
+        first = Line(self.evaluator.rows(self.position + moves), here._replace(entries=None))
         if may_spare and np.isfinite(first.residuals).all() and slope_errors([first]).max() < _SURE:
             return [first]
         nearby = self.position + 0.05 * self._direction()
         reading = self.reading(nearby)._replace(entries=None)
-        return [first, Line(self._residuals(nearby + moves), reading)]
+        return [first, Line(self.evaluator.rows(nearby + moves), reading)]
 
     def residuals_elsewhere(self, here: Reading, prior_draws: AnyArray) -> AnyArray:
         """Along the normal, towards the origin, along other lines and at draws of the prior."""
@@ -46,19 +45,19 @@ class Measurements:
         batches = [self.position + stencil(direction) for direction in directions]
         size = len(batches[0])
         batches.append(self._positions(prior_draws, size))
-        missing = np.full((size, self.surface.num_rows), np.nan, self.position.dtype)
-        return xp.concatenate(each(partial(_or, missing, self._residuals), xp.stack(batches)))
+        missing = np.full((size, self.evaluator.surface.num_rows), np.nan, self.position.dtype)
+        return xp.concatenate(each(partial(_or, missing, self.evaluator.rows), xp.stack(batches)))
 
     def hard_jacobians_elsewhere(self, prior_draws: AnyArray) -> AnyArray:
         """Dense, at five points off the surface. Each is NaN if the model fails there."""
-        xp, surface = array_module((self.position, prior_draws)), self.surface
+        xp, surface = array_module((self.position, prior_draws)), self.evaluator.surface
         spreads = enumerate((0.1, 0.5, 1.0), start=1)
         points = [self.position + spread * self._direction(seed) for seed, spread in spreads]
         points += list(self._positions(prior_draws, 2))
         missing = np.full((surface.num_hard, surface.num_latents), np.nan, self.position.dtype)
 
         def jacobian(point: AnyArray) -> AnyArray:
-            works = xp.isfinite(self._residuals(point[None])).all()
+            works = xp.isfinite(self.evaluator.rows(point[None])).all()
             return only_if(works, lambda: self.reading(point).entries[: len(missing)], missing)
 
         return each(partial(_or, missing, jacobian), xp.stack(points))
@@ -66,13 +65,19 @@ class Measurements:
     def _direction(self, seed: int = 0) -> np.ndarray:
         return generic_direction(len(self.position), seed).astype(self.position.dtype)
 
-    def _residuals(self, points: AnyArray) -> AnyArray:
-        return fetch(self.compiled.residuals(self.surface, points))
-
     def _positions(self, prior_draws: AnyArray, count: int) -> AnyArray:
-        draws = prior_draws.reshape(-1, self.surface.num_latents)
-        latents = draws[np.arange(count) % len(draws)] / self.surface.scale
-        return array_module(latents).pad(latents, ((0, 0), (0, self.surface.num_lifted)))
+        draws = prior_draws.reshape(-1, self.evaluator.surface.num_latents)
+        latents = draws[np.arange(count) % len(draws)] / self.evaluator.surface.scale
+        return array_module(latents).pad(latents, ((0, 0), (0, self.evaluator.surface.num_lifted)))
+
+
+def off_surface(start: Start, here: Reading) -> np.ndarray:
+    """A position a few tolerances along the normal, where a regular Jacobian is much the same."""
+    with np.errstate(invalid="ignore"):
+        normal = here.normal / np.abs(here.normal).max()
+        offset = np.minimum(30 * np.maximum(here.resolution, start.distance), 0.3) * normal
+    offset = offset if np.isfinite(offset).all() else 1e-3 * generic_direction(len(normal))
+    return (start.position + offset).astype(start.position.dtype)
 
 
 def _or(missing: np.ndarray, measure: Callable[[Any], Any], where: AnyArray) -> AnyArray:

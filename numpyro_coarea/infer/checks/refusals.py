@@ -8,7 +8,7 @@ import numpy as np
 
 from numpyro_coarea.errors import ConstraintError, warn
 from numpyro_coarea.external.solver import Solver
-from numpyro_coarea.manifold.probes import Reading
+from numpyro_coarea.manifold.probes import Line, Reading, rounding_error, slope_errors
 from numpyro_coarea.manifold.slacks import Slacks
 from numpyro_coarea.manifold.start import Start
 from numpyro_coarea.manifold.surface import COARSEST_TOLERANCE
@@ -47,15 +47,20 @@ def require_finite(table: SiteTable, solvers: Collection[Solver], start: Start) 
     )
 
 
-def require_right_jacobian(table: SiteTable, errors: np.ndarray, is_traced: bool) -> None:
+def rounding_of(table: SiteTable, lines: list[Line], advice: str = "") -> np.ndarray:
+    """Each row's rounding error, once the Jacobian has passed a finite-difference check."""
+    require_right_jacobian(table, slope_errors(lines), advice)
+    residuals, reading = lines[0]
+    return rounding_error(residuals, reading.slope).astype(residuals.dtype)
+
+
+def require_right_jacobian(table: SiteTable, errors: np.ndarray, advice: str = "") -> None:
     worst = int(np.argmax(errors))
     message = (
         f"Row {table.row_names([worst])}: the Jacobian differs from a finite difference by "
         f"{errors[worst]:.1%}. It is part of the density, so its error biases the posterior. Check "
-        "any custom derivative or stop_gradient, or tighten the solver's tolerances."
+        f"any custom derivative or stop_gradient, or tighten the solver's tolerances.{advice}"
     )
-    if is_traced:
-        message += " With traced data only one mode is tried: try forward_mode_differentiation."
     if errors[worst] > WRONG_SLOPE:
         raise ConstraintError(message)
     if errors[worst] > DOUBTFUL_SLOPE:
@@ -71,10 +76,10 @@ def require_no_redundancy(table: SiteTable, redundant: Collection[int]) -> None:
         )
 
 
-def require_freedom(table: SiteTable, allows_points: bool, is_traced: bool) -> None:
+def require_freedom(table: SiteTable, allows_points: bool, may_drop_rows: bool = True) -> None:
     if table.num_hard >= table.num_latents + allows_points:
         kind = "independent hard rows"
-        if is_traced:
+        if not may_drop_rows:
             kind = "hard rows (redundant ones cannot be dropped under `jit` or `vmap`)"
         raise ConstraintError(
             f"{table.site_names()}: {table.num_hard} {kind} on "
@@ -115,8 +120,10 @@ def _out_of_bounds(table: SiteTable, start: Start) -> ConstraintError:
     )
 
 
-def require_regular(table: SiteTable, here: Reading, nearby: Reading) -> None:
-    """`nearby` lies a few tolerances off the surface, where a regular Jacobian is much the same."""
+def require_regular(table: SiteTable, start: Start, here: Reading, nearby: Reading) -> None:
+    """`nearby` is read a little off the surface."""
+    if len(start.residual) == table.num_rows:
+        require_feasible(table, start)
     dtype = here.residual.dtype
     with np.errstate(invalid="ignore", divide="ignore"):
         has_collapsed = not nearby.half_log_det - here.half_log_det < np.log(4)

@@ -7,7 +7,7 @@ norm). Its Jacobian is then rounding or undefined, and the other checks would na
 import numpy as np
 
 from numpyro_coarea.errors import ConstraintError
-from numpyro_coarea.infer.prepare import refusals
+from numpyro_coarea.infer.checks import refusals
 from numpyro_coarea.manifold.probes import Line, spans
 from numpyro_coarea.manifold.start import Start
 from numpyro_coarea.model.table import SiteTable

@@ -11,8 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from numpyro_coarea._util.tracing import quick_jit
+from numpyro_coarea._util.staging import call_staged
 from numpyro_coarea.errors import ConstraintError, warn
+from numpyro_coarea.external.primitives import solvers_in
 from numpyro_coarea.model.bound import BoundModel
 from numpyro_coarea.model.prior import from_prior
 from numpyro_coarea.model.sites import unwrap
@@ -23,15 +24,15 @@ _NUM_DRAWS, _COSTLY_DRAWS = 512, 16
 _COMMON = 0.05  # a rarer tie may be an underflow, far out in a vague prior
 
 
-def require_no_ties(model: BoundModel, is_costly: bool) -> None:
+def require_no_ties(model: BoundModel) -> None:
     def ties(key: Array) -> dict[str, Array]:
         sites = model.trace(key, from_prior).items()
         return {name: _is_tied(site) for name, site in sites if is_inequality(site)}
 
-    keys = jax.random.split(jax.random.key(0), _COSTLY_DRAWS if is_costly else _NUM_DRAWS)
-    found = {}
+    is_costly = solvers_in(jax.make_jaxpr(lambda: ties(jax.random.key(0)))())
+    count, found = _COSTLY_DRAWS if is_costly else _NUM_DRAWS, {}
     with suppress(SolverThrew), catching_throws():
-        found = jax.device_get(quick_jit(lambda keys: lax.map(ties, keys))(keys))
+        found = call_staged(lambda: lax.map(ties, jax.random.split(jax.random.key(0), count)))
     for name, is_tied in found.items():
         if not is_tied.any():
             continue

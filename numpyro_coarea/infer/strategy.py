@@ -1,15 +1,15 @@
 """Choose how to store and differentiate a Jacobian, by finding out what the model allows."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from itertools import chain
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from numpyro_coarea._util.compiling import by_structure
 from numpyro_coarea._util.jaxprs import equations
 from numpyro_coarea._util.precision import full_precision
 from numpyro_coarea.errors import ConstraintError
@@ -20,6 +20,7 @@ from numpyro_coarea.manifold.jacobian.sparse_layout import SparseLayout
 from numpyro_coarea.manifold.jacobian.sparsity import sparsity_pattern
 from numpyro_coarea.manifold.jacobian.structure import MIN_BAND, sparse_layout
 from numpyro_coarea.manifold.surface import Surface
+from numpyro_coarea.model.program import flat
 from numpyro_coarea.model.table import SiteTable
 from numpyro_coarea.model.throws import gist
 
@@ -73,36 +74,40 @@ def layout_by_pattern(
     return None if pattern is None else sparse_layout(pattern, surface.num_lifted, min_band), filler
 
 
-def strategies(
-    surface: Surface, table: SiteTable, layouts: list[Layout], prefer_forward: bool
-) -> Iterator[Surface]:
-    """The surface with each layout and mode of the Jacobian that JAX can compile, best first."""
-    errors: list[Exception] = []
-    position = np.zeros(surface.num_latents + surface.num_lifted, surface.scale.dtype)
+def with_modes(
+    surface: Surface,
+    table: SiteTable,
+    layouts: tuple[Layout, ...],
+    prefer_forward: bool,
+    tried: tuple[tuple[Layout, Mode], ...] = (),
+) -> Surface | None:
+    """With the best layout and modes that JAX can compile. None if all have been `tried`."""
+    found = _working_modes(surface, table.site_names(), layouts, prefer_forward, tried)
+    return found and replace(surface, layout=found[0], modes=found[1])
 
-    def works(fn: Callable[[Surface, Any], Any], surface: Surface) -> bool:
-        try:
-            # Some missing rules only come to light when the program is lowered.
-            jax.jit(full_precision(fn)).lower(surface, position)
-        except ConstraintError:
-            raise
-        except Exception as error:
-            errors.append(error)
-            return False
-        return True
 
-    def working(fn: Callable, options: list[Surface], what: str) -> Iterator[Surface]:
+@by_structure
+def _working_modes(
+    surface: Surface, subject: str, layouts: tuple[Layout, ...], prefer_forward: bool, tried: tuple
+) -> tuple[Layout, Modes] | None:
+    position, errors = flat(surface.num_latents + surface.num_lifted), []
+
+    def working(fn: Callable, options: list[Surface]) -> Surface | None:
         errors.clear()
         if surface.is_costly:
             options = sorted(options, key=partial(_solver_calls, fn, position))
-        usable = (option for option in options if works(fn, option))
-        if (first := next(usable, None)) is None:
-            raise ConstraintError(
-                f"{table.site_names()}: JAX cannot differentiate {what} in either mode "
-                f"({gist(errors[0])}). The co-area factor needs the exact Jacobian: give the "
-                "solver a derivative with jax.custom_vjp or jax.custom_jvp."
-            ) from errors[0]
-        return chain([first], usable)
+        for option in options:
+            if (error := _failure(fn, option, position)) is None:
+                return option
+            errors.append(error)
+        return None
+
+    def refusal(what: str) -> ConstraintError:
+        return ConstraintError(
+            f"{subject}: JAX cannot differentiate {what} in either mode "
+            f"({gist(errors[0])}). The co-area factor needs the exact Jacobian: give the "
+            "solver a derivative with jax.custom_vjp or jax.custom_jvp."
+        )
 
     def ordered(modes: tuple[Mode, ...]) -> list[Mode]:
         return sorted(modes, key=lambda mode: not (prefer_forward and mode == "forward"))
@@ -112,16 +117,33 @@ def strategies(
         for layout in layouts
         for mode in ordered(layout.preferred_modes)
         if mode != "reverse" or surface.num_rows**2 <= MAX_FACTOR_SIZE
+        if (layout, mode) not in tried
     ]
-    for surface in working(Surface.linearize, options, "the constraint"):
-        options = [_with_modes(surface, gradient=mode) for mode in ordered(("reverse", "forward"))]
-        surface = next(working(Surface.first_order_guide, options, "the log density"))
-        curvatures: list[Mode] = ["reverse"]
-        if surface.modes.jacobian == "forward" and len(position) <= _MAX_FORWARD_CURVATURE:
-            curvatures.append("forward")
-        options = [_with_modes(surface, curvature=mode) for mode in curvatures]
-        without = _with_modes(surface, curvature=None)
-        yield next((option for option in options if works(_second_derivative, option)), without)
+    if (best := working(Surface.linearize, options)) is None:
+        if tried:
+            return None
+        raise refusal("the constraint") from errors[0]
+    options = [_with_modes(best, gradient=mode) for mode in ordered(("reverse", "forward"))]
+    if (best := working(Surface.first_order_guide, options)) is None:
+        raise refusal("the log density") from errors[0]
+    curvatures: list[Mode] = ["reverse"]
+    if best.modes.jacobian == "forward" and len(position) <= _MAX_FORWARD_CURVATURE:
+        curvatures.append("forward")
+    curved = working(_second_derivative, [_with_modes(best, curvature=m) for m in curvatures])
+    return best.layout, (curved or _with_modes(best, curvature=None)).modes
+
+
+def _failure(fn: Callable, surface: Surface, position: Any) -> Exception | None:
+    try:
+        traced = jax.jit(full_precision(fn)).trace(surface, position)
+        # Forward mode through a rule for reverse mode fails only when it is lowered.
+        if any(each.primitive.name == "custom_lin" for each in equations(traced.jaxpr)):
+            traced.lower()
+    except ConstraintError:
+        raise
+    except Exception as error:
+        return error
+    return None
 
 
 class Traits(NamedTuple):
@@ -133,25 +155,24 @@ class Traits(NamedTuple):
     may_hang: bool  # whether it has a loop or a callback that need not end
 
 
+@by_structure
 def traits_of(surface: Surface) -> Traits:
     def evaluate(surface: Surface, position: Any) -> tuple:
         return surface.linearize(position), surface.plain_potential(position)
 
-    def total(position: Any) -> Any:
+    def total(surface: Surface, position: Any) -> Any:
         return surface.residual(position).sum() + surface.plain_potential(position)[0]
 
-    position = np.zeros(surface.num_latents + surface.num_lifted, surface.scale.dtype)
+    position = flat(surface.num_latents + surface.num_lifted)
     lowered = jax.jit(full_precision(evaluate)).lower(surface, position)
-    text, has_gradient = lowered.as_text(), False
+    text = lowered.as_text()
     has_callbacks = surface.modes.jacobian == "serial" or "callback" in text
     is_small = jax.default_backend() != "cpu" or (
         "custom_call" not in text
         and (lowered.cost_analysis() or {}).get("flops", np.inf) <= _MAX_BATCHED_FLOPS
     )
-    if surface.num_lifted:
-        with suppress(Exception):
-            has_gradient = bool(jax.jit(jax.grad(total)).lower(position))
-    names = (each.primitive.name for each in equations(jax.make_jaxpr(total)(position)))
+    has_gradient = surface.num_lifted > 0 and not _failure(jax.grad(total, 1), surface, position)
+    names = (each.primitive.name for each in equations(jax.make_jaxpr(total)(surface, position)))
     may_hang = has_callbacks or "while" in names
     return Traits(has_callbacks, is_small and not has_callbacks, has_gradient, may_hang)
 

@@ -10,16 +10,18 @@ from scipy.linalg import qr, svdvals
 
 from numpyro_coarea.errors import ConstraintError
 from numpyro_coarea.manifold.probes import Reading
+from numpyro_coarea.manifold.start import Start
 from numpyro_coarea.manifold.surface import AnyArray
 from numpyro_coarea.model.table import SiteTable
 
 _ROUNDED = 1e-5  # of a row's slope, as in a pose that was stored in float32
 
 
-def may_lack_rank(is_dense: bool, here: Reading) -> bool:
+def may_lack_rank(is_dense: bool, start: Start, here: Reading) -> bool:
     eps = np.finfo(here.normal.dtype).eps
     limit = eps ** (-0.35 if is_dense else -0.7)
-    return not (np.abs(here.normal).max() < limit and here.factor_error < eps**0.25)
+    is_regular = np.abs(here.normal).max() < limit and here.factor_error < eps**0.25
+    return not (np.isfinite(start.potential) and is_regular)
 
 
 def redundant_rows(

@@ -6,13 +6,14 @@ with the stiffness that precise readings give the posterior.
 
 from typing import NamedTuple
 
-import jax
 import numpy as np
 
-from numpyro_coarea.infer.prepare.problem import Problem
-from numpyro_coarea.infer.prepare.scales import prior_spread
+from numpyro_coarea._util.compiling import quick_jit
+from numpyro_coarea.infer.prepare.prepared import Prepared
+from numpyro_coarea.infer.search.scales import prior_spread
+from numpyro_coarea.infer.search.starts import FIXED_KEY
 from numpyro_coarea.manifold.probes import Reading
-from numpyro_coarea.manifold.surface import AnyArray
+from numpyro_coarea.manifold.surface import AnyArray, Surface
 
 # Measured on the reference problems.
 _STEPS = 10  # for an effective draw of a round posterior
@@ -32,66 +33,65 @@ def jacobian_cost(num_rows: int, num_latents: int) -> float:
     return 1 + 1.5 * min(num_rows, num_latents)
 
 
-def all_lifted(problem: Problem) -> Lifting:
-    return Lifting((), _STEPS * _step_cost(problem, problem.table.num_rows), problem.surface.scale)
+def all_lifted(prepared: Prepared) -> Lifting:
+    return Lifting((), _STEPS * _step_cost(prepared, prepared.table.num_rows), prepared.surface.scale)
 
 
-def cheapest_lifting(problem: Problem, positions: AnyArray) -> Lifting:
+def cheapest_lifting(prepared: Prepared, positions: AnyArray) -> Lifting:
     """`positions` are typical of the posterior."""
-    table, surface, best = problem.table, problem.surface, all_lifted(problem)
-    if table.is_slack.all() or not problem.compiled.traits(surface).has_gradient:
+    table, surface, best = prepared.table, prepared.surface, all_lifted(prepared)
+    if table.is_slack.all() or not prepared.evaluator.traits.has_gradient:
         return best
-    readings = [jax.device_get(problem.compiled.probe(surface, at, at)) for at in positions]
-    noises = np.array([surface.plain_potential(at)[1] for at in positions])
+    readings = [prepared.evaluator.probe(at) for at in positions]
+    noises = np.array([_noise(prepared, at) for at in positions])
     slopes = np.array([reading.row_sizes for reading in readings])[:, table.num_hard :] / noises
     sites = np.repeat([site.name for site in table.lifted], [site.size for site in table.lifted])
     noisy = map(str, set(sites[~table.is_slack]))
     names = sorted(noisy, key=lambda name: (slopes[:, sites == name].max(), name))
     is_dense = isinstance(readings[0].entries, np.ndarray) and table.num_latents <= _MAX_DENSE
-    limit = best.cost / _MARGIN
+    limit, nearby = best.cost / _MARGIN, _noise(prepared, prepared.start + 0.1)
     for count, name in enumerate(names, start=1):
         rows = np.isin(sites, names[:count])
         # Unless the readings far outnumber the latents, an inferred noise makes a funnel.
-        is_inferred = np.any(noises[:, sites == name] != _noise_nearby(problem)[sites == name])
+        is_inferred = np.any(noises[:, sites == name] != nearby[sites == name])
         if is_inferred and np.sum(sites == name) < 3 * table.num_latents:
             break
         num_left = table.num_rows - int(rows.sum())
         if is_dense:
-            stiffness, scale = _stiffness(problem, readings, noises, rows)
+            stiffness, scale = _stiffness(prepared, readings, noises, rows)
         elif num_left == 0:
-            stiffness, scale = (slopes * (_spread(problem)).max()).max(), surface.scale
+            stiffness, scale = (slopes * (_spread(prepared)).max()).max(), surface.scale
         else:  # the factor's structure was found for all the rows
             continue
-        cost = max(_STEPS, 2 * stiffness) * _step_cost(problem, num_left)
+        cost = max(_STEPS, 2 * stiffness) * _step_cost(prepared, num_left)
         is_resolved = np.max(surface.scale / scale) < np.finfo(scale.dtype).eps ** (-1 / 3)
         if cost < limit and is_resolved:
             best, limit = Lifting(tuple(sorted(names[:count])), cost, scale), cost
     return best
 
 
-def _step_cost(problem: Problem, num_rows: int) -> float:
+def _step_cost(prepared: Prepared, num_rows: int) -> float:
     if not num_rows:
         return _GRADIENT
-    width = problem.table.num_latents if problem.compiled.is_dense else 3
+    width = prepared.table.num_latents if prepared.all_rows.is_dense else 3
     return _PROJECTIONS + _GRADIENT * jacobian_cost(num_rows, width)
 
 
-def _noise_nearby(problem: Problem) -> np.ndarray:
-    return np.asarray(problem.surface.plain_potential(problem.start + 0.1)[1])
+def _noise(prepared: Prepared, position: np.ndarray) -> np.ndarray:
+    return np.asarray(quick_jit(Surface.plain_potential)(prepared.surface, position)[1])
 
 
-def _spread(problem: Problem) -> np.ndarray:
+def _spread(prepared: Prepared) -> np.ndarray:
     """The prior's, in scaled units."""
-    data = problem.compiled.data(problem.request)
-    draws = problem.compiled.search.prior_draws(jax.random.key(0), data)
-    return np.clip(prior_spread(draws) / problem.surface.scale, 1, 1e6)
+    draws = prepared.search.prior_draws(FIXED_KEY)
+    return np.clip(prior_spread(draws) / prepared.surface.scale, 1, 1e6)
 
 
 def _stiffness(
-    problem: Problem, readings: list[Reading], noises: np.ndarray, rows: np.ndarray
+    prepared: Prepared, readings: list[Reading], noises: np.ndarray, rows: np.ndarray
 ) -> tuple[float, np.ndarray]:
     """The widest direction over the narrowest under the best diagonal metric, and that metric."""
-    surface, spread = problem.surface, _spread(problem)
+    surface, spread = prepared.surface, _spread(prepared)
     precisions, covariances = [], []
     for reading, noise in zip(readings, noises, strict=True):
         slopes = (reading.entries[surface.num_hard :] / noise[:, None])[rows] * spread

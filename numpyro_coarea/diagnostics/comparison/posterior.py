@@ -1,0 +1,69 @@
+"""A finished run of CoCoS, read for the comparison of models."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from numpyro_coarea.diagnostics.findings import Finding
+from numpyro_coarea.diagnostics.replay import replay
+from numpyro_coarea.diagnostics.report import diagnose_chains, finished
+from numpyro_coarea.errors import ConstraintError
+from numpyro_coarea.infer.prepare.prepared import Prepared
+from numpyro_coarea.infer.run import Run
+from numpyro_coarea.model.traces import Trace
+
+# Findings after which neither the draws nor the surface under them can be relied on.
+_FATAL = ("lost", "off_surface", "singular", "stuck", "jacobian", "precision")
+
+
+@dataclass(frozen=True)
+class Posterior:
+    run: Run
+    subject: str  # the function that was called
+
+    @classmethod
+    def of(cls, mcmc: Any, subject: str) -> "Posterior":
+        run = finished(mcmc, subject)
+        if run.sampler.law(run.prepared) is not run.prepared.surface:  # a baseline's
+            raise ConstraintError(f"`{subject}` takes an MCMC object whose kernel is CoCoS.")
+        return cls(run, subject)
+
+    @property
+    def prepared(self) -> Prepared:
+        return self.run.prepared
+
+    @cached_property
+    def trace(self) -> Trace:
+        """Of the model, at a point where its solver is known to work."""
+        prepared = self.prepared
+        latents = prepared.surface.scale * prepared.start[: prepared.table.num_latents]
+        return prepared.model.trace_at(prepared.table.own.unflatten(latents))
+
+    @cached_property
+    def latents(self) -> np.ndarray:
+        """Unconstrained, with the chains one after another."""
+        draws = replay(self.prepared, self.run.samples)
+        return np.concatenate(draws.latents)
+
+    @property
+    def scale(self) -> np.ndarray:
+        """The model's own latents' unit of length, as warm-up left it."""
+        variances = np.atleast_2d(self.run.last.adapt_state.inverse_mass_matrix).mean(axis=0)
+        return np.sqrt(variances[: self.prepared.table.own.num_latents])
+
+    @cached_property
+    def findings(self) -> tuple[Finding, ...]:
+        """Those that new charts and chains may overcome. Any other is refused."""
+        scout = None if self.run.last.jumps is not None else False
+        found = diagnose_chains(self.run, scout).findings
+        for finding in found:
+            # Jumps have already tried the charts that a new search would give.
+            has_tried = self.run.last.jumps is not None and self.run.is_searched
+            if finding.kind in _FATAL or (finding.kind == "branches" and has_tried):
+                raise ConstraintError(
+                    f"`{self.subject}` cannot trust this run. {finding} CoCoSMC estimates the "
+                    "evidence with no chain."
+                )
+        return found

@@ -1,0 +1,1 @@
+"""From a prepared problem to the moves that its chains will make."""

@@ -1,0 +1,92 @@
+"""A surface that has been checked, and a point on it."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from numpyro_coarea._util.compiling import quick_jit
+from numpyro_coarea._util.digests import Digest
+from numpyro_coarea.external.solver import Solver
+from numpyro_coarea.infer.evaluator import Evaluator
+from numpyro_coarea.infer.prepare.request import Request
+from numpyro_coarea.infer.search.starts import StartSearch
+from numpyro_coarea.infer.search.survey import Survey
+from numpyro_coarea.manifold.polytope.billiard import Polytope
+from numpyro_coarea.manifold.surface import AnyArray, Surface
+from numpyro_coarea.model.bound import BoundModel
+from numpyro_coarea.model.program import Program, trace_program
+from numpyro_coarea.model.table import SiteTable
+
+
+@dataclass(frozen=True, eq=False)
+class Prepared:
+    """All its keys are fixed, so the same request always gives the same one.
+
+    Attributes:
+        evaluator: without the redundant rows.
+        all_rows: with every row that is not constant, which a search needs to find the surface.
+        walls: a hash of the polytope's slopes and of the latents' own ends.
+        identity: of the model as the user gave it, with its arguments.
+    """
+
+    request: Request
+    evaluator: Evaluator
+    all_rows: Evaluator
+    search: StartSearch
+    start: AnyArray
+    polytope: Polytope | None = None
+    walls: str = ""
+    identity: Digest | None = None
+
+    @property
+    def model(self) -> BoundModel:
+        """With its pins."""
+        return self.request.model
+
+    @property
+    def table(self) -> SiteTable:
+        return self.evaluator.table
+
+    @property
+    def surface(self) -> Surface:
+        return self.evaluator.surface
+
+    @property
+    def solvers(self) -> tuple[Solver, ...]:
+        return self.evaluator.solvers
+
+    @property
+    def first_scale(self) -> AnyArray:
+        """That of a chain, until warm-up learns a better one."""
+        return self.surface.scale
+
+    @cached_property
+    def survey(self) -> Survey:
+        """It searches only as far as it is asked, since many runs need none of it."""
+        return Survey(self.search, self.all_rows, self.surface, self.start)
+
+    def unlifted(self) -> "Prepared":
+        """The one whose noisy sites a plan turns back into likelihoods."""
+        return self
+
+    def program_for(self, model: BoundModel) -> Program:
+        """With the same sites and rows, on other data, which may be traced."""
+        return trace_program(model.with_pins(self.table.pins), self.table)
+
+    def lift(self, latents: np.ndarray) -> np.ndarray:
+        """The position of unconstrained latents, with the noise that their rows call for."""
+        return np.asarray(quick_jit(Surface.lift)(self.surface, latents.astype(self.start.dtype)))
+
+    def position_near(self, latents: np.ndarray) -> np.ndarray:
+        """A position, from the latents of a draw."""
+        scale = self.surface.scale
+        return np.pad(latents / scale, (0, self.surface.num_lifted)).astype(scale.dtype)
+
+    def row_sizes_at(self, latents: np.ndarray, spread: np.ndarray) -> np.ndarray:
+        """The slopes of all the rows, for moves that are at least as large as `spread`."""
+        surface = self.surface
+        with np.errstate(over="ignore", invalid="ignore"):
+            scale = np.fmax(surface.scale, spread).astype(surface.scale.dtype)
+            position = np.pad(latents / scale, (0, surface.num_lifted)).astype(scale.dtype)
+        return self.all_rows.with_surface(scale=scale).probe(position).row_sizes

@@ -1,0 +1,198 @@
+"""Chains on a prepared problem: their first state, and their step as compiled code."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from operator import attrgetter
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+from jax.tree_util import Partial, register_static
+
+from numpyro_coarea._util.compiling import quick_jit, shared_jit
+from numpyro_coarea._util.lanes import sparing_dead_lanes
+from numpyro_coarea._util.precision import full_precision
+from numpyro_coarea.errors import ConstraintError
+from numpyro_coarea.infer.chain.jumping import SHORT_WARMUP, JumpingChain
+from numpyro_coarea.infer.chain.local import Chain
+from numpyro_coarea.infer.chain.state import SHARED_FIELDS, CoCoSState, CutLatents
+from numpyro_coarea.infer.options import Options
+from numpyro_coarea.infer.plan import Origin, Plan
+from numpyro_coarea.infer.planning.choice import Choice
+from numpyro_coarea.infer.prepare.prepared import Prepared
+from numpyro_coarea.manifold.adaptation import Schedule
+from numpyro_coarea.manifold.atlas.charts import FEW_ROWS
+from numpyro_coarea.manifold.atlas.schedule import JumpState
+from numpyro_coarea.manifold.polytope.billiard import Billiard, Polytope
+from numpyro_coarea.manifold.settle import unsettled
+from numpyro_coarea.manifold.surface import AnyArray, Surface
+from numpyro_coarea.model.bound import BoundModel
+from numpyro_coarea.model.program import Program
+from numpyro_coarea.model.table import SiteTable
+from numpyro_coarea.model.throws import explaining_throws
+
+_MIN_POOLED_CHAINS = 16
+_AXIS = "cocos_chains"
+_CHAIN_AXES: Any = CoCoSState._make(
+    None if name in SHARED_FIELDS else 0 for name in CoCoSState._fields
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Sampler:
+    """`law` gives the surface to sample, which the baselines change."""
+
+    prepared: Prepared
+    options: Options
+    law: Callable[[Prepared], Surface] = attrgetter("surface")
+
+    def first_state(
+        self,
+        choice: Choice,
+        positions: AnyArray,
+        keys: Array,
+        num_warmup: int,
+        *,
+        is_searched: bool,
+        is_short: bool = False,
+    ) -> CoCoSState:
+        """`positions` are on the prepared surface. A short warm-up idles until near its end."""
+        plan, batch = choice.plan, positions.shape[:-1]
+        prepared = self._under(plan)
+        table, surface = prepared.table, plan.surface(prepared.table, self.law(prepared))
+        # The search ran at the prior's scale, and the chain may have been given another.
+        scale, mixing = self.options.mass(table, plan.dense, choice.scale)
+        positions = surface.rescaled(plan.position(table, positions), scale)
+        is_short |= bool(choice.block) and surface.is_costly
+        num_idle = max(num_warmup - SHORT_WARMUP, 0) if is_short else 0
+        shared = (
+            replace(surface, scale=scale, mixing=mixing),
+            np.asarray(self.options.step_size, positions.dtype),
+            Schedule.of(num_warmup, is_early=table.is_series, num_idle=num_idle),
+            Origin(np.int32(choice.reason), np.bool_(is_searched)),
+            choice.atlas,
+            prepared.polytope if plan.is_billiard else None,
+            np.asarray(choice.stay, positions.dtype),
+        )
+        code = self._code(table, plan, choice.block, batch)
+        return quick_jit(_Code.init)(code, shared, positions, keys)
+
+    def stepper(self, state: CoCoSState, program: Program | None = None) -> Callable:
+        """One iteration of states like this one. `program` is on other data than were prepared."""
+        table, surface, start = self._target(state, program)
+        polytope = None
+        if state.polytope is not None:
+            _require_same_polytope(state, self.prepared)
+            polytope = None if state.plan.walls == self.prepared.walls else self.prepared.polytope
+        code = self._code(table, state.plan, state.jumps.size if state.jumps else 0, state.i.shape)
+        shared = jax.device_put((code, surface, start, polytope))
+        return partial(shared_jit(_Code.step).compiled_for(*shared, state), *shared)
+
+    def refreshed(self, state: CoCoSState, program: Program | None) -> CoCoSState:
+        table, surface, _ = self._target(state, program)
+        return full_precision(self._code(table, state.plan, 0, ()).chain.refreshed)(surface, state)
+
+    def constrainer(self, state_z: Any, model: BoundModel | None = None) -> Partial:
+        """From a `z` like this one to a draw. `model` is on other data than were prepared."""
+        # A `z` that the user has replaced is a plain dict, without the states of any loops.
+        prepared = self.prepared if isinstance(state_z, CutLatents) else self.prepared.unlifted()
+        program = prepared.evaluator.program if model is None else prepared.program_for(model)
+        return Partial(quick_jit(_Draw(prepared.table.own)), program.draw_fn)
+
+    def program_for(self, state: CoCoSState, model: BoundModel) -> Program:
+        return self._under(state.plan).program_for(model)
+
+    def _under(self, plan: Plan) -> Prepared:
+        return self.prepared.unlifted() if plan.unlifted else self.prepared
+
+    def _target(
+        self, state: CoCoSState, program: Program | None
+    ) -> tuple[SiteTable, Surface, AnyArray]:
+        plan, prepared = state.plan, self._under(state.plan)
+        table, surface = prepared.table, self.law(prepared)
+        surface = plan.surface(table, replace(surface, **program.functions) if program else surface)
+        start = plan.position(table, prepared.start)
+        _require_same_shape(state, table, surface, start)
+        return table, surface, start
+
+    def _code(self, table: SiteTable, plan: Plan, block: int, batch: tuple[int, ...]) -> "_Code":
+        options, axis = self.options, _AXIS if batch and batch[0] >= _MIN_POOLED_CHAINS else None
+        if plan.is_billiard:
+            chain = Chain(table, Billiard(), options.billiard_adaptation(axis))
+        else:
+            # Many bounds stretch the directions that they share, which a quarter turn misses.
+            is_round = not plan.has_long_tails and table.is_slack.sum() <= FEW_ROWS
+            may_stop_early = options.may_stop_early and bool(is_round)
+            proposal = plan.local or options.proposal
+            options = replace(options, proposal=proposal, may_stop_early=may_stop_early)
+            transition = options.transition(axis, table.is_series)
+            chain = Chain(table, transition, options.adaptation(axis, table))
+        return _Code(chain, plan, block, bool(batch))
+
+
+@register_static
+@dataclass(frozen=True)
+class _Code:
+    """All that decides the compiled code, but for the structure of the surface."""
+
+    chain: Chain
+    plan: Plan
+    block: int
+    is_vectorized: bool
+
+    def init(self, shared: tuple, positions: Array, keys: Array) -> CoCoSState:
+        surface, step_size, schedule, origin, atlas, polytope, stay = shared
+
+        def init(position: Array, key: Array) -> CoCoSState:
+            state = self.chain.init(surface, position, step_size, schedule, key)
+            jumps = JumpState.of(state.point, self.block, stay) if self.block else None
+            return state._replace(plan=self.plan, origin=origin, jumps=jumps)
+
+        state = (jax.vmap(init) if self.is_vectorized else init)(positions, keys)
+        return state._replace(atlas=atlas, polytope=polytope)
+
+    def step(
+        self, surface: Surface, start: Array, polytope: Polytope | None, state: CoCoSState
+    ) -> CoCoSState:
+        """`polytope` stands in for the state's own, if other data have changed its walls."""
+        step: Callable = self.chain.step
+        if self.block:
+            axis = _AXIS if self.is_vectorized else None
+            step = JumpingChain(self.chain, self.plan.is_batched, axis).step
+        if self.is_vectorized:
+            step = sparing_dead_lanes(step) if surface.is_costly else step
+            step = jax.vmap(step, (None, None, _CHAIN_AXES), _CHAIN_AXES, axis_name=_AXIS)
+        step = explaining_throws(step, self.chain.table.site_names())
+        moved = step(surface, start, state._replace(polytope=polytope or state.polytope))
+        return moved._replace(polytope=state.polytope)
+
+
+@dataclass(frozen=True)
+class _Draw:
+    own: SiteTable
+
+    def __call__(self, draw_fn: Callable, z: dict[str, Array]) -> dict[str, Array]:
+        latents = self.own.flatten(z)
+        return draw_fn(jax.numpy.append(latents, getattr(z, "states", latents[:0])))
+
+
+def _require_same_polytope(state: CoCoSState, prepared: Prepared) -> None:
+    if jax.tree.map(np.shape, state.polytope) != jax.tree.map(np.shape, prepared.polytope):
+        raise ConstraintError(
+            f"{prepared.table.site_names()}: these data have other rows than those of the warm-up, "
+            "or other bounds. Set `mcmc.post_warmup_state = None`, so that `run` warms up again."
+        )
+
+
+def _require_same_shape(
+    state: CoCoSState, table: SiteTable, surface: Surface, start: Array
+) -> None:
+    sizes = state.point.position.shape[-1], state.rounding.shape[-1]
+    factors = state.point.factor, unsettled(surface, start).factor
+    if sizes != (len(start), surface.num_rows) or len(set(map(jax.tree.structure, factors))) > 1:
+        raise ConstraintError(
+            f"{table.site_names()}: these data have other rows than those of the warm-up, or rows "
+            "on other latents. Set `mcmc.post_warmup_state = None`, so that `run` warms up again."
+        )

@@ -1,0 +1,182 @@
+"""Where searches for a start begin, and which of their results a chain takes."""
+
+from collections.abc import Callable, Iterator
+from functools import cached_property, partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from numpyro.infer import init_to_uniform
+
+from numpyro_coarea._util.compiling import quick_jit
+from numpyro_coarea._util.staging import Staged
+from numpyro_coarea._util.tracing import array_module, each, fetch
+from numpyro_coarea.errors import ConstraintError
+from numpyro_coarea.manifold.start import Start, choose, search
+from numpyro_coarea.manifold.surface import AnyArray, Surface
+from numpyro_coarea.model.bound import BoundModel
+from numpyro_coarea.model.prior import from_prior
+from numpyro_coarea.model.table import SiteTable
+from numpyro_coarea.model.throws import SolverThrew, catching_throws, explaining_throws
+from numpyro_coarea.model.traces import unconstrained
+
+# A search takes a key as its two words, which NumPy can slice. The checks have one of their own,
+# so that what is refused does not depend on the seed.
+FIXED_KEY = np.zeros(2, np.uint32)
+Attempt = Callable[[Surface, bool, Any], Start]
+
+_ATTEMPTS = 8  # in a round
+_PLAIN_ROUNDS, _COSTLY_ROUNDS = 6, 3
+_CANDIDATES = 16  # in an attempt, which uses the first at which the model is finite
+_RADII = (1.0, 0.1, 4.0, 0.01, 30.0)  # of later rounds, relative to NumPyro's box
+_NEAR = 0.3  # of the prior's spread: projections from there take the fewest Jacobians
+_JITTERS = np.array([0, 1e-3, 1e-2, 0.05, 0.15, 0.5, 1, 2])  # around a start that the user chose
+
+
+class StartSearch:
+    """By default, attempts begin in turn from NumPyro's uniform box and from the prior, and descend
+    to the typical set. A start that the user chose is only projected, and jittered if that fails.
+
+    With a costly solver, `find` only projects too, and stops at the first attempt that succeeds.
+    """
+
+    def __init__(self, model: BoundModel, table: SiteTable, strategy: Callable) -> None:
+        strategy = strategy if isinstance(strategy, partial) else strategy()
+        self.model, self.table, self.strategy = model, table, strategy
+        self.is_default = strategy.func is init_to_uniform and strategy.keywords == {"radius": 2}
+
+    def prior_draws(self, key: AnyArray, turn: int = 0) -> AnyArray:
+        """A batch of draws of the unconstrained latents, by attempt and candidate."""
+        return fetch(self._draw_prior(key, np.int32(turn)))[0]
+
+    def find(
+        self, key: AnyArray, surface: Surface, given: Any, max_attempts: int, throws: list
+    ) -> Start:
+        """A start on the surface, or else the nearest miss. Solvers' errors join `throws`."""
+        results = []
+        for result in self._rounds(key, surface, given, partial(attempt, throws), max_attempts):
+            results.append(result)
+            found = jax.tree.map(lambda *parts: np.concatenate(parts), *results)
+            if np.isfinite(found.potential).any() or np.isfinite(found.distance).sum() >= max_attempts:
+                break
+        return choose(found, first=not self._is_free(given))
+
+    def find_in_one_round(self, key: AnyArray, surface: Surface, given: Any) -> Start:
+        """For compiled code, where a throw can be explained but not stepped around."""
+        found = next(self._rounds(key, surface, given, self.explained_attempt, 1))
+        return choose(found, first=not self._is_free(given))
+
+    def attempts(self, surface: Surface, turn: Any, make: Attempt | None = None) -> Start:
+        """Every default attempt of one round. Late ones look for light basins, further out.
+
+        `make` is for compiled code, which makes only the plain rounds.
+        """
+        drawn, box = fetch(self._draw_prior(FIXED_KEY, array_module(turn).int32(turn)))
+        if make is None and turn >= _PLAIN_ROUNDS:
+            centre = np.nanmedian(drawn, axis=(0, 1))
+            box = centre + 2 * (drawn - centre)
+        candidates = _in_turn(box, drawn) / surface.scale
+        if surface.has_workers:
+            return fetch(quick_jit(_side_by_side)(surface, candidates))
+        return each(partial(make or partial(attempt, []), surface, True), candidates)
+
+    def _rounds(
+        self, key: AnyArray, surface: Surface, given: Any, make: Attempt, count: int
+    ) -> Iterator[Start]:
+        """Batches of attempts, each made only once it is asked for."""
+        is_free, draw = self._is_free(given), self._draw_chosen
+        for turn in range(_COSTLY_ROUNDS if surface.is_costly else count):
+            drawn, box = fetch(draw(key, np.int32(turn)))
+            box = box * _RADII[turn % len(_RADII)]
+            if is_free and surface.is_costly and turn == 0:
+                centre = array_module(drawn).nanmedian(drawn, axis=(0, 1))
+                box, drawn = _NEAR * box, centre + _NEAR * (drawn - centre)
+            if is_free:
+                candidates = _in_turn(box, drawn) / surface.scale
+            else:
+                jitter = _JITTERS.astype(box.dtype)[:, None, None] * box
+                candidates = (drawn if given is None else given) / surface.scale + jitter
+            for batch in candidates[:, None] if surface.is_costly else [candidates]:
+                yield each(partial(make, surface, is_free and not surface.is_costly), batch)
+
+    def _is_free(self, given: Any) -> bool:
+        return self.is_default and given is None
+
+    def explained_attempt(self, surface: Surface, descend: bool, candidates: Any) -> Start:
+        explained = explaining_throws(quick_jit(search), self.table.site_names())
+        return explained(surface, candidates, descend)
+
+    @cached_property
+    def _draw_prior(self) -> Staged:
+        return self.model.staged(partial(_draw, self.table, from_prior), FIXED_KEY, np.int32(0))
+
+    @cached_property
+    def _draw_chosen(self) -> Staged:
+        if self.is_default:
+            return self._draw_prior
+        return self.model.staged(partial(_draw, self.table, self.strategy), FIXED_KEY, np.int32(0))
+
+
+def attempt(throws: list, surface: Surface, descend: bool, candidates: np.ndarray) -> Start:
+    try:
+        with catching_throws():
+            return jax.device_get(quick_jit(search)(surface, candidates, descend))
+    except SolverThrew as error:
+        throws.append(error)
+    none = np.array(np.inf, candidates.dtype)
+    position = np.pad(candidates[0], (0, surface.num_lifted))
+    residual = np.full_like(surface.rounding, np.nan)
+    return Start._make([position, residual, none, none, position, np.False_])
+
+
+def words_of(keys: Array) -> AnyArray:
+    return fetch(jax.random.key_data(keys))[..., -2:]
+
+
+def turn_key(words: Array, turn: Array | int) -> Array:
+    key = jax.random.wrap_key_data(words, impl="threefry2x32")
+    return jax.random.fold_in(key, 2**31 - 1 - turn)  # the chain uses the small numbers
+
+
+def _side_by_side(surface: Surface, candidates: Array) -> Start:
+    return jax.vmap(surface.for_vmap(lambda each: search(surface, each, jnp.bool_(True))))(
+        candidates
+    )
+
+
+def _in_turn(box: Any, drawn: Any) -> Any:
+    return array_module(box).where((np.arange(_ATTEMPTS) % 2 == 0)[:, None, None], box, drawn)
+
+
+def flat_params(table: SiteTable, params: Any, batch: tuple[int, ...] = ()) -> Any:
+    """`init_params` as vectors of latents, or None."""
+    if params is None:
+        return None
+    expected = {site.name: batch + site.shape for site in table.latents}
+    given = dict(params) if isinstance(params, dict) else {}
+    # MCMC has turned the numbers of a list into arrays, one by one.
+    module = array_module(given)
+    given = {name: module.asarray(value, jnp.result_type(float)) for name, value in given.items()}
+    if (shapes := {name: value.shape for name, value in given.items()}) != expected:
+        raise ConstraintError(
+            f"`init_params` has shapes {shapes}, but the latent sites need {expected}. Give every "
+            "site's unconstrained value, or give some with init_strategy=init_to_value(values=...)."
+        )
+    return module.concatenate([given[name].reshape(*batch, -1) for name in expected], axis=-1)
+
+
+def draw_latents(model: BoundModel, table: SiteTable, strategy: Callable, key: Array) -> Array:
+    return table.flatten(unconstrained(model.trace(key, strategy)))
+
+
+def _draw(
+    table: SiteTable, strategy: Callable, model: BoundModel, words: Array, turn: Array
+) -> tuple[Array, Array]:
+    """Unconstrained latents from a strategy, and from NumPyro's box, by attempt and candidate."""
+    draw, key = partial(draw_latents, model, table, strategy), turn_key(words, turn)
+    keys = jax.random.split(key, _ATTEMPTS * _CANDIDATES + 1)
+    shape = (_ATTEMPTS, _CANDIDATES, table.num_latents)
+    box = jax.random.uniform(keys[0], shape, minval=-2, maxval=2)
+    return lax.map(draw, keys[1:]).reshape(shape), box

@@ -1,0 +1,130 @@
+"""Set-up on data that an outer `jit` or `vmap` traces.
+
+All is measured in the traced program, with the dense layout and one round of attempts. The usual
+checks then run on the host when that program does, and what they raise arrives as JAX's error.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.experimental import io_callback
+
+from numpyro_coarea.infer.checks import crossing, redundancy, refusals
+from numpyro_coarea.infer.checks.measurements import Measurements, off_surface
+from numpyro_coarea.infer.options import Options
+from numpyro_coarea.infer.plan import Plan, Reason
+from numpyro_coarea.infer.planning.choice import BLOCK, Choice, fitter_for, require_chart_limits
+from numpyro_coarea.infer.prepare.prepared import Prepared
+from numpyro_coarea.infer.prepare.request import Request
+from numpyro_coarea.infer.search.scales import first_scale, revised_scale
+from numpyro_coarea.infer.search.starts import FIXED_KEY, StartSearch, flat_params
+from numpyro_coarea.manifold.atlas import charts, fitting
+from numpyro_coarea.manifold.probes import Line, Reading
+from numpyro_coarea.manifold.start import Start
+from numpyro_coarea.model.program import trace_program
+from numpyro_coarea.model.table import SiteTable
+
+_ROUNDS, _BATCHES = 6, 8  # of fitting, all of one size so that the model is compiled once
+
+
+def prepare(request: Request) -> Prepared:
+    table = SiteTable.of(request.model.first_trace(request.init_strategy))
+    evaluator = replace(request, is_dense=True).evaluator(trace_program(request.model, table))
+    refusals.require_freedom(table, request.allows_points, may_drop_rows=False)
+    search = StartSearch(request.model, table, request.init_strategy)
+    draws, given = search.prior_draws(FIXED_KEY), flat_params(table, request.init_params)
+
+    def find(scale: Array) -> Start:
+        return search.find_in_one_round(FIXED_KEY, replace(evaluator.surface, scale=scale), given)
+
+    first = _on_host(partial(first_scale, table), evaluator.surface.scale, draws)
+    scale = _on_host(revised_scale, first, first, draws, start := find(first))
+    start = lax.cond(jnp.any(scale != first), partial(find, scale), lambda: start)
+
+    def finite(start: Start) -> np.ndarray:
+        refusals.require_finite(table, evaluator.solvers, start)
+        return start.position
+
+    def doubts(start: Start, here: Reading, lines: list[Line]) -> list[bool]:
+        lacks_rank = table.num_hard > 0 and redundancy.may_lack_rank(True, start, here)
+        return [crossing.is_doubtful(table, start, lines), lacks_rank]
+
+    def rounding(start: Start, here: Reading, lines: list[Line], doubted: list, *far: Any) -> Any:
+        if doubted[0]:
+            refusals.require_no_redundancy(table, crossing.constant_rows(table, start, lines, far[0]))
+        advice = " With traced data only one mode is tried: try forward_mode_differentiation."
+        found = refusals.rounding_of(table, lines, advice)
+        if doubted[1]:
+            refusals.require_no_redundancy(
+                table, redundancy.redundant_rows(table, here, far[1], found)
+            )
+        return found
+
+    def regular(start: Start, here: Reading, nearby: Reading) -> np.ndarray:
+        refusals.require_regular(table, start, here, nearby)
+        return start.position
+
+    # Each check hands on a value, so that JAX keeps it, and in order.
+    position = _on_host(finite, start.position, start)
+    measured = Measurements(evaluator.with_surface(scale=scale), position)
+    lines = measured.lines(here := measured.reading())
+    doubted = _on_host(doubts, [np.False_] * 2, start, here, lines)
+    far = (
+        _if_doubted(doubted[0], partial(measured.residuals_elsewhere, here, draws)),
+        _if_doubted(doubted[1], partial(measured.hard_jacobians_elsewhere, draws)),
+    )
+    errors = _on_host(rounding, evaluator.surface.rounding, start, here, lines, doubted, *far)
+    evaluator = evaluator.with_surface(scale=scale, rounding=errors)
+    here = (measured := Measurements(evaluator, position)).reading()
+    nearby = measured.reading(_on_host(off_surface, position, start, here))
+    position = _on_host(regular, position, start, here, nearby)
+    return Prepared(request, evaluator, evaluator, search, position)
+
+
+def choose(prepared: Prepared, options: Options, is_searched: bool) -> Choice:
+    """No cost can be known, so there are jumps only if they were asked for."""
+    surface, seeds = prepared.surface, prepared.start[None]
+    if not options.is_chosen:
+        return Choice(Plan(options.proposal), surface.scale)
+    if options.proposal == "auto":
+        return Choice(Plan("nuts"), surface.scale, Reason.TRACED)
+    require_chart_limits(prepared)
+    if is_searched:
+        search = prepared.search
+        found = lax.map(lambda i: search.attempts(surface, i, search.explained_attempt), np.arange(2))
+        is_found = found.potential[..., None] < np.inf
+        seeds = lax.collapse(jnp.where(is_found, found.bottom, prepared.start), 0, 2)
+    fitter, surface = fitter_for(prepared), fitting.first_order(surface)
+    units, blank = charts.units(surface), fitting.blank_atlas(surface, len(seeds))
+    first = _on_host(fitting.first_atlas, blank, units, *fitting.around(surface, seeds))
+
+    def improve(turn: Array, atlas: charts.Atlas) -> charts.Atlas:
+        batches = _BATCHES * turn + jnp.arange(_BATCHES)
+        sample = fitter.batches(jax.random.key(0), atlas, surface, seeds[0], batches)
+        return _on_host(fitting.improved, atlas, units, atlas, sample, turn)
+
+    atlas = lax.fori_loop(0, _ROUNDS, improve, first)
+    return Choice(Plan("nuts", is_batched=fitter.is_batched), surface.scale, atlas=atlas, block=BLOCK)
+
+
+def _on_host(fn: Callable[..., Any], like: Any, *arrays: Any) -> Any:
+    """`fn` in NumPy. To raise is an effect, which a pure callback may not have."""
+    shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), like)
+
+    def run(*arrays: Any) -> Any:
+        result = fn(*jax.tree.map(np.asarray, arrays))
+        return jax.tree.map(lambda shape, leaf: np.asarray(leaf, shape.dtype), shapes, result)
+
+    return io_callback(run, shapes, *arrays)
+
+
+def _if_doubted(is_doubted: Array, measure: Callable[[], Array]) -> Array:
+    """A solver may fail far from the start, so it goes there only if it must."""
+    like = jax.eval_shape(measure)
+    return lax.cond(is_doubted, measure, lambda: jnp.zeros(like.shape, like.dtype))
