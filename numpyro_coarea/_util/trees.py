@@ -1,7 +1,6 @@
 """Pytrees of arrays."""
 
-from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,18 +9,25 @@ from jax.custom_batching import custom_vmap
 
 from numpyro_coarea._util.tracing import array_module
 
+Tree = TypeVar("Tree")
+
 
 def select(condition: Array | bool, new: Any, old: Any) -> Any:
-    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), new, old)
+    return jax.tree.map(lambda a, b: a if a is b else jnp.where(condition, a, b), new, old)
 
 
-def update_if(condition: Array, fn: Callable[[Any], Any], tree: Any) -> Any:
-    """`fn(tree)`, or else `tree`. Under `vmap` it costs nothing unless some lane needs it."""
-    return lax.cond(
-        _in_any_lane(condition),
-        lambda: select(_in_this_lane(condition), fn(tree), tree),
-        lambda: tree,
-    )
+def choose(condition: Array, new: Tree, old: Tree) -> Tree:
+    """`select` for many leaves. As a branch it compiles no kernel for each, except under `vmap`."""
+    return lax.cond(condition, lambda: new, lambda: old)
+
+
+@custom_vmap
+def max_over_lanes(value: Array) -> Array:
+    """`value`, or under `vmap` the largest in any lane, so that `lax.cond` on it still branches."""
+    return value
+
+
+max_over_lanes.def_vmap(lambda _, __, lanes: (max_over_lanes(lanes.max(axis=0)), False))
 
 
 def stack(trees: list[Any]) -> Any:
@@ -31,18 +37,3 @@ def stack(trees: list[Any]) -> Any:
 
 def num_rows(tree: Any) -> int:
     return len(jax.tree.leaves(tree)[0])
-
-
-@custom_vmap
-def _in_any_lane(condition: Array) -> Array:
-    return condition
-
-
-@custom_vmap
-def _in_this_lane(condition: Array) -> Array:
-    """Alone, a lane that has taken the branch needs it, and XLA can then drop the selection."""
-    return jnp.ones_like(condition)
-
-
-_in_any_lane.def_vmap(lambda _, __, lanes: (_in_any_lane(lanes.any(axis=0)), False))
-_in_this_lane.def_vmap(lambda _, is_batched, lanes: (lanes, is_batched[0]))

@@ -9,7 +9,7 @@ from jax import Array
 from jax.experimental.multihost_utils import process_allgather
 from numpyro.infer import MCMC
 
-from numpyro_coarea.infer.chain import SHARED_FIELDS
+from numpyro_coarea.infer.chain.state import SHARED_FIELDS
 
 
 def run_distributed(mcmc: MCMC, rng_key: Array, *args: Any, **kwargs: Any) -> MCMC:

@@ -17,7 +17,7 @@ from jax import Array, lax
 
 from numpyro_coarea._util.deferred import blackjax
 from numpyro_coarea._util.indices import Indices
-from numpyro_coarea._util.trees import select, stack
+from numpyro_coarea._util.trees import max_over_lanes, select, stack
 from numpyro_coarea.manifold.failures import Failure
 from numpyro_coarea.manifold.mixing import Mixing, block_factor
 from numpyro_coarea.manifold.surface import Point
@@ -117,15 +117,13 @@ class Adaptation:
             is_collected, (moments, block_moments), (state.moments, state.block_moments)
         )
         state = state._replace(moments=moments, block_moments=block_moments)
-        is_window_end = jnp.any(iteration == state.schedule.window_ends)
+        is_window_end = max_over_lanes(jnp.any(iteration == state.schedule.window_ends))
         return lax.cond(is_window_end, self._close_window, lambda state: state, state)
 
     def _update_length(self, state: AdaptState, iteration: Array, info: Info) -> AdaptState:
         length = info.num_steps * state.step_size
         seen = jnp.array([length, 1, length > _TWO_TURNS]) * (info.failure == Failure.NONE)
-        # A state from an earlier release has no third entry, and is past its warm-up.
-        lengths = state.lengths + self._pool(seen)[: len(state.lengths)]
-        total, count, num_long = lengths[0], lengths[1], lengths[-1]
+        total, count, num_long = lengths = state.lengths + self._pool(seen)
         is_round = (iteration == state.schedule.num_warmup) & (count >= 10)
         is_round &= (total <= _FULL_TURN * count) & (num_long <= _RARELY * count)
         long_enough = jnp.where(is_round, _QUARTER_TURN, state.long_enough)

@@ -7,27 +7,29 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from numpyro_coarea._util.trees import max_over_lanes
 from numpyro_coarea.manifold.projection import return_tolerance
 from numpyro_coarea.manifold.surface import Point, Surface, irregular_signs
+from numpyro_coarea.manifold.transitions import Info, Noise, Transition, Tuning
 
 _MAX_STEPS = 200
 
 
-def is_current(surface: Surface, point: Point) -> Array:
+class Comparison(NamedTuple):
+    is_current: Array
+    is_nearly_current: Array  # no mere difference in rounding fails this
+
+
+def compare(surface: Surface, point: Point) -> Comparison:
     """Whether `point` belongs to this surface. It costs one solve."""
-    slack = 100 * jnp.finfo(point.position.dtype).eps * (1 + jnp.abs(point.plain_potential))
-    potential, _ = surface.plain_potential(point.position)
-    is_on_surface = point._replace(residual=surface.residual(point.position)).is_on_surface
-    return is_on_surface & (jnp.abs(potential - point.plain_potential) <= slack)
-
-
-def is_nearly_current(surface: Surface, point: Point) -> Array:
-    """The same for a point that a jump gave, which was rounded otherwise in its batch."""
-    near, eps = return_tolerance(point), jnp.finfo(point.position.dtype).eps
+    eps = jnp.finfo(point.position.dtype).eps
     potential, _ = surface.plain_potential(point.position)
     distance = jnp.linalg.norm(point.factor.correction(surface.residual(point.position)))
-    slack = eps**0.5 * (4 + jnp.abs(potential))
-    return (distance <= 2 * near) & (jnp.abs(potential - point.plain_potential) <= slack)
+    change, size = jnp.abs(potential - point.plain_potential), jnp.abs(point.plain_potential)
+    return Comparison(
+        (distance <= 4 * point.tolerance) & (change <= 100 * eps * (1 + size)),
+        (distance <= 2 * return_tolerance(point)) & (change <= eps**0.5 * (4 + size)),
+    )
 
 
 def settle(
@@ -41,49 +43,64 @@ def settle(
     """Recompute a stale point, taking damped Gauss–Newton steps if it is off the surface.
 
     Half-way it begins again from `fallback`. If that fails too, the position becomes NaN.
-    It is a loop rather than a branch so that under `vmap` it costs nothing when no chain is stale.
     """
 
     def iterate(state: _Settling) -> _Settling:
-        trial = state.point.position - state.share * state.step
-        distance = jnp.linalg.norm(state.point.factor.correction(surface.residual(trial)))
-        is_better = (distance < jnp.linalg.norm(state.step)) | (state.turns == 0)
-        position = jnp.where(is_better, trial, state.point.position)
-        if fallback is not None:
-            position = jnp.where(state.turns == _MAX_STEPS // 2, fallback, position)
-        point = surface.point(position, with_force=with_force)
-        step = point.factor.correction(point.residual)
-        reach = 1 / jnp.maximum(1, jnp.max(jnp.abs(surface.split(step)[0])))
-        share = jnp.where(is_better, jnp.clip(2 * state.share, reach, 1), state.share / 4)
-        share = jnp.where(state.turns == _MAX_STEPS // 2, reach, share)
-        is_done = point.is_on_surface & point.is_finite
-        is_done &= surface.keeps_dropped_rows(surface.latents_of(point), point.tolerance)
-        return _Settling(point, step, share, is_done, state.turns + 1)
+        state = _newton_step(surface, state, fallback)
+        return state.evaluated(surface, surface.point(state.point.position, with_force=with_force))
 
     def is_running(state: _Settling) -> Array:
-        return ~state.is_done & (state.turns < _MAX_STEPS)
+        return ~state.is_done & (state.turns < _MAX_STEPS) & ~jnp.isnan(point.position[0])
 
-    zero = jnp.zeros_like(point.position)
-    is_lost = jnp.isnan(point.position[0])
-    begin = _Settling(point, zero, zero[0], ~is_stale, jnp.where(is_lost, _MAX_STEPS, 0))
-    end = lax.while_loop(is_running, iterate, begin)
+    end = lax.while_loop(is_running, iterate, _Settling.of(point, is_stale))
     return end.point._replace(position=jnp.where(end.is_done, end.point.position, jnp.nan))
 
 
-def rounding_at(surface: Surface, point: Point, is_wanted: Array) -> Array:
+def settle_and_move(
+    transition: Transition,
+    noise: Noise,
+    surface: Surface,
+    point: Point,
+    tuning: Tuning,
+    is_stale: Array,
+    fallback: Array,
+) -> tuple[Point, Info]:
+    """`settle`, and then a move. The transition evaluates for both, so the model compiles once.
+
+    A point that cannot settle stays where it was, since NaN must never be a draw. Under `vmap` all
+    lanes are evaluated until the last has settled.
+    """
+
+    def step_or_give_up(state: _Settling) -> _Settling:
+        state = _newton_step(surface, state, fallback)
+        is_lost = ~state.is_done & (state.turns == _MAX_STEPS - 1)
+        return state.at(jnp.where(is_lost, point.position, state.point.position))
+
+    def iterate(carry: tuple[_Settling, Info, Array]) -> tuple[_Settling, Info, Array]:
+        state, _, _ = carry
+        is_settling = max_over_lanes(~state.is_done & (state.turns < _MAX_STEPS))
+        is_off = is_settling & (state.turns > 0)
+        state = lax.cond(is_off, step_or_give_up, lambda state: state, state)
+        new, info = transition.move(noise, surface, state.point, tuning, only_evaluate=is_settling)
+        return state.evaluated(surface, new), info, is_settling
+
+    begin = _Settling.of(point, is_stale), Info.blank(point), jnp.bool_(True)
+    end, info, _ = lax.while_loop(lambda carry: carry[2], iterate, begin)
+    return end.point, info
+
+
+def rounding_at(surface: Surface, point: Point) -> Array:
     """Each row's rounding error, from a second difference too fine to see any curvature.
 
-    A factorisation's can grow a millionfold across a posterior. It costs two solves, if wanted.
+    A factorisation's can grow a millionfold across a posterior. It costs two solves.
     """
     spacing = jnp.finfo(point.position.dtype).eps ** 0.7 * jnp.maximum(1, jnp.abs(point.position))
     nudge = spacing * irregular_signs(point.position)
 
-    def add_side(state: tuple[Array, Array]) -> tuple[Array, Array]:
-        side, total = state
-        return side - 2, total + surface.residual(point.position + side * nudge) - point.residual
+    def add_side(side: Array, total: Array) -> Array:
+        return total + surface.residual(point.position + (1 - 2 * side) * nudge) - point.residual
 
-    begin = jnp.int32(1), jnp.zeros_like(point.residual)
-    _, total = lax.while_loop(lambda state: is_wanted & (state[0] >= -1), add_side, begin)
+    total = lax.fori_loop(0, 2, add_side, jnp.zeros_like(point.residual))
     return jnp.nan_to_num(jnp.abs(total) / 6**0.5, posinf=0)
 
 
@@ -100,7 +117,37 @@ def _without_force(surface: Surface, position: Array) -> Point:
 
 class _Settling(NamedTuple):
     point: Point
-    step: Array
-    share: Array
     is_done: Array
+    share: Array  # of the last step that was tried
+    was_better: Array
     turns: Array
+
+    @classmethod
+    def of(cls, point: Point, is_stale: Array) -> "_Settling":
+        return cls(point, ~is_stale, jnp.zeros_like(point.potential), jnp.bool_(True), jnp.int32(0))
+
+    def at(self, position: Array) -> "_Settling":
+        return self._replace(point=self.point._replace(position=position))
+
+    def evaluated(self, surface: Surface, point: Point) -> "_Settling":
+        is_done = point.is_on_surface & point.is_finite
+        is_done &= surface.keeps_dropped_rows(surface.latents_of(point), point.tolerance)
+        return self._replace(point=point, is_done=is_done, turns=self.turns + 1)
+
+
+def _newton_step(surface: Surface, state: _Settling, fallback: Array | None) -> _Settling:
+    """With the position to evaluate next. Derivatives are only taken where the rows have shrunk."""
+    point, is_first = state.point, state.turns == 0
+    step = jnp.where(is_first | state.is_done, 0, point.factor.correction(point.residual))
+    reach = 1 / jnp.maximum(1, jnp.max(jnp.abs(surface.split(step)[0])))
+    share = jnp.where(state.was_better, jnp.clip(2 * state.share, reach, 1), state.share / 4)
+    trial = point.position - share * step
+    distance = jnp.linalg.norm(point.factor.correction(surface.residual(trial)))
+    is_better = distance < jnp.linalg.norm(step)
+    position = jnp.where(is_better, trial, point.position)
+    is_half_way = ~state.is_done & (state.turns == _MAX_STEPS // 2)
+    if fallback is not None:
+        position = jnp.where(is_half_way, fallback, position)
+    is_fresh = is_first | is_half_way
+    share = jnp.where(is_fresh, 0, share)
+    return state.at(position)._replace(share=share, was_better=is_better | is_fresh)

@@ -1,15 +1,18 @@
 """Markov transitions that leave the co-area law invariant: key and point in, point and info out."""
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple, Protocol
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
+from numpyro_coarea._util.batching import fast_key
 from numpyro_coarea._util.deferred import blackjax
-from numpyro_coarea._util.trees import select
+from numpyro_coarea._util.noise import normals_and_uniforms
+from numpyro_coarea._util.trees import choose
 from numpyro_coarea.manifold.failures import DIVERGENCE_THRESHOLD, Failure, first_failure
 from numpyro_coarea.manifold.integrator import Step, check_return, hop, rattle
 from numpyro_coarea.manifold.jacobian.factors import inner
@@ -34,18 +37,40 @@ class Info(NamedTuple):
     num_solves: Array  # of the rows alone; each step also takes one Jacobian
     momentum: Array  # as drawn
 
+    @classmethod
+    def blank(cls, point: Point) -> "Info":
+        zero, count = jnp.zeros_like(point.potential), jnp.int32(0)
+        return cls(zero, zero, zero, count, count, count, jnp.zeros_like(point.position))
 
-class Transition(Protocol):
+
+class Noise(NamedTuple):
+    """All that is random in one transition."""
+
+    normals: Array
+    uniforms: Array
+
+
+class Transition(ABC):
     target_acceptance: ClassVar[float]
     with_force: ClassVar[bool]
 
     def __call__(
         self, key: Array, surface: Surface, point: Point, tuning: Tuning
-    ) -> tuple[Point, Info]: ...
+    ) -> tuple[Point, Info]:
+        return self.move(self.draw(key, point), surface, point, tuning, jnp.bool_(False))
+
+    def draw(self, key: Array, point: Point) -> Noise:
+        return Noise(*normals_and_uniforms(key, len(point.position), 2, point.position.dtype))
+
+    @abstractmethod
+    def move(
+        self, noise: Noise, surface: Surface, point: Point, tuning: Tuning, only_evaluate: Array
+    ) -> tuple[Point, Info]:
+        """With `only_evaluate`, the point is evaluated afresh where it is, and the info is void."""
 
 
 @dataclass(frozen=True)
-class NoUTurn:
+class NoUTurn(Transition):
     """BlackJAX's tree builder on RATTLE. A failed step discards its half of the tree.
 
     Among thousands of coordinates of one period, a doubling may pass from under half a turn to
@@ -58,11 +83,12 @@ class NoUTurn:
     target_acceptance: ClassVar[float] = 0.8
     with_force: ClassVar[bool] = True
 
-    def __call__(
-        self, key: Array, surface: Surface, point: Point, tuning: Tuning
+    def move(
+        self, noise: Noise, surface: Surface, point: Point, tuning: Tuning, only_evaluate: Array
     ) -> tuple[Point, Info]:
-        momentum_key, tree_key = jax.random.split(key)
-        momentum, _ = _noise_and_uniforms(momentum_key, point, 0)
+        momentum = _momentum(noise, point, only_evaluate)
+        words = jnp.uint32(noise.uniforms * 2.0**32)
+        tree_key = fast_key(jax.random.wrap_key_data(words, impl="threefry2x32"))
         # The builder copies its states leaf by leaf, so one leaf is much cheaper than a dozen.
         packed, unpack = ravel_pytree(point)
 
@@ -101,8 +127,10 @@ class NoUTurn:
         root = _Leaf(jnp.append(momentum, 1), -point.potential, packed, no_tally)
         chosen, tree = propose(tree_key, root, tuning.step_size)
         # The two ends hold the tallies of their own sides, and at most one of them has failed.
-        tally = tree.trajectory_leftmost_state.tally + tree.trajectory_rightmost_state.tally
-        return unpack(chosen.packed), Info(
+        left, right = tree.trajectory_leftmost_state, tree.trajectory_rightmost_state
+        tally = left.tally + right.tally
+        failed = jnp.where(left.tally[2] == Failure.NONE, right.packed, left.packed)
+        return unpack(jnp.where(only_evaluate, failed, chosen.packed)), Info(
             acceptance_rate=tree.acceptance_rate,
             step_quality=tally[0] / tree.num_integration_steps,
             energy=tree.energy,
@@ -114,7 +142,7 @@ class NoUTurn:
 
 
 @dataclass(frozen=True)
-class Hamiltonian:
+class Hamiltonian(Transition):
     """Static HMC. The length is jittered about `trajectory_length`, unless `num_steps` is set.
 
     Then the step is jittered instead, down to `shortest` of its size: on a Gaussian a fixed
@@ -131,11 +159,11 @@ class Hamiltonian:
     target_acceptance: ClassVar[float] = 0.9
     with_force: ClassVar[bool] = True
 
-    def __call__(
-        self, key: Array, surface: Surface, point: Point, tuning: Tuning
+    def move(
+        self, noise: Noise, surface: Surface, point: Point, tuning: Tuning, only_evaluate: Array
     ) -> tuple[Point, Info]:
         step_size = tuning.step_size
-        momentum, (jitter, threshold) = _noise_and_uniforms(key, point, 2)
+        momentum, (jitter, threshold) = _momentum(noise, point, only_evaluate), noise.uniforms
         if self.axis_name is not None:
             jitter = lax.psum(jitter * (lax.axis_index(self.axis_name) == 0), self.axis_name)
         wanted = jnp.ceil((0.5 + jitter) * self.trajectory_length / step_size - 0.25)
@@ -165,23 +193,23 @@ class Hamiltonian:
         accept = threshold < acceptance
         energy = jnp.where(accept, end_energy, start_energy)
         info = Info(acceptance, quality / count, energy, failure, count, end.num_solves, momentum)
-        return select(accept, end.point, point), info
+        return choose(accept | only_evaluate, end.point, point), info
 
 
 @dataclass(frozen=True)
-class RandomWalk:
+class RandomWalk(Transition):
     """Algorithm 1 of the co-area paper (Zappa, Holmes-Cerfon and Goodman, 2018). No gradients."""
 
     target_acceptance: ClassVar[float] = 0.35
     with_force: ClassVar[bool] = False
 
-    def __call__(
-        self, key: Array, surface: Surface, point: Point, tuning: Tuning
+    def move(
+        self, noise: Noise, surface: Surface, point: Point, tuning: Tuning, only_evaluate: Array
     ) -> tuple[Point, Info]:
         step_size = tuning.step_size
-        noise, (threshold,) = _noise_and_uniforms(key, point, 1)
-        there = hop(surface, point, step_size * noise, step_size, with_force=False)
-        start_energy = point.potential + _kinetic_energy(noise)
+        momentum, threshold = _momentum(noise, point, only_evaluate), noise.uniforms[0]
+        there = hop(surface, point, step_size * momentum, step_size, with_force=False)
+        start_energy = point.potential + _kinetic_energy(momentum)
         end_energy = there.point.potential + _kinetic_energy(there.move_back / step_size)
         passes = threshold < accept_probability(end_energy - start_energy, there.failure)
         # A move needs both tests, so the cheap one goes first.
@@ -190,9 +218,9 @@ class RandomWalk:
         acceptance = accept_probability(end_energy - start_energy, there.failure)
         energy = jnp.where(accept, end_energy, start_energy)
         info = Info(
-            acceptance, acceptance, energy, there.failure, jnp.int32(1), there.num_solves, noise
+            acceptance, acceptance, energy, there.failure, jnp.int32(1), there.num_solves, momentum
         )
-        return select(accept, there.point, point), info
+        return choose(accept | only_evaluate, there.point, point), info
 
 
 class _Leaf(NamedTuple):
@@ -207,10 +235,9 @@ class _Leaf(NamedTuple):
         return self.momentum
 
 
-def _noise_and_uniforms(key: Array, point: Point, count: int) -> tuple[Array, Array]:
-    # One call to the generator is cheaper than several.
-    normal = jax.random.normal(key, (count + len(point.position),), point.position.dtype)
-    return point.factor.tangent(normal[count:]), jax.scipy.special.ndtr(normal[:count])
+def _momentum(noise: Noise, point: Point, only_evaluate: Array) -> Array:
+    """A step of NaN fails before any solve, and a failed step evaluates the point it began at."""
+    return jnp.where(only_evaluate, jnp.nan, point.factor.tangent(noise.normals))
 
 
 def _kinetic_energy(momentum: Array) -> Array:

@@ -9,13 +9,15 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
-from jax.scipy.special import erf, logsumexp
+from jax.scipy.special import logsumexp
 
+from numpyro_coarea._util.noise import normals_and_uniforms
 from numpyro_coarea.manifold.atlas import charts
 from numpyro_coarea.manifold.atlas.charts import Atlas
 from numpyro_coarea.manifold.failures import Failure, first_failure
-from numpyro_coarea.manifold.jacobian.factors import combine
+from numpyro_coarea.manifold.jacobian.factors import combine, inner
 from numpyro_coarea.manifold.projection import Explicit, Limits, broyden
 from numpyro_coarea.manifold.surface import Point, Surface
 
@@ -39,15 +41,16 @@ class Proposal(NamedTuple):
 
 
 def draw(key: Array, atlas: Atlas, count: int) -> Draws:
-    # One call to the generator is cheaper than several.
-    normal = jax.random.normal(key, (count, 3 + atlas.axes.shape[1]), atlas.centre.dtype)
-    which, width, threshold = (1 + erf(normal[:, :3].T * 0.5**0.5)) / 2
-    z = jax.vmap(charts.widened)(normal[:, 3:], width)
+    size, dtype = atlas.axes.shape[1], atlas.centre.dtype
+    normals, uniforms = normals_and_uniforms(key, size, 3, dtype, (count,))
+    which, width, threshold = uniforms.T
+    z = jax.vmap(charts.widened)(normals, width)
     return Draws(pick(atlas.log_share, which), z, jnp.log(threshold))
 
 
 def pick(log_shares: Array, uniform: Array) -> Array:
-    totals = jnp.cumsum(jnp.exp(log_shares - log_shares.max()))
+    shares = jnp.exp(log_shares - log_shares.max())
+    totals = inner(np.tri(len(shares), dtype=shares.dtype), shares)  # unlike `cumsum`, it fuses
     return jnp.int32(jnp.sum(totals < uniform[..., None] * totals[-1], axis=-1))
 
 

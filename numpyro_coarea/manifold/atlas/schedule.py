@@ -11,7 +11,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.flatten_util import ravel_pytree
 
 from numpyro_coarea.manifold.atlas.jumps import Block
 from numpyro_coarea.manifold.failures import Failure
@@ -37,7 +36,7 @@ class Tally(NamedTuple):
 class JumpState(NamedTuple):
     stride: Array
     is_sparse: Array
-    # The last block. At each entry: the chain's packed point, the solves so far, and the failure.
+    # The last block, by entry: the chain's position, V and U; the proposal's solves and failure.
     entries: Array
     tally: Tally
     log_weights: Array  # of the latest blocks, NaN at first
@@ -50,7 +49,7 @@ class JumpState(NamedTuple):
         return cls(
             stride=jnp.where(1.5 * strides < stay, strides[-1], strides).min().astype(jnp.int32),
             is_sparse=jnp.bool_(False),
-            entries=jnp.zeros((size, len(ravel_pytree(point)[0]) + 2), dtype),
+            entries=jnp.zeros((size, len(point.position) + 4), dtype),
             tally=Tally(zero, zero, zero, zero, jnp.zeros(len(strides), dtype)),
             log_weights=jnp.full((_KEPT_WEIGHTS // size, size - 1), jnp.nan, dtype),
         )
@@ -66,26 +65,36 @@ class JumpState(NamedTuple):
 
     def with_block(self, block: Block) -> "JumpState":
         path, dtype = block.path, self.entries.dtype
-        packed = jax.vmap(lambda point: ravel_pytree(point)[0])(block.points)[path]
+        points = block.points
+        visited = jnp.column_stack([points.position, points.potential, points.plain_potential])
         # A solve that fails is the charts' affair. The other failures are the model's.
         failures = jnp.where(block.failures == Failure.PROJECTION, Failure.NONE, block.failures)
-        counts = jnp.stack([jnp.cumsum(block.num_solves), failures], axis=1).astype(dtype)
+        counts = jnp.stack([block.num_solves, failures], axis=1).astype(dtype)
         kept = [path[stride - 1 :: stride] for stride in _strides(self.size)]
         repeats = jnp.array([jnp.sum(each == each[:, None]) / len(each) for each in kept])
         accepted = jnp.mean(path[1:] != path[:-1])
         seen = Tally._make([1, block.is_within_reach, path[-1] > 0, accepted, repeats])
         row = self.tally.blocks.astype(jnp.int32) % len(self.log_weights)
         return self._replace(
-            entries=jnp.hstack([packed, counts]),
+            entries=jnp.hstack([visited.at[path].get(mode="promise_in_bounds"), counts]),
             tally=jax.tree.map(lambda a, b: (a + b).astype(dtype), self.tally, seen),
             log_weights=self.log_weights.at[row].set(block.log_weights[1:]),
         )
 
-    def read(self, first: Array, last: Array, like: Point) -> tuple[Point, Array, Array]:
-        """The point after entries `first` to `last`, the solves they took, and the last failure."""
-        entry = self.entries[last]
-        solves = entry[-2] - jnp.where(first > 0, self.entries[first - 1, -2], 0)
-        return ravel_pytree(like)[1](entry[:-2]), jnp.int32(solves), jnp.int32(entry[-1])
+    def point_at(self, index: Array | int, other: Point) -> Point:
+        """`other`, with the position and the potentials of this entry."""
+        entry = lax.dynamic_index_in_dim(self.entries, index, keepdims=False)
+        return other._replace(position=entry[:-4], potential=entry[-4], plain_potential=entry[-3])
+
+    def read(self, first: Array, last: Array, before: Point) -> tuple[Point, Array, Array]:
+        """The point after entries `first` to `last`, the solves they took, and the last failure.
+
+        If the chain has left `before`, the point's guide is NaN: it must be evaluated afresh.
+        """
+        point, index = self.point_at(last, before), np.arange(self.size)
+        guide = jnp.where(jnp.all(point.position == before.position), before.guide, jnp.nan)
+        solves = jnp.sum(self.entries[:, -2] * ((index >= first) & (index <= last)))
+        return point._replace(guide=guide), jnp.int32(solves), jnp.int32(self.entries[last, -1])
 
     def settled(self, axis_name: str | None) -> "JumpState":
         """At the end of warm-up. Chains side by side share a stride, to refill together."""

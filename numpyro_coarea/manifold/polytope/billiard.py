@@ -10,16 +10,16 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from numpyro_coarea._util.trees import select
+from numpyro_coarea._util.noise import normals_and_uniforms
+from numpyro_coarea._util.trees import choose, select
 from numpyro_coarea.manifold.failures import Failure, first_failure
 from numpyro_coarea.manifold.polytope.box import Box
 from numpyro_coarea.manifold.projection import return_tolerance
 from numpyro_coarea.manifold.surface import AnyArray, Point, Surface
-from numpyro_coarea.manifold.transitions import Info, Tuning, accept_probability
+from numpyro_coarea.manifold.transitions import Info, Noise, Transition, Tuning, accept_probability
 
 LENGTH = 3.0  # the mean of a path, in radii of the polytope
 _MAX_STEPS = 1024
@@ -59,26 +59,30 @@ class Polytope(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Billiard:
+class Billiard(Transition):
     polytope: Any = None  # it travels in the chain's state, since new data change it
     target_acceptance: ClassVar[float] = 0.85
     with_force: ClassVar[bool] = False
 
-    def __call__(
-        self, key: Array, surface: Surface, point: Point, tuning: Tuning
+    def draw(self, key: Array, point: Point) -> Noise:
+        size = len(self.polytope.slope)
+        count = _NUM_PATHS if size <= _MANY_DIMENSIONS else 1
+        return Noise(*normals_and_uniforms(key, size, 3, point.position.dtype, (count,)))
+
+    def move(
+        self, noise: Noise, surface: Surface, point: Point, tuning: Tuning, only_evaluate: Array
     ) -> tuple[Point, Info]:
         shape, latents = self.polytope, surface.latents_of(point)
-        size, values = len(shape.slope), shape.box.values(latents)
-        count = _NUM_PATHS if size <= _MANY_DIMENSIONS else 1
-        noises = jax.random.normal(key, (count, 3 + size), latents.dtype)
+        values = shape.box.values(latents)
         force = shape.slope + shape.curvature @ (shape.duals @ (values - shape.centre))
         start = _Path(0 * force, 0 * force, shape.rooms(surface, latents), jnp.int32(0))
-        follow: Callable = partial(_follow, shape, force, tuning.step_size)
-        end, (qualities, num_steps) = lax.scan(follow, start, noises[:, 1:])
+        follow: Callable = partial(_follow, shape, force, tuning.step_size, only_evaluate)
+        end, (qualities, num_steps) = lax.scan(follow, start, noise)
 
         moved = shape.box.coordinates(values + shape.axes @ end.move)
         moved = jnp.where(shape.is_free, moved, latents)
-        new = surface.point(surface.lift(moved), with_force=False)
+        position = jnp.where(only_evaluate, point.position, surface.lift(moved))
+        new = surface.point(position, with_force=False)
         slack = jnp.finfo(latents.dtype).eps ** 0.25 * (1 + end.rooms)
         misses = jnp.abs(shape.rooms(surface, moved) - end.rooms) > slack
         distance = jnp.linalg.norm(new.factor.correction(new.residual))
@@ -94,11 +98,12 @@ class Billiard:
 
         error = potential(new) - potential(point) - _height(shape, force, end.move)
         acceptance = accept_probability(error, failure)
-        accept = (jax.scipy.special.ndtr(noises[0, 0]) < acceptance) & jnp.any(end.move != 0)
-        point, quality = select(accept, new, point), qualities.mean()
+        accept = (noise.uniforms[0, 2] < acceptance) & jnp.any(end.move != 0)
+        point, quality = choose(accept | only_evaluate, new, point), qualities.mean()
         energy = point.potential + end.momentum @ end.momentum / 2
         counts = jnp.int32(num_steps.sum()), jnp.int32(1)
-        return point, Info(acceptance * quality, quality, energy, failure, *counts, end.momentum)
+        momentum = jnp.pad(end.momentum, (0, len(position) - len(force)))
+        return point, Info(acceptance * quality, quality, energy, failure, *counts, momentum)
 
 
 class _Path(NamedTuple):
@@ -109,13 +114,13 @@ class _Path(NamedTuple):
 
 
 def _follow(
-    shape: Polytope, force: Array, step_size: Array, last: _Path, noise: Array
+    shape: Polytope, force: Array, step_size: Array, is_idle: Array, last: _Path, noise: Noise
 ) -> tuple[_Path, tuple[Array, Array]]:
     """One path with a fresh momentum, its chance of acceptance, and its steps."""
-    jitter, threshold = jax.scipy.special.ndtr(noise[:2])
-    length = LENGTH * (1 + 4 * jitter) / 3
+    jitter, threshold, _ = noise.uniforms
+    length = jnp.where(is_idle, 0, LENGTH * (1 + 4 * jitter) / 3)
     count = jnp.clip(jnp.ceil(length / step_size), 1, _MAX_STEPS).astype(jnp.int32)
-    start = last._replace(momentum=noise[2:], num_hits=jnp.int32(0))
+    start = last._replace(momentum=noise.normals, num_hits=jnp.int32(0))
     end = _leapfrog(shape, start, force, jnp.minimum(length / count, step_size), count)
     before, after = (
         _height(shape, force, p.move) + p.momentum @ p.momentum / 2 for p in (start, end)

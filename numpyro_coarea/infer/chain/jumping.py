@@ -1,0 +1,87 @@
+"""One iteration of a chain that jumps through an atlas, with local moves between its blocks."""
+
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from numpyro_coarea._util.noise import key_at
+from numpyro_coarea._util.trees import max_over_lanes, select
+from numpyro_coarea.infer.chain.local import Chain, Move
+from numpyro_coarea.infer.chain.state import CoCoSState
+from numpyro_coarea.manifold.atlas.jumps import jump
+from numpyro_coarea.manifold.atlas.schedule import JumpState
+from numpyro_coarea.manifold.failures import Failure, first_failure
+from numpyro_coarea.manifold.settle import compare
+from numpyro_coarea.manifold.surface import Surface
+
+# Iterations of warm-up in which a chain moves, if it jumps and they are dear. The charts
+# have found the posterior, and only the local moves between blocks remain to be tuned.
+SHORT_WARMUP = 40
+
+
+@dataclass(frozen=True)
+class JumpingChain:
+    """Vectorized chains keep one schedule, so that they all take the same branches."""
+
+    chain: Chain
+    is_batched: bool
+    axis_name: str | None
+
+    def step(self, surface: Surface, start: Array, state: CoCoSState) -> CoCoSState:
+        if not surface.is_costly:
+            return self._step(surface, start, state)
+        is_moving = state.i >= state.adapt_state.schedule.num_warmup - SHORT_WARMUP
+        return lax.cond(
+            max_over_lanes(is_moving),
+            lambda: self._step(surface, start, state),
+            lambda: state._replace(i=state.i + 1),
+        )
+
+    def _step(self, surface: Surface, start: Array, state: CoCoSState) -> CoCoSState:
+        assert state.jumps is not None
+        surface, start = self.chain.as_adapted(surface, start, state)
+        point, has_moved = self.chain.stored_point(surface, state)
+        state, jumps, i = state._replace(point=point), state.jumps, state.i + 1
+        since_warmup = max_over_lanes(i - state.adapt_state.schedule.num_warmup)
+        has_block = (i > 1) & (since_warmup > 0) & ~jumps.is_sparse
+        # The factor is of the point at which the block began, which a costly solver remembers.
+        cached = compare(surface, select(has_block, jumps.point_at(0, point), point))
+        is_stale = has_moved | ~cached.is_current | jnp.isnan(point.guide)
+        # The block's other points, and the charts, then belong to a posterior that is gone.
+        is_outdated = has_block & (has_moved | ~cached.is_nearly_current)
+        stays_sparse = max_over_lanes(jumps.is_sparse | is_outdated)
+        jumps = jumps._replace(is_sparse=stays_sparse, stride=max_over_lanes(jumps.stride))
+        is_sparse = (since_warmup <= 0) | stays_sparse
+        stride = jnp.where(is_sparse, jumps.size, jumps.stride)
+        period = jnp.where(is_sparse, jumps.sparse_period, lax.div(jnp.int32(jumps.size), stride))
+        # Local moves fall on the iterations that thinning keeps, so their divergences are seen.
+        slot = lax.rem(since_warmup, period)
+        is_due = (slot == 0) | (since_warmup == 1)
+        first = jnp.where(is_sparse, 0, slot * stride)
+
+        def refill() -> JumpState:
+            assert state.atlas is not None
+            key = key_at(state.rng_key, 2 * i + 1)
+            block = jump(
+                key, state.atlas, surface, move.point, jumps.size, is_batched=self.is_batched
+            )
+            filled = jumps.with_block(block)
+            return select(since_warmup == 0, filled.settled(self.axis_name), filled)
+
+        move = lax.cond(
+            is_sparse | is_due,
+            lambda: self.chain.move(surface, start, state, is_stale),
+            lambda: Move.none(state),
+        )
+        jumps = lax.cond(is_due, refill, lambda: jumps)
+        point, solves, failure = jumps.read(first, first + stride - 1, move.point)
+        jumped = move._replace(
+            point=point,
+            energy=move.energy - move.point.potential + point.potential,
+            failure=first_failure(move.failure, (failure == Failure.NONE, failure)),
+            num_steps=move.num_steps + stride,
+            num_solves=move.num_solves + solves,
+        )
+        move = select(is_due | ~is_sparse, jumped, move)
+        return self.chain.recorded(surface, state, move)._replace(jumps=jumps)

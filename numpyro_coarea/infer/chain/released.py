@@ -1,0 +1,49 @@
+"""States that earlier releases pickled, brought up to date as they are unpickled."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from numpyro_coarea.infer.chain import state
+from numpyro_coarea.manifold.atlas.schedule import JumpState
+from numpyro_coarea.manifold.surface import Point
+
+_FIELDS = (
+    *("i", "z", "energy", "num_steps", "accept_prob", "mean_accept_prob", "failure"),
+    *("failure_counts", "num_solves", "num_stuck", "adapt_state", "point", "rounding", "rng_key"),
+    *("longest_stay", "plan", "jumps", "atlas", "polytope"),  # the first release had none of these
+)
+
+
+class CoCoSState:
+    """Called with the fields of a released state, it returns the present one."""
+
+    def __new__(cls, *values: Any) -> Any:
+        old = dict(zip(_FIELDS, values, strict=False))
+        if old.get("longest_stay") is None:
+            old["longest_stay"] = np.array(old["num_stuck"])
+        lengths = np.asarray(old["adapt_state"].lengths)
+        if lengths.shape[-1] == 2:  # long trajectories were not counted
+            lengths = np.concatenate([lengths, np.zeros_like(lengths[..., :1])], axis=-1)
+            old["adapt_state"] = old["adapt_state"]._replace(lengths=lengths)
+        if old.get("jumps") is not None:
+            old["point"], old["jumps"] = _with_short_entries(old["point"], old["jumps"])
+        statistics = state.Statistics._make(old.pop(name) for name in state.Statistics._fields)
+        return state.CoCoSState(**old, statistics=statistics)
+
+
+def _with_short_entries(point: Point, jumps: JumpState) -> tuple[Point, JumpState]:
+    """Each entry held a whole point, the running total of solves, and the failure."""
+    entries, (leaves, structure) = np.asarray(jumps.entries), jax.tree.flatten(point)
+    sizes = [np.size(leaf) // np.size(point.potential) for leaf in leaves]
+    *columns, counts = np.split(entries, np.cumsum(sizes), axis=-1)
+    each = jax.tree.unflatten(structure, columns)
+    solves = np.diff(counts[..., :1], axis=-2, prepend=entries.dtype.type(0))
+    kept = each.position, each.potential, each.plain_potential, solves, counts[..., 1:]
+    first = jax.tree.map(
+        lambda column, leaf: column[..., 0, :].reshape(leaf.shape).astype(leaf.dtype), each, point
+    )
+    unknown = np.full_like(first.guide, np.nan)
+    point = point._replace(factor=first.factor, tolerance=first.tolerance, guide=unknown)
+    return point, jumps._replace(entries=np.concatenate(kept, axis=-1))
