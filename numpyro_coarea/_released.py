@@ -23,6 +23,8 @@ _MODULES = {old + name: f"{new}.{name}" for old, new, names in _MOVES for name i
 _MODULES |= {"flows.canvas": "flows.networks.grid", "flows.witness": "flows.fingerprint"}
 _IN_FILES = {"Canvas": "GridTransform", "canvas": "transform", "witness": "fingerprint"}
 _NAMES = _IN_FILES | {"Witness": "Fingerprint", "_witness": "_fingerprint"}
+# A typed key's pickle names this module, which JAX 0.10.2 has split into these.
+_OLD_KEYS, _NEW_KEYS = "jax._src.prng", ("prng", "threefry2x32", "rbg")
 
 
 def restore_attributes(self: Any, state: dict[str, Any]) -> None:
@@ -43,9 +45,14 @@ class _MovedModules(MetaPathFinder, Loader):
     def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
         package, _, rest = name.partition(".")
         is_moved = package == __package__ and rest in _MODULES
-        return ModuleSpec(name, self) if is_moved else None
+        return ModuleSpec(name, self) if is_moved or name == _OLD_KEYS else None
 
     def exec_module(self, module: ModuleType) -> None:
+        if module.__name__ == _OLD_KEYS:  # this finder comes last, so JAX has none of its own
+            for part in _NEW_KEYS:
+                names = vars(importlib.import_module(f"jax._src.random.{part}"))
+                vars(module).update({k: v for k, v in names.items() if not k.startswith("__")})
+            return
         new = importlib.import_module("." + _MODULES[module.__name__.split(".", 1)[1]], __package__)
         vars(module)["__getattr__"] = lambda name: getattr(new, _NAMES.get(name) or name)
 

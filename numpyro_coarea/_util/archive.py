@@ -1,9 +1,12 @@
 """A JSON header and named arrays in one .npz file: written atomically, and read without pickle."""
 
+import errno
 import json
 import os
+import shutil
 import tempfile
 import zipfile
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -17,26 +20,31 @@ PathLike = str | os.PathLike
 
 
 def write(path: PathLike, kind: str, version: int, header: dict, arrays: dict[str, Any]) -> None:
-    path = Path(path)
     text = json.dumps({"format": _format(kind), "version": version, **header})
     try:
+        target = _target(path)
+        prefix = f".partial-{zlib.crc32(os.fsencode(target.name)):08x}-"
+        for stale in target.parent.glob(prefix + "*"):  # a killed process leaves its draft
+            shutil.rmtree(stale, ignore_errors=True)
         # Beside the target, since a rename is atomic only within one file system.
-        with tempfile.TemporaryDirectory(dir=path.parent, prefix=".partial-") as folder:
-            draft = Path(folder, path.name)
+        with tempfile.TemporaryDirectory(dir=target.parent, prefix=prefix) as folder:
+            draft = Path(folder, target.name)
             with draft.open("wb") as file:
                 encoded = np.frombuffer(text.encode(), np.uint8)
                 np.savez(file, allow_pickle=False, header=encoded, **arrays)
                 file.flush()
                 os.fsync(file.fileno())
-            draft.replace(path)
+            if target.exists():
+                shutil.copymode(target, draft)
+            draft.replace(target)
     except OSError as error:
         raise _unwritable(path, kind, error) from error
 
 
-def require_writable(path: Path, kind: str) -> None:
+def require_writable(path: PathLike, kind: str) -> None:
     """Before long work is done for it."""
     try:
-        tempfile.TemporaryFile(dir=path.parent).close()
+        tempfile.TemporaryFile(dir=_target(path).parent).close()
     except OSError as error:
         raise _unwritable(path, kind, error) from error
 
@@ -49,6 +57,9 @@ def read(path: PathLike, kind: str, version: int) -> tuple[dict, dict[str, np.nd
         with np.load(path, allow_pickle=False) as archive:
             arrays = dict(archive)
         header = json.loads(arrays.pop("header").tobytes())
+        if header["format"] == _format("checkpoint"):  # two kinds were released under this name
+            purpose = "training" if "rounds" in header else "sampling"
+            header["format"] = _format(f"{purpose} checkpoint")
         is_ours, is_newer = header["format"] == _format(kind), header["version"] > version
     except (FileNotFoundError, IsADirectoryError, PermissionError) as error:
         raise ConstraintError(f"Cannot read {path} ({error.strerror}). Check the path.") from error
@@ -90,7 +101,15 @@ def filled(skeleton: Any, arrays: dict[str, np.ndarray]) -> Any:
     return jax.tree.map_with_path(leaf, skeleton)
 
 
-def _unwritable(path: Path, kind: str, error: OSError) -> ConstraintError:
+def _target(path: PathLike) -> Path:
+    """A rename would replace a link, and not the file that it points to."""
+    target = Path(os.path.realpath(path))
+    if target.exists() and not target.is_file():
+        raise OSError(errno.EINVAL, "it is not a regular file")
+    return target
+
+
+def _unwritable(path: PathLike, kind: str, error: OSError) -> ConstraintError:
     return ConstraintError(
         f"Cannot write the {kind} to {path} ({error.strerror}). Name a file in a folder that "
         "exists and has room."
@@ -102,4 +121,4 @@ def _name(path: Any) -> str:
 
 
 def _format(kind: str) -> str:
-    return f"numpyro_coarea.{kind}"
+    return "numpyro_coarea." + kind.replace(" ", "_")

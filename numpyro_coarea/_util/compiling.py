@@ -59,7 +59,9 @@ def by_structure(fn: Callable) -> Callable:
     @wraps(fn)
     def wrapper(tree: Any, *rest: Hashable) -> Any:
         leaves, structure = jax.tree.flatten(tree)
-        return cached(structure, tuple(jax.ShapeDtypeStruct(a.shape, a.dtype) for a in leaves), *rest)
+        return cached(
+            structure, tuple(jax.ShapeDtypeStruct(a.shape, a.dtype) for a in leaves), *rest
+        )
 
     return wrapper
 

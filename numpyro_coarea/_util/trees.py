@@ -35,5 +35,10 @@ def stack(trees: list[Any]) -> Any:
     return jax.tree.map(lambda *leaves: module.stack(leaves), *trees)
 
 
+def is_key(leaf: Any) -> bool:
+    """Whether it is an array of typed random keys, which NumPy cannot hold."""
+    return isinstance(leaf, Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
 def num_rows(tree: Any) -> int:
     return len(jax.tree.leaves(tree)[0])

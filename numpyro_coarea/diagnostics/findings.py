@@ -10,9 +10,9 @@ from numpyro_coarea.diagnostics.chains import MAX_R_HAT
 from numpyro_coarea.diagnostics.moves import Moves
 from numpyro_coarea.diagnostics.replay import Replay
 from numpyro_coarea.external.calls import Calls
+from numpyro_coarea.infer.checks.refusals import precision_hint
 from numpyro_coarea.infer.kernel import FROZEN_AFTER
 from numpyro_coarea.infer.prepare.prepared import Prepared
-from numpyro_coarea.infer.checks.refusals import precision_hint
 from numpyro_coarea.infer.smc.annealing import Record
 from numpyro_coarea.manifold.failures import Failure
 from numpyro_coarea.manifold.surface import COARSEST_TOLERANCE

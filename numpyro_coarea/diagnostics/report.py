@@ -169,7 +169,7 @@ def diagnose_chains(run: Run, scout: bool | None) -> Report:
 
 
 def _diagnose_particles(smc: CoCoSMC) -> Report:
-    record, prepared = smc._finished(), smc._set_up()
+    record, prepared = smc._finished(), smc._as_run().prepared
     draws = replay(prepared, smc.get_samples(group_by_chain=True))
     found = [
         *findings.off_surface(draws, prepared, record.tolerance),

@@ -9,13 +9,13 @@ from contextlib import suppress
 import numpy as np
 from scipy import stats
 
+from numpyro_coarea._util.tracing import each
 from numpyro_coarea.diagnostics.kinks import kinked_rows
 from numpyro_coarea.diagnostics.replay import Replay, replay
-from numpyro_coarea._util.tracing import each
+from numpyro_coarea.infer.prepare.prepared import Prepared
 from numpyro_coarea.infer.restart import restarted
 from numpyro_coarea.infer.run import Run
 from numpyro_coarea.infer.search.basins import Basin, locate, shortfall
-from numpyro_coarea.infer.prepare.prepared import Prepared
 from numpyro_coarea.manifold.atlas import charts
 from numpyro_coarea.model.throws import SolverThrew, catching_throws
 

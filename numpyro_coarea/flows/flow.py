@@ -19,7 +19,7 @@ from numpyro_coarea.flows.validate.correction import Correction, Corrections, co
 from numpyro_coarea.flows.validate.importance import WeightedSamples, importance_sample
 from numpyro_coarea.flows.variables.bridge import Bridge
 from numpyro_coarea.flows.variables.schema import Schema
-from numpyro_coarea.infer.stepping import Sizes
+from numpyro_coarea.infer.run import Settings
 
 
 class CoCoFlow(eqx.Module):
@@ -357,7 +357,7 @@ class CoCoFlow(eqx.Module):
             >>> exact.ok, exact.samples["theta"].shape
             (True, (6400, 2))
         """
-        sizes = Sizes(num_chains, num_warmup, num_samples)
+        sizes = Settings(num_warmup, num_samples, num_chains)
         return correct(self._trained, key, data, sizes, progress_bar)
 
     def calibrate(

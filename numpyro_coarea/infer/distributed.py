@@ -1,6 +1,7 @@
 """Chains on several processes, gathered into one run."""
 
 import copy
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -10,6 +11,7 @@ from jax.experimental.multihost_utils import process_allgather
 from numpyro.infer import MCMC
 
 from numpyro_coarea.infer.chain.state import SHARED_FIELDS
+from numpyro_coarea.infer.run import as_mcmc, run_of
 
 
 def run_distributed(mcmc: MCMC, rng_key: Array, *args: Any, **kwargs: Any) -> MCMC:
@@ -46,10 +48,8 @@ def run_distributed(mcmc: MCMC, rng_key: Array, *args: Any, **kwargs: Any) -> MC
             return np.concatenate([leaf] * jax.process_count())
         return process_allgather(leaf, tiled=True)
 
-    gathered = copy.copy(mcmc)
-    gathered.num_chains = mcmc.num_chains * jax.process_count()
-    local = jax.device_get(mcmc._states), last_state
-    gathered._states, gathered._last_state = jax.tree.map(gather, local)
-    gathered._last_state = gathered._last_state._replace(**shared)
-    gathered._states_flat = None
-    return gathered
+    run = run_of(mcmc)
+    fields, state = jax.tree.map(gather, (jax.device_get(run.fields), last_state))
+    settings = replace(run.settings, num_chains=mcmc.num_chains * jax.process_count())
+    gathered = replace(run, settings=settings, fields=fields, state=state._replace(**shared))
+    return as_mcmc(gathered, copy.copy(mcmc))

@@ -34,7 +34,7 @@ from numpyro_coarea.infer.planning.choice import (
 from numpyro_coarea.infer.prepare.preparation import prepare
 from numpyro_coarea.infer.prepare.prepared import Prepared
 from numpyro_coarea.infer.prepare.request import Request
-from numpyro_coarea.infer.sampler import Sampler
+from numpyro_coarea.infer.sampler import FIELDS, Sampler
 from numpyro_coarea.infer.search import chain_starts
 from numpyro_coarea.infer.search.starts import flat_params, words_of
 from numpyro_coarea.manifold.surface import AnyArray, Surface
@@ -142,16 +142,7 @@ class CoCoS(MCMCKernel):
 
     @property
     def default_fields(self) -> tuple[str, ...]:
-        return (
-            "z",
-            "diverging",
-            "potential_energy",
-            "energy",
-            "accept_prob",
-            "num_steps",
-            "adapt_state.step_size",
-            "half_log_det",
-        )
+        return FIELDS
 
     def init(
         self,
@@ -175,7 +166,9 @@ class CoCoS(MCMCKernel):
         is_searched = init_params is None and prepared.search.is_default
         with setting_up(prepared.solvers):
             choice = self._choice(prepared, num_warmup, is_searched)
-            if choice.plan.is_billiard and is_searched:  # there is one basin, and this is its centre
+            if (
+                choice.plan.is_billiard and is_searched
+            ):  # there is one basin, and this is its centre
                 positions, is_searched = np.tile(prepared.start, (*batch, 1)), False
             else:
                 positions = self._starts(prepared, rng_key, given, is_searched)
@@ -287,7 +280,11 @@ class CoCoS(MCMCKernel):
         with jax.core.eval_context():
             if not options.is_chosen:
                 choice = Choice(Plan(options.proposal), prepared.first_scale)
-            elif reason := Reason.GIBBS if self._is_block else reason_not_to_choose(options, num_warmup):
+            elif (
+                reason := Reason.GIBBS
+                if self._is_block
+                else reason_not_to_choose(options, num_warmup)
+            ):
                 choice = Choice(Plan("nuts"), prepared.first_scale, reason)
             else:
                 choice = self._choices.get(is_searched) or choose(prepared, options, is_searched)

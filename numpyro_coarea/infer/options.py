@@ -30,15 +30,15 @@ DEFAULT_DEPTH = _Default(10)
 
 @dataclass(frozen=True)
 class Options:
-    proposal: str
-    step_size: float
-    inverse_mass_matrix: Any
-    adapt_step_size: bool
-    adapt_mass_matrix: bool
-    target_accept_prob: float | None
-    trajectory_length: float | None
-    num_steps: int | None
-    max_tree_depth: int
+    proposal: str = "auto"
+    step_size: float = 1.0
+    inverse_mass_matrix: Any = None
+    adapt_step_size: bool = True
+    adapt_mass_matrix: bool = True
+    target_accept_prob: float | None = None
+    trajectory_length: float | None = None
+    num_steps: int | None = None
+    max_tree_depth: int = int(DEFAULT_DEPTH)
     may_stop_early: bool = True
     dense_mass: bool | Blocks | None = False  # None leaves it to "auto"
     may_cut: bool = False  # a kernel from an earlier release resumes on the surface that it knew

@@ -28,7 +28,9 @@ class Reason(IntEnum):
     TOO_LARGE = "charts seldom pay past 512 coordinates or 32 rows"
     DENSE = "a dense mass matrix was asked for"
     SERIES = "the model has a long series, which is sampled by its shocks, in pieces"
-    FLAT = "the rows are linear and the log density is quadratic, so paths can reflect off the bounds"
+    FLAT = (
+        "the rows are linear and the log density is quadratic, so paths can reflect off the bounds"
+    )
     THROWS = "the solver throws an error at some proposals"
     NO_CHART = "no chart could be fitted"
     NOT_ADAPTED = "adaptation is switched off"

@@ -17,7 +17,9 @@ def restarted(run: Run, latents: np.ndarray, num_warmup: int, num_samples: int) 
     scale = prepared.first_scale
     if state.plan.unlifted:
         scale = np.sqrt(np.atleast_2d(state.adapt_state.inverse_mass_matrix)[0])
-    choice = Choice(state.plan, scale, atlas=run.atlas, block=state.jumps.size if state.jumps else 0)
+    choice = Choice(
+        state.plan, scale, atlas=run.atlas, block=state.jumps.size if state.jumps else 0
+    )
     words = np.random.default_rng(0).integers(2**32, size=(len(latents), 2), dtype=np.uint32)
     positions = chain_starts.searched(prepared.survey, words, latents.astype(scale.dtype))
     keys = [jax.random.wrap_key_data(each, impl="threefry2x32") for each in words]

@@ -12,6 +12,12 @@ from numpyro_coarea.infer.prepare.prepared import Prepared
 from numpyro_coarea.infer.sampler import Sampler
 from numpyro_coarea.manifold.atlas.charts import Atlas
 
+_ATTRIBUTES = {
+    "post_warmup_state": "post_warmup_state",
+    "progress_bar": "progress_bar",
+    "jit_model_args": "_jit_model_args",
+}
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -39,6 +45,7 @@ class Run:
     Attributes:
         fields: the draws, under the kernel's `sample_field`, and the statistics, by chain and draw.
         state: the last of each chain, as `mcmc.last_state` has it.
+        attributes: what else an `MCMC` was told, by the names in `_ATTRIBUTES`.
     """
 
     kernel: MCMCKernel
@@ -47,6 +54,7 @@ class Run:
     state: Any
     args: tuple = ()
     kwargs: dict[str, Any] = field(default_factory=dict)
+    attributes: dict[str, Any] = field(default_factory=dict)
 
     @property
     def samples(self) -> dict[str, Any]:
@@ -83,7 +91,9 @@ class Run:
 def run_of(mcmc: MCMC) -> Run:
     """Before `mcmc.run`, its state is None."""
     args, kwargs = getattr(mcmc, "_args", ()), getattr(mcmc, "_kwargs", {})
-    return Run(mcmc.sampler, Settings.of(mcmc), mcmc._states or {}, mcmc.last_state, args, kwargs)
+    attributes = {name: getattr(mcmc, own) for name, own in _ATTRIBUTES.items()}
+    fields, state = mcmc._states or {}, mcmc.last_state
+    return Run(mcmc.sampler, Settings.of(mcmc), fields, state, args, kwargs, attributes)
 
 
 def as_mcmc(run: Run, into: MCMC | None = None) -> MCMC:
@@ -92,4 +102,6 @@ def as_mcmc(run: Run, into: MCMC | None = None) -> MCMC:
     mcmc.num_chains = run.settings.num_chains
     mcmc._states, mcmc._states_flat = jax.device_put(run.fields), None
     mcmc._last_state, mcmc._args, mcmc._kwargs = run.state, run.args, run.kwargs
+    for name, value in run.attributes.items():
+        setattr(mcmc, _ATTRIBUTES[name], value)
     return mcmc

@@ -33,6 +33,10 @@ from numpyro_coarea.model.program import Program
 from numpyro_coarea.model.table import SiteTable
 from numpyro_coarea.model.throws import explaining_throws
 
+FIELDS = (  # that every run records
+    *("z", "diverging", "potential_energy", "energy", "accept_prob", "num_steps"),
+    *("adapt_state.step_size", "half_log_det"),
+)
 _MIN_POOLED_CHAINS = 16
 _AXIS = "cocos_chains"
 _CHAIN_AXES: Any = CoCoSState._make(

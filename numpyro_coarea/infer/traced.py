@@ -57,7 +57,9 @@ def prepare(request: Request) -> Prepared:
 
     def rounding(start: Start, here: Reading, lines: list[Line], doubted: list, *far: Any) -> Any:
         if doubted[0]:
-            refusals.require_no_redundancy(table, crossing.constant_rows(table, start, lines, far[0]))
+            refusals.require_no_redundancy(
+                table, crossing.constant_rows(table, start, lines, far[0])
+            )
         advice = " With traced data only one mode is tried: try forward_mode_differentiation."
         found = refusals.rounding_of(table, lines, advice)
         if doubted[1]:
@@ -97,7 +99,9 @@ def choose(prepared: Prepared, options: Options, is_searched: bool) -> Choice:
     require_chart_limits(prepared)
     if is_searched:
         search = prepared.search
-        found = lax.map(lambda i: search.attempts(surface, i, search.explained_attempt), np.arange(2))
+        found = lax.map(
+            lambda i: search.attempts(surface, i, search.explained_attempt), np.arange(2)
+        )
         is_found = found.potential[..., None] < np.inf
         seeds = lax.collapse(jnp.where(is_found, found.bottom, prepared.start), 0, 2)
     fitter, surface = fitter_for(prepared), fitting.first_order(surface)
@@ -110,7 +114,9 @@ def choose(prepared: Prepared, options: Options, is_searched: bool) -> Choice:
         return _on_host(fitting.improved, atlas, units, atlas, sample, turn)
 
     atlas = lax.fori_loop(0, _ROUNDS, improve, first)
-    return Choice(Plan("nuts", is_batched=fitter.is_batched), surface.scale, atlas=atlas, block=BLOCK)
+    return Choice(
+        Plan("nuts", is_batched=fitter.is_batched), surface.scale, atlas=atlas, block=BLOCK
+    )
 
 
 def _on_host(fn: Callable[..., Any], like: Any, *arrays: Any) -> Any:

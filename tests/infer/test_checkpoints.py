@@ -54,7 +54,7 @@ def test_interruptions_change_no_draw(kernel, options, tmp_path, monkeypatch):
     def fresh():
         return chains_of(kernel(), draws=50, warmup=60, **options)
 
-    fields = {"extra_fields": ["energy", "adapt_state.step_size"], "noise": 0.1}
+    fields = {"extra_fields": ["energy", "adapt_state.step_size", "z.x"], "noise": 0.1}
     plain, path = fresh(), tmp_path / "run.npz"
     plain.run(KEY, 3.0, **fields)
     for num_saves in (25, 52):  # within warm-up, and then within a block of jumps
@@ -88,7 +88,7 @@ def test_a_finished_run_is_extended_and_another_run_is_refused(tmp_path):
         ({"y": 1.001}, "differ at site 'c'"),
         ({"key": jax.random.key(1)}, "its key is"),
         ({"warmup": 11}, "its num_warmup is 10, not 11"),
-        ({"path": tmp_path / "no" / "run.npz"}, "Cannot write the checkpoint"),
+        ({"path": tmp_path / "no" / "run.npz"}, "Cannot write the sampling checkpoint"),
     ]:
         with pytest.raises(ConstraintError, match=message):
             go(**change)

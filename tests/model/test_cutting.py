@@ -10,10 +10,10 @@ import numpyro.distributions as dist
 import pytest
 from jax import lax
 from numpyro.contrib.control_flow import scan
+from numpyro_coarea.infer.prepare.compiled import CompiledModel, Request
 from support import normal, slow_but
 
 from numpyro_coarea import ConstraintWarning, ManifoldConstraint, constraint
-from numpyro_coarea.infer.prepare.compiled import CompiledModel, Request
 from numpyro_coarea.infer.prepare.series import compiled_series
 from numpyro_coarea.model.bound import BoundModel
 from numpyro_coarea.model.table import SiteTable

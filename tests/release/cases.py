@@ -9,8 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
+from numpyro.contrib.control_flow import scan
+from numpyro.infer import MCMC, NUTS
 
-from numpyro_coarea import constraint, pde
+from numpyro_coarea import CoCoS, baselines, constraint, pde
 
 FOLDER = Path(__file__).with_name("010b5de")
 KEY = jax.random.key(0)
@@ -55,6 +57,49 @@ def blocks():
 
 def learned_prior(flow):
     constraint("c", flow.as_prior("z", DATA)["theta"].sum())
+
+
+def walled(k=0.1):
+    """The factor is zero near the start."""
+    x = normal("x", 2)
+    constraint("c", x.sum())
+    numpyro.factor("wall", -k * jnp.maximum(x[0] - 0.5, 0) ** 2)
+
+
+def simplex():
+    constraint("c", numpyro.sample("v", dist.Uniform().expand([3]).to_event()).sum(), obs=1.0)
+
+
+def noisy(y=1.0):
+    constraint("c", normal("x", 2).sum(), obs=y, noise=0.5)
+
+
+def series():
+    def step(x, _):
+        x = jnp.sin(x) + 0.3 * numpyro.sample("kick", dist.Normal())
+        return x, x
+
+    constraint("c", scan(step, normal("first"), None, length=200)[1][::2], obs=0.1)
+
+
+# The kernel of each stored run, and its arguments for `MCMC`.
+KERNELS = {
+    "jumps": (lambda: CoCoS(curve), {"num_chains": 2, "chain_method": "vectorized"}),
+    "sequential": (
+        lambda: CoCoS(walled, proposal="hmc", dense_mass=True),
+        {"num_chains": 2, "chain_method": "sequential"},
+    ),
+    "polytope": (lambda: CoCoS(simplex), {}),
+    "nuts": (lambda: NUTS(noisy), {}),
+    "series": (lambda: CoCoS(series, proposal="hmc", num_steps=2), {}),
+    "tikhonov": (lambda: baselines.Tikhonov(curve, damping=0.1), {}),
+    "oldest": (lambda: CoCoS(walled, proposal="hmc"), {}),
+}
+
+
+def unrun(name, num_samples=10):
+    kernel, options = KERNELS[name]
+    return MCMC(kernel(), num_warmup=200, num_samples=num_samples, progress_bar=False, **options)
 
 
 def exported():

@@ -75,7 +75,6 @@ def test_every_pickled_run_resumes_on_its_surface(name):
 
 
 @pytest.mark.slow
-@needs_their_jax
 def test_a_checkpoint_of_version_one_keeps_its_draws_and_goes_on(tmp_path):
     path = shutil.copy(FOLDER.parent / "checkpoint_1.npz", tmp_path)
     stored, longer = (chains_of(CoCoS(cases.curve), draws=n, warmup=100) for n in (10, 3000))

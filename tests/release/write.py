@@ -1,12 +1,18 @@
 """Store runs and flows with the release that is importable. From `tests/`:
 
-    PYTHONPATH=<a checkout of the release> python -m release.write
+    PYTHONPATH=<a checkout of the release> python -m release.write FOLDER [NAME ...]
 
-Stored files are never written again: a later release gets a folder of its own.
+Stored files are never written again: a later release gets a folder of its own. 010b5de takes no
+names. The others take those of `cases.KERNELS` and "smc", "smc_oldest" and "unfinished". Write
+those that end in "oldest" with the oldest JAX that is supported. dbb307b gets pickles, and any
+later folder the files of `save`.
 """
 
 import json
 import pickle
+import sys
+from contextlib import suppress
+from unittest import mock
 
 import jax
 import numpy as np
@@ -15,7 +21,9 @@ from numpyro.infer import MCMC
 from release import cases
 from release.cases import DATA, FOLDER, KEY
 
+import numpyro_coarea
 from numpyro_coarea import CoCoS, CoCoSMC, ManifoldConstraint, baselines, pde, problems
+from numpyro_coarea._util import archive
 from numpyro_coarea.flows import CoCoFlow
 
 
@@ -34,7 +42,7 @@ def store(name, run, draws):
     draws |= {f"{name}/{site}": values for site, values in run.get_samples().items()}
 
 
-def main():
+def write_first_release():
     draws, flows = {}, {name: train(name) for name in cases.FLOWS}
     for name, flow in flows.items():
         flow.save(FOLDER / f"{name}.npz")
@@ -60,6 +68,42 @@ def main():
     (FOLDER / "exported.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
+def write_unfinished(path):
+    """As a kill would leave it, thirty iterations into warm-up."""
+    write, saves = archive.write, iter(range(31))
+    with (
+        mock.patch.object(archive, "write", lambda *args: (next(saves), write(*args))),
+        suppress(StopIteration),
+    ):
+        numpyro_coarea.run_with_checkpoints(cases.unrun("oldest"), path, KEY, checkpoint_seconds=0)
+
+
+def write_run(folder, name):
+    """A finished run, its draws, and for chains a checkpoint from which they can go on."""
+    folder.mkdir(exist_ok=True)
+    if name == "unfinished":
+        write_unfinished(folder / "unfinished_checkpoint.npz")
+        return
+    if name.startswith("smc"):
+        run = CoCoSMC(cases.curve, num_particles=100, progress_bar=False)
+        run.run(KEY)
+    else:
+        path = folder / f"{name}_checkpoint.npz"
+        run = numpyro_coarea.run_with_checkpoints(cases.unrun(name), path, KEY)
+    np.savez_compressed(folder / f"{name}_draws.npz", **run.get_samples())
+    if name == "nuts":
+        return
+    if folder.name == "dbb307b":
+        (folder / f"{name}.pkl").write_bytes(pickle.dumps(run))
+    else:
+        numpyro_coarea.save(run, folder / f"{name}.npz")
+
+
 if __name__ == "__main__":
     numpyro.enable_x64()
-    main()
+    # Later commits bear this version too, though they may trace a model otherwise.
+    numpyro_coarea.__version__ += f"+{sys.argv[1]}"
+    if sys.argv[1] == FOLDER.name:
+        write_first_release()
+    for each in sys.argv[2:]:
+        write_run(FOLDER.with_name(sys.argv[1]), each)

@@ -9,14 +9,14 @@ from jax import Array
 
 from numpyro_coarea._util.arguments import as_count
 from numpyro_coarea._util.compiling import quick_jit
-from numpyro_coarea._util.tracing import each
 from numpyro_coarea._util.progress import set_up_bar
+from numpyro_coarea._util.tracing import each
 from numpyro_coarea._util.weights import MAX_PARETO_K
 from numpyro_coarea.diagnostics.comparison.omission import Omissions
 from numpyro_coarea.diagnostics.comparison.posterior import Posterior
 from numpyro_coarea.errors import ConstraintError, warn
-from numpyro_coarea.infer.planning.choice import FORCED_LIMITS, fitter_for, local_plan
 from numpyro_coarea.infer.plan import Plan
+from numpyro_coarea.infer.planning.choice import FORCED_LIMITS, fitter_for, local_plan
 from numpyro_coarea.infer.prepare.preparation import prepare
 from numpyro_coarea.infer.prepare.prepared import Prepared
 from numpyro_coarea.manifold.atlas import charts
@@ -84,7 +84,9 @@ class Integrals:
     def _target(self, prepared: Prepared, unlifted: tuple[str, ...]) -> tuple[Plan, Surface]:
         posterior, plan = self._posterior, local_plan(self._prepared, unlifted)
         scale = posterior.scale
-        if unlifted != posterior.run.state.plan.unlifted and unlifted:  # the readings now set the scale
+        if (
+            unlifted != posterior.run.state.plan.unlifted and unlifted
+        ):  # the readings now set the scale
             spread = posterior.latents.std(axis=0).astype(scale.dtype)
             scale = np.where(spread > 0, spread, scale)
         return plan, replace(plan.surface(prepared.table, prepared.surface), scale=scale)
@@ -112,7 +114,11 @@ class Integrals:
 
         try:
             with catching_throws(), np.errstate(all="ignore"):
-                seeds = placed(prepared.survey.seeds) if self._may_search else self._draws_on(surface, 4)
+                seeds = (
+                    placed(prepared.survey.seeds)
+                    if self._may_search
+                    else self._draws_on(surface, 4)
+                )
                 fit = self._fitter.fit(key, surface, seeds, may_give_up=False, guesses=guesses)
                 if self._may_search and not surface.is_costly:
                     further = placed(prepared.survey.further_basins()) * charts.units(surface)

@@ -21,8 +21,8 @@ from tqdm.auto import tqdm
 from numpyro_coarea._util.weights import MAX_PARETO_K
 from numpyro_coarea.diagnostics.comparison.evidence import key_of, require_density
 from numpyro_coarea.diagnostics.comparison.integrals import Integrals, require_proposals
-from numpyro_coarea.diagnostics.comparison.readings import Readings, readings_of
 from numpyro_coarea.diagnostics.comparison.posterior import Posterior
+from numpyro_coarea.diagnostics.comparison.readings import Readings, readings_of
 from numpyro_coarea.errors import ConstraintError, warn
 
 _MAX_LEVERAGE = 0.4  # at a half, the weights' variance becomes infinite
@@ -153,7 +153,9 @@ def _effective_share(series: np.ndarray) -> float:
 
 
 def _warn_of_weights(posterior: Posterior, places: list[tuple[str, int]]) -> None:
-    if unmixed := [each for each in posterior.findings if each.kind in ("branches", "r_hat", "ess")]:
+    if unmixed := [
+        each for each in posterior.findings if each.kind in ("branches", "r_hat", "ess")
+    ]:
         warn(f"`leave_one_out` reweights draws that are not sound. {unmixed[0]}")
     if places:
         warn(

@@ -44,14 +44,18 @@ class Omissions:
         omitted = replace(prepared, evaluator=evaluator, all_rows=evaluator)
         return replace(omitted, start=omitted.lift(self._latents))
 
-    def _without_hard(self, row: np.ndarray, model: BoundModel, latents: Array, eta: Array) -> Values:
+    def _without_hard(
+        self, row: np.ndarray, model: BoundModel, latents: Array, eta: Array
+    ) -> Values:
         table = self._prepared.table
         values = run_model(model, table, latents, eta[:-1])[0]
         others = jnp.arange(table.num_rows - 1)
         residual = jnp.where(others < row, values.residual[:-1], values.residual[1:])
         return values._replace(residual=jnp.append(residual, 0), noise=jnp.append(values.noise, 1))
 
-    def _without_lifted(self, row: np.ndarray, model: BoundModel, latents: Array, eta: Array) -> Values:
+    def _without_lifted(
+        self, row: np.ndarray, model: BoundModel, latents: Array, eta: Array
+    ) -> Values:
         table = self._prepared.table
         values, _, rows = run_model(model, table, latents, eta)
         etas = table.by_site(jnp.pad(eta, (table.num_hard, 0)))

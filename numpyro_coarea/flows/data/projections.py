@@ -25,8 +25,8 @@ from numpyro_coarea.flows.data.simulation import independent_ledger
 from numpyro_coarea.flows.fit.training_set import MIN_DRAWS, TrainingSet
 from numpyro_coarea.flows.records import Source
 from numpyro_coarea.flows.variables.bridge import Bridge
-from numpyro_coarea.infer.prepare.request import Request
 from numpyro_coarea.infer.prepare.preparation import prepare
+from numpyro_coarea.infer.prepare.request import Request
 from numpyro_coarea.manifold.jacobian.derivatives import jacobian
 
 _BATCH = 512

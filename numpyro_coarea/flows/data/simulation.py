@@ -17,9 +17,8 @@ from numpyro_coarea.flows.records import Ledger, Source
 from numpyro_coarea.flows.variables.bridge import Bridge
 from numpyro_coarea.flows.variables.schema import Schema
 from numpyro_coarea.model.rows import site_shape
-from numpyro_coarea.model.sites import TAG, unwrap
+from numpyro_coarea.model.sites import TAG, is_scaled, unwrap
 from numpyro_coarea.model.throws import THROW_REMEDY, SolverThrew, catching_throws
-from numpyro_coarea.model.sites import is_scaled
 from numpyro_coarea.model.traces import Trace, is_factor
 
 _BATCH = 1024

@@ -24,7 +24,7 @@ _ROUNDS = 64
 _WARMUP_STEPS = 100
 _AVERAGED = 20  # the average spans about the last twentieth of the steps so far
 _VALIDATION_BATCHES = 8, 32  # at least, and at most
-_CHECKPOINT_VERSION = 1
+_CHECKPOINT = "training checkpoint", 1  # the kind of file, and its version
 _TRAINED = ("weight", "bias", "kernel")  # arrays of any other name are constants
 
 Pairs = tuple[np.ndarray, np.ndarray]  # normalised latents and data
@@ -173,7 +173,7 @@ class _Checkpoint:
         if self._path is None or not Path(self._path).exists():
             self.save(state, rounds)
             return state, rounds
-        header, arrays = archive.read(self._path, "checkpoint", _CHECKPOINT_VERSION)
+        header, arrays = archive.read(self._path, *_CHECKPOINT)
         if header["run"] != self._run:
             raise ConstraintError(
                 f"The checkpoint {self._path} is of a run with another key, other data or other "
@@ -184,4 +184,4 @@ class _Checkpoint:
     def save(self, state: State, rounds: list[Round]) -> None:
         if self._path is not None:
             header, arrays = {"run": self._run, "rounds": rounds}, archive.named_leaves(state)
-            archive.write(self._path, "checkpoint", _CHECKPOINT_VERSION, header, arrays)
+            archive.write(self._path, *_CHECKPOINT, header, arrays)

@@ -6,14 +6,16 @@ from typing import Any
 import jax
 import numpy as np
 from jax import Array
+from jax.tree_util import Partial
 from numpyro.infer import MCMC, NUTS
 from numpyro.infer.hmc import hmc
 from numpyro.infer.util import potential_energy
 
 from numpyro_coarea.flows.variables.bridge import Bridge
+from numpyro_coarea.infer.driver import collector, drive
 from numpyro_coarea.infer.guided import GuidedChains
 from numpyro_coarea.infer.kernel import CoCoS
-from numpyro_coarea.infer.stepping import Loop, Sizes, as_run
+from numpyro_coarea.infer.run import Run, Settings, as_mcmc
 
 _MAX_WARM_FLOWS = 4
 
@@ -23,17 +25,17 @@ def run_chains(
     bridge: Bridge,
     data: np.ndarray,
     guesses: np.ndarray,
-    sizes: Sizes,
+    settings: Settings,
     *,
     is_simulated: bool,
     bar: bool,
 ) -> MCMC:
     """`guesses` are rows of unconstrained latents. `is_simulated` is true of a flow's teacher."""
-    chains = _compiled(bridge, is_simulated, sizes.warmup, jax.numpy.result_type(float))
+    chains = _compiled(bridge, is_simulated, settings.num_warmup, jax.numpy.result_type(float))
     data = data.astype(jax.numpy.result_type(float))
-    fields, state = chains.run(key, data, guesses.astype(data.dtype), sizes, bar)
+    fields, state = chains.run(key, data, guesses.astype(data.dtype), settings, bar)
     kernel = (CoCoS if bridge.has_constraints else NUTS)(bridge.conditioned(data).fn)
-    return as_run(kernel, sizes, fields, state, bridge.args, bridge.kwargs)
+    return as_mcmc(Run(kernel, settings, fields, state, bridge.args, bridge.kwargs))
 
 
 def _compiled(bridge: Bridge, is_simulated: bool, num_warmup: int, dtype: Any) -> Any:
@@ -44,10 +46,7 @@ def _compiled(bridge: Bridge, is_simulated: bool, num_warmup: int, dtype: Any) -
 
 @lru_cache(_MAX_WARM_FLOWS)
 def _guided(bridge: Bridge, is_simulated: bool, dtype: Any) -> GuidedChains:
-    # The model goes on with an ordinary site's data, which it may use as an index.
-    is_fixed = bridge.constraint_sites == bridge.schema.input_names
-    model, split = partial(_model, bridge), bridge.schema.split_latents
-    return GuidedChains(model, split, is_tame=is_simulated, has_fixed_pattern=is_fixed)
+    return GuidedChains(partial(_model, bridge), bridge.schema.split_latents, is_tame=is_simulated)
 
 
 def _model(bridge: Bridge, data: Array) -> None:
@@ -67,25 +66,22 @@ class _PlainChains:
                 params, num_warmup, inverse_mass_matrix=variances, model_args=(data,), rng_key=key
             )
 
-        def constrain(z: dict[str, Array], data: Array) -> dict[str, Array]:
-            return jax.lax.map(jax.vmap(bridge.conditioned(data).constrain), z)
-
         init, sample = hmc(potential_fn_gen=potential_at)
         self._first = jax.jit(jax.vmap(first, (0, 0, None, None)))
-        step = jax.vmap(lambda data, state: sample(state, (data,)), (None, 0))
-        self._loop = Loop(step, ("z", "diverging"))
-        self._constrain = jax.jit(constrain)
+        self._step = jax.jit(jax.vmap(lambda data, state: sample(state, (data,)), (None, 0)))
+        self._constrain = lambda data, z: bridge.conditioned(data).constrain(z)
 
     def run(
-        self, key: Array, data: np.ndarray, guesses: np.ndarray, sizes: Sizes, bar: bool
+        self, key: Array, data: np.ndarray, guesses: np.ndarray, settings: Settings, bar: bool
     ) -> tuple[dict[str, Any], Any]:
         variances = np.where(guesses.var(axis=0) > 0, guesses.var(axis=0), 1)
-        starts = np.resize(guesses, (sizes.chains, guesses.shape[1]))
-        state = self._first(jax.random.split(key, sizes.chains), starts, variances, data)
-        with sizes.bar(bar) as progress:
-            state, _ = self._loop.run(data, state, sizes.warmup, progress)
-            state, found = self._loop.run(data, state, sizes.samples, progress)
-        return found | {"z": self._constrain(found["z"], data)}, state
+        starts = np.resize(guesses, (settings.num_chains, guesses.shape[1]))
+        state = self._first(jax.random.split(key, settings.num_chains), starts, variances, data)
+        shared = jax.device_put(data)
+        collect = collector(("z", "diverging"), Partial(self._constrain, shared), settings)
+        return drive(
+            partial(self._step, shared), [state], settings, collect=collect, progress_bar=bar
+        )
 
 
 _plain = lru_cache(_MAX_WARM_FLOWS)(_PlainChains)

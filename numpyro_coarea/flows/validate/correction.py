@@ -23,7 +23,7 @@ from numpyro_coarea.flows.trained import Data, Trained, checked
 from numpyro_coarea.flows.validate.chains import run_chains
 from numpyro_coarea.flows.variables.bridge import Bridge
 from numpyro_coarea.flows.variables.coordinates import densities, unconstrain
-from numpyro_coarea.infer.stepping import Sizes
+from numpyro_coarea.infer.run import Settings
 
 _MAX_COMPARED = 20_000
 _DRAWS_TO_ONE = 8  # of the chains, for each of the flow's: those cost more
@@ -119,26 +119,28 @@ class Corrections:
         return "\n".join(lines + [f"{i}: {f}" for i, r in enumerate(self) for f in r.findings])
 
 
-def correct(flow: Trained, key: Array, data: Data | None, sizes: Sizes, bar: bool) -> Any:
+def correct(flow: Trained, key: Array, data: Data | None, settings: Settings, bar: bool) -> Any:
     require_key(key)
-    require_counts(2, num_chains=sizes.chains)
-    require_counts(10, num_warmup=sizes.warmup, num_samples=sizes.samples)
+    require_counts(2, num_chains=settings.num_chains)
+    require_counts(10, num_warmup=settings.num_warmup, num_samples=settings.num_samples)
     flow.model_for("correct")
     if (rows := flow.read_batch(data)) is not None:
-        return _correct_each(flow, key, rows, sizes, bar)
-    result = _correct(flow, key, flow.read(data), sizes, bar)
+        return _correct_each(flow, key, rows, settings, bar)
+    result = _correct(flow, key, flow.read(data), settings, bar)
     for finding in result.findings:
         warn(str(finding))
     return result
 
 
-def _correct_each(flow: Trained, key: Array, rows: np.ndarray, sizes: Sizes, bar: bool) -> Any:
+def _correct_each(
+    flow: Trained, key: Array, rows: np.ndarray, settings: Settings, bar: bool
+) -> Any:
     found: dict[int, Correction] = {}
     errors: dict[int, str] = {}
     for index, row in enumerate(tqdm(rows, "data sets", disable=not bar, delay=2)):
         try:
             flow.schema.require_finite(row)
-            found[index] = _correct(flow, jax.random.fold_in(key, index), row, sizes, False)
+            found[index] = _correct(flow, jax.random.fold_in(key, index), row, settings, False)
         except (ConstraintError, jax.errors.JaxRuntimeError) as error:
             errors[index] = str(error)
     doubts = {index: str(each.findings[0]) for index, each in found.items() if each.findings}
@@ -160,12 +162,18 @@ def _refused(like: Correction, message: str) -> Correction:
     return Correction(**blank | {"mcmc": None}, ledger=Ledger.blank(), findings=findings)
 
 
-def _correct(flow: Trained, key: Array, data: np.ndarray, sizes: Sizes, bar: bool) -> Correction:
+def _correct(
+    flow: Trained, key: Array, data: np.ndarray, settings: Settings, bar: bool
+) -> Correction:
     bridge, (flow_key, chain_key) = flow.model_for("correct"), jax.random.split(key)
-    count = np.clip(sizes.chains * sizes.samples // _DRAWS_TO_ONE, _MIN_GUESSES, _MAX_COMPARED)
+    count = np.clip(
+        settings.num_chains * settings.num_samples // _DRAWS_TO_ONE, _MIN_GUESSES, _MAX_COMPARED
+    )
     drawn, latents = checked(*flow.draw(flow_key, int(count), data, flow.solver(), is_final=False))
     is_simulated = flow.record.source.route == "simulations"
-    mcmc = run_chains(chain_key, bridge, data, latents, sizes, is_simulated=is_simulated, bar=bar)
+    mcmc = run_chains(
+        chain_key, bridge, data, latents, settings, is_simulated=is_simulated, bar=bar
+    )
     return _assess(mcmc, bridge, data, drawn)
 
 

@@ -6,7 +6,9 @@ import jax
 import numpy as np
 
 from numpyro_coarea.infer.chain import state
+from numpyro_coarea.infer.plan import Origin, Plan, Reason
 from numpyro_coarea.manifold.atlas.schedule import JumpState
+from numpyro_coarea.manifold.jacobian.factors import Dense
 from numpyro_coarea.manifold.surface import Point
 
 _FIELDS = (
@@ -29,8 +31,20 @@ class CoCoSState:
             old["adapt_state"] = old["adapt_state"]._replace(lengths=lengths)
         if old.get("jumps") is not None:
             old["point"], old["jumps"] = _with_short_entries(old["point"], old["jumps"])
+        old["plan"], old["origin"] = _split_plan(old.get("plan"), old["point"])
         statistics = state.Statistics._make(old.pop(name) for name in state.Statistics._fields)
         return state.CoCoSState(**old, statistics=statistics)
+
+
+def _split_plan(plan: Plan | None, point: Point) -> tuple[Plan, Origin]:
+    """It held its reason as text. The first release had none, and saw fewer patterns."""
+    fields = dict(vars(plan or Plan(None, ignores_pattern=type(point.factor) is Dense)))
+    text, shape = fields.pop("reason", Reason.ASKED_FOR.text), np.shape(point.potential)
+    reason = next(each for each in Reason if text.startswith(each.text))
+    origin = Origin(
+        np.full(shape, reason, np.int32), np.full(shape, fields.pop("is_searched", True))
+    )
+    return Plan(**fields), origin
 
 
 def _with_short_entries(point: Point, jumps: JumpState) -> tuple[Point, JumpState]:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from jax import Array
 from jax.tree_util import register_pytree_node_class
 
-from numpyro_coarea.infer.plan import Plan
+from numpyro_coarea.infer.plan import Origin, Plan
 from numpyro_coarea.manifold.adaptation import AdaptState
 from numpyro_coarea.manifold.atlas.charts import Atlas
 from numpyro_coarea.manifold.atlas.schedule import JumpState
@@ -70,7 +70,8 @@ class CoCoSState(NamedTuple):
     rounding: Array
     adapt_state: AdaptState
     statistics: Statistics
-    plan: Plan | None = None
+    plan: Plan = Plan(None)
+    origin: Origin | None = None
     jumps: JumpState | None = None
     atlas: Atlas | None = None  # vectorized chains share one
     polytope: Polytope | None = None  # and this too

@@ -11,9 +11,9 @@ import numpy as np
 from jax import Array
 
 from numpyro_coarea.errors import ConstraintError
+from numpyro_coarea.infer import mass
 from numpyro_coarea.infer.options import Options
 from numpyro_coarea.infer.plan import MIN_WARMUP, Plan, Reason
-from numpyro_coarea.infer import mass
 from numpyro_coarea.infer.planning import lifting
 from numpyro_coarea.infer.planning.loose_series import is_loosely_read
 from numpyro_coarea.infer.prepare.prepared import Prepared

@@ -34,7 +34,9 @@ def jacobian_cost(num_rows: int, num_latents: int) -> float:
 
 
 def all_lifted(prepared: Prepared) -> Lifting:
-    return Lifting((), _STEPS * _step_cost(prepared, prepared.table.num_rows), prepared.surface.scale)
+    return Lifting(
+        (), _STEPS * _step_cost(prepared, prepared.table.num_rows), prepared.surface.scale
+    )
 
 
 def cheapest_lifting(prepared: Prepared, positions: AnyArray) -> Lifting:

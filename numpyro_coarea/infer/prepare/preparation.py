@@ -101,7 +101,9 @@ def _starting_in(polytope: Polytope | None, request: Request, search: StartSearc
     if polytope is None or request.init_params is not None or not search.is_default:
         return request
     centre = quick_jit(Box.coordinates)(polytope.box, polytope.centre)
-    return replace(request, init_params=search.table.unflatten(np.where(polytope.is_free, centre, 0)))
+    return replace(
+        request, init_params=search.table.unflatten(np.where(polytope.is_free, centre, 0))
+    )
 
 
 def _examine(request: Request, evaluator: Evaluator, search: StartSearch) -> Prepared:

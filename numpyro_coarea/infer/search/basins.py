@@ -67,9 +67,7 @@ def locate(surface: Surface, position: np.ndarray, known: list[Basin]) -> Basin 
         bottom = basins.bottom(at, point)
         basin = next((each for each in known if _is_same(each.bottom, bottom)), None)
         if basin is None:
-            known.append(
-                basin := Basin(bottom, basins.log_masses(at, bottom), at.dimension / 2)
-            )
+            known.append(basin := Basin(bottom, basins.log_masses(at, bottom), at.dimension / 2))
         basin.members.append((float(point.potential), point.position))
         return basin
     return None

@@ -108,7 +108,9 @@ class PathSearch(StartSearch):
 
     def _draw_near(self, words: Array, given: Any, jitter: Array) -> Array:
         key = turn_key(words, 0)
-        centre = draw_latents(self.model, self.table, self.strategy, key) if given is None else given
+        centre = (
+            draw_latents(self.model, self.table, self.strategy, key) if given is None else given
+        )
         near = centre + jitter * jax.random.uniform(key, centre.shape, minval=-1, maxval=1)
         return jax.numpy.stack([self.series.simulated(near), self.series.held(near)])
 

@@ -59,7 +59,10 @@ class StartSearch:
         for result in self._rounds(key, surface, given, partial(attempt, throws), max_attempts):
             results.append(result)
             found = jax.tree.map(lambda *parts: np.concatenate(parts), *results)
-            if np.isfinite(found.potential).any() or np.isfinite(found.distance).sum() >= max_attempts:
+            if (
+                np.isfinite(found.potential).any()
+                or np.isfinite(found.distance).sum() >= max_attempts
+            ):
                 break
         return choose(found, first=not self._is_free(given))
 

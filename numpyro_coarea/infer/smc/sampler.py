@@ -7,21 +7,29 @@ from typing import Any
 import jax
 import numpy as np
 from jax import Array, lax
-from numpyro.infer import MCMC
 from tqdm.auto import tqdm
 
 from numpyro_coarea._util.arguments import as_count
 from numpyro_coarea._util.batching import BATCH
-from numpyro_coarea._util.tracing import is_traced
+from numpyro_coarea._util.tracing import require_untraced
 from numpyro_coarea.errors import ConstraintError
 from numpyro_coarea.infer.kernel import CoCoS
-from numpyro_coarea.infer.prepare.compiled import Request
 from numpyro_coarea.infer.prepare.prepared import Prepared
+from numpyro_coarea.infer.prepare.request import Request
+from numpyro_coarea.infer.run import Run, Settings, as_mcmc
+from numpyro_coarea.infer.search.starts import words_of
 from numpyro_coarea.infer.smc.annealing import Annealer, Record
 from numpyro_coarea.model.prior import require_proper_prior
 from numpyro_coarea.model.throws import SolverThrew, catching_throws, throw_error
 
 _MIN_PARTICLES = 50
+
+
+class _Particles(CoCoS):
+    """The kernel that ArviZ and the diagnostics see. Particles need the model's own latents."""
+
+    def _request(self, args: tuple, kwargs: dict | None) -> Request:
+        return replace(super()._request(args, kwargs), allows_points=True, may_cut=False)
 
 
 class CoCoSMC:
@@ -53,7 +61,7 @@ class CoCoSMC:
     ) -> None:
         self.num_particles = as_count("num_particles", num_particles, _MIN_PARTICLES)
         self.model, self.progress_bar = model, progress_bar
-        self._kernel = CoCoS(model)
+        self._kernel = _Particles(model)
         self._args: tuple = ()
         self._kwargs: dict[str, Any] = {}
         self._samples: dict[str, Array] = {}
@@ -74,27 +82,28 @@ class CoCoSMC:
         Examples:
             >>> smc.run(jax.random.key(1), total=-1.0)
         """
-        if is_traced((rng_key, args, kwargs)):
-            raise ConstraintError("CoCoSMC chooses its stages in Python. Call it outside `jit`.")
+        message = "CoCoSMC chooses its stages in Python. Call it outside `jit`."
+        require_untraced((rng_key, args, kwargs), message)
         self._args, self._kwargs, self._record = args, kwargs, None
-        trace = self._request().model.first_trace()
+        request = self._kernel._request(args, kwargs)
+        trace = request.model.first_trace()
         require_proper_prior(trace, "use CoCoS, which does not start from the prior")
-        problem = self._kernel._problems.problem_for(self._request())
-        if self._annealer is None or self._annealer.problem is not problem:
-            self._annealer = Annealer(problem)
+        prepared = self._kernel._prepare(request)
+        if self._annealer is None or self._annealer.prepared is not prepared:
+            self._annealer = Annealer(prepared)
         prior_key, key = jax.random.split(rng_key)
         try:
             with catching_throws(), tqdm(unit=" stages", disable=not self.progress_bar) as bar:
-                draws = self._prior_draws(prior_key, problem)
+                draws = self._prior_draws(prior_key, prepared)
                 latents, record = self._annealer.run(key, draws, bar)
         except SolverThrew as error:
-            raise throw_error(problem.table.site_names(), error) from error
-        model = problem.request.model
-        size = BATCH if problem.surface.has_workers else None
+            raise throw_error(prepared.table.site_names(), error) from error
+        model = prepared.model
+        size = BATCH if prepared.surface.has_workers else None
         self._samples = lax.map(
-            lambda x: model.constrain(problem.table.unflatten(x)), latents, batch_size=size
+            lambda x: model.constrain(prepared.table.unflatten(x)), latents, batch_size=size
         )
-        if problem.table.pins:
+        if prepared.table.pins:
             record = replace(record, log_evidence=np.nan, log_evidence_se=np.nan)
         self._record = record
 
@@ -150,29 +159,27 @@ class CoCoSMC:
         """
         import arviz as az
 
-        shell = MCMC(self._kernel, num_warmup=0, num_samples=self.num_particles)
-        shell._states = {"z": self.get_samples(group_by_chain=True)}
-        shell._args, shell._kwargs = self._args, self._kwargs
-        return az.from_numpyro(shell, **options)
+        return az.from_numpyro(as_mcmc(self._as_run()), **options)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_annealer": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _kernel=_Particles(state["model"]))
 
     def _finished(self) -> Record:
         if self._record is None:
             raise ConstraintError("CoCoSMC has no results yet. Call `run` first.")
         return self._record
 
-    def _request(self) -> Request:
-        return replace(self._kernel._request(self._args, self._kwargs, None), allows_points=True)
+    def _as_run(self) -> Run:
+        """The particles as one chain."""
+        fields, settings = {"z": self.get_samples(True)}, Settings(0, self.num_particles)
+        return Run(self._kernel, settings, fields, None, self._args, self._kwargs)
 
-    def _problem(self) -> Problem:
-        return self._kernel._problems.problem_of_run(self._request())
-
-    def _prior_draws(self, key: Array, problem: Problem) -> np.ndarray:
-        search, data = problem.compiled.search, problem.compiled.data(problem.request)
+    def _prior_draws(self, key: Array, prepared: Prepared) -> np.ndarray:
         batches: list[np.ndarray] = []
         while sum(map(len, batches)) < self.num_particles:
-            batch = search.prior_draws(key, data, len(batches))
-            batches.append(batch.reshape(-1, problem.table.num_latents))
+            batch = prepared.search.prior_draws(words_of(key), len(batches))
+            batches.append(batch.reshape(-1, prepared.table.num_latents))
         return np.concatenate(batches)[: self.num_particles]

@@ -108,7 +108,9 @@ class Series:
         own = self._own
         latents, states = jnp.split(latents, [own.num_latents])
         eta, shocks = jnp.split(eta, [own.num_lifted])
-        values, by_site, site_rows = self._cut(cutter := Cutter(own.num_latents, states), latents, eta)
+        values, by_site, site_rows = self._cut(
+            cutter := Cutter(own.num_latents, states), latents, eta
+        )
         steps: list[Steps] = [by_site[name] for name in self.stepwise]
         shapes = {name: by_site[name].residual.shape for name in self.stepwise}
         excess = map(Steps.excess_potential, steps, split_sites(shocks, shapes).values())

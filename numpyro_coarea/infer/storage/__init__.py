@@ -1,0 +1,1 @@
+"""Runs in files, as named arrays and a JSON header."""
