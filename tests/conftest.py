@@ -38,6 +38,14 @@ def _release_compiled_code():
 
 
 @pytest.fixture
+def recompiled():
+    """For a test that changes compiled code, which is otherwise shared by models of one form."""
+    jax.clear_caches()
+    yield
+    jax.clear_caches()
+
+
+@pytest.fixture
 def float32():
     with jax.enable_x64(False):
         yield

@@ -103,6 +103,12 @@ def portable_digest(program: Any) -> tuple[str, np.ndarray]:
     return hashlib.sha256(repr(operations).encode()).hexdigest(), np.sort(sizes)
 
 
+def are_alike(a: tuple[str, np.ndarray], b: tuple[str, np.ndarray]) -> bool:
+    """Of two portable digests. Another machine may round a model's constants otherwise."""
+    share = np.finfo(jax.numpy.result_type(float)).eps ** 0.5
+    return a[0] == b[0] and a[1].shape == b[1].shape and np.allclose(a[1], b[1], share, share**1.5)
+
+
 def _constants(program: Any) -> Iterator[np.ndarray]:
     jaxpr, consts = jaxprs.opened(program)
     atoms = (atom for each in jaxpr.eqns for atom in each.invars)

@@ -268,9 +268,9 @@ def kinked(prepared: Prepared, rows: np.ndarray) -> list[Finding]:
     if not len(rows):
         return []
     message = (
-        f"Row {prepared.all_rows.table.row_names(rows)} has a kink near the draws: its slope jumps, "
-        "as at a tie in sort, max or a median, or at a corner of abs, clip, where or interp. A "
-        "chain can seldom turn there, so it may freeze or keep to one face."
+        f"Row {prepared.all_rows.table.row_names(rows)} has a kink near the draws: its slope "
+        "jumps, as at a tie in sort, max or a median, or at a corner of abs, clip, where or "
+        "interp. A chain can seldom turn there, so it may freeze or keep to one face."
     )
     advice = (
         "In place of sorting, sample the sorted values themselves, with an ordered support. Round "

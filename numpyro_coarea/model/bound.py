@@ -1,7 +1,5 @@
 """A model with its arguments, and every way in which this package runs it."""
 
-import hashlib
-import re
 from collections.abc import Callable, Hashable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -120,19 +118,6 @@ class BoundModel:
             for name, site in self.trace_at(params).items()
             if site["type"] in ("sample", "deterministic")
         }
-
-    def digest(self) -> str:
-        """A hash of the model's program, with its constants."""
-
-        def sites() -> list[Any]:
-            kept = ("sample", "deterministic")
-            trace = self.trace(fill=init_to_uniform).values()
-            return [_ordered_leaves(_contents(site)) for site in trace if site["type"] in kept]
-
-        program = jax.make_jaxpr(sites)()
-        text = re.sub("0x[0-9a-f]+", "", str(program)).encode()
-        constants = b"".join(np.asarray(each).tobytes() for each in program.consts)
-        return hashlib.sha256(text + constants).hexdigest()
 
     def constrain(self, params: Mapping[str, Array]) -> dict[str, Array]:
         return draw_of(self.trace_at(params))

@@ -65,7 +65,8 @@ class Program:
         except _NEEDS_VALUES as error:
             raise ConstraintError(
                 f"{table.site_names()}: JAX cannot trace the model ({gist(error)}). Use jax.numpy "
-                "on the latents, with jnp.where or lax.cond in place of `if` and of boolean indices."
+                "on the latents, with jnp.where or lax.cond in place of `if` and of boolean "
+                "indices."
             ) from error
         masks = whole.part(attrgetter("masks"))
         if any(dependent_outputs(masks.code.jaxpr, [False] * len(masks.constants) + [True, False])):

@@ -32,6 +32,7 @@ from support import (
 )
 
 from numpyro_coarea import (
+from numpyro_coarea.infer.run import run_of
     CoCoS,
     ConstraintError,
     ManifoldConstraint,
@@ -41,7 +42,7 @@ from numpyro_coarea import (
     problems,
 )
 from numpyro_coarea.diagnostics import findings
-from numpyro_coarea.infer import choice
+from numpyro_coarea.infer.planning import choice
 from numpyro_coarea.manifold import Failure
 from numpyro_coarea.manifold.atlas import fitting
 
@@ -221,7 +222,7 @@ def test_heavy_weights_neither_stall_nor_bias_a_run(narrowing, monkeypatch):
     # The same charts would be a finding, had they been left to carry the chain.
     jumps = replace(report.moves.jumps, out_of_reach=0.3)
     moves = replace(report.moves, num_local=500, longest_stay=40, jumps=jumps)
-    draws = SimpleNamespace(table=mcmc.sampler._problems.problem.table)
+    draws = SimpleNamespace(table=run_of(mcmc).prepared.table)
     assert "30% is out of their reach" in findings.heavy_weights(draws, moves)[0].message
 
 

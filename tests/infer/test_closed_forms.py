@@ -91,6 +91,7 @@ def test_torus_at_large_steps(options):
 
 
 @each_proposal
+@pytest.mark.usefixtures("recompiled")
 def test_torus_goes_wrong_without_the_reverse_check(options, monkeypatch):
     monkeypatch.setattr(integrator, "check_return", lambda surface, origin, hop, *_, **__: hop)
     with pytest.raises(AssertionError, match="wrong mean"):

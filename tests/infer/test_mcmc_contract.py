@@ -26,7 +26,7 @@ from support import (
 )
 
 from numpyro_coarea import CoCoS, ConstraintError, ConstraintWarning, constraint, diagnose
-from numpyro_coarea.infer.prepare import cache, compiled, problem
+from numpyro_coarea.infer.search import chain_starts
 from numpyro_coarea.manifold.adaptation import Adaptation, Schedule
 from numpyro_coarea.manifold.transitions import Info
 
@@ -123,22 +123,6 @@ def test_new_data_on_a_used_object(jit_model_args):
 
 
 @pytest.mark.slow
-def test_chains_and_data_sets_share_compiled_code(monkeypatch):
-    built = []
-    build = compiled.CompiledModel.__init__
-    monkeypatch.setattr(
-        compiled.CompiledModel, "__init__", lambda *a, **k: built.append(build(*a, **k))
-    )
-    mcmc = with_bar(CoCoS(plane), chains=2, chain_method="sequential", jit_model_args=True)
-    mcmc.run(KEY, np.array(3.0))
-    monkeypatch.setattr(CoCoS, "sample", lambda *_: pytest.fail("the loop was traced again"))
-    for total in (1.0, 2.0, 4.0, 5.0, 6.0):  # enough for a new array to take an old one's address
-        mcmc.run(KEY, np.array(total))
-    assert len(built) == 1
-    assert_on_plane(mcmc, 6)
-
-
-@pytest.mark.slow
 def test_an_array_changed_in_place():
     total, mcmc = np.array(3.0), with_bar(CoCoS(plane))
     mcmc.run(KEY, total)
@@ -148,12 +132,11 @@ def test_an_array_changed_in_place():
 
 
 @pytest.mark.slow
-def test_a_change_in_place_is_noticed_if_the_model_throws_beside_the_start(monkeypatch):
+def test_a_change_in_place_is_noticed_if_the_model_may_throw():
     def model(total):
         x = normal("x", 3)
         constraint("total", eqx.error_if(x, jnp.abs(x).max() > 1e3, "too far").sum(), obs=total)
 
-    monkeypatch.setattr(cache, "_NEAR", 1e6)
     total, mcmc = np.array(3.0), with_bar(CoCoS(model), draws=20, warmup=0)
     mcmc.run(KEY, total)
     total[...] = 9
@@ -270,7 +253,7 @@ def test_searching_side_by_side_finds_the_same_starts(fails_by, monkeypatch):
 
     kernel, keys = CoCoS(model), jax.random.split(KEY, 12)
     alone = kernel.init(keys, 10, None, (), {}).z["x"]
-    monkeypatch.setattr(problem, "_min_side_by_side", lambda: 12)
+    monkeypatch.setattr(chain_starts, "_min_side_by_side", lambda: 12)
     np.testing.assert_allclose(kernel.init(keys, 10, None, (), {}).z["x"], alone, atol=1e-6)
     assert len(np.unique(alone[:, 0])) == 12
 

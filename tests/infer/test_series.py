@@ -30,13 +30,14 @@ from support import (
 
 from examples import hidden_diffusion
 from numpyro_coarea import CoCoS, ConstraintError, ConstraintWarning, constraint, diagnose
+from numpyro_coarea.infer.run import run_of
 
 KEY = jax.random.key(0)
 slow = pytest.mark.slow
 
 
 def is_cut(mcmc):
-    return mcmc.sampler._problems.problem.table.is_series
+    return run_of(mcmc).prepared.table.is_series
 
 
 def oscillator_matrix(damping):

@@ -13,6 +13,7 @@ from jax.experimental.ode import odeint
 from support import assert_mean, draws_of, normal, run, slow_but, start
 
 from numpyro_coarea import ConstraintWarning, constraint
+from numpyro_coarea.infer.run import run_of
 
 
 def by_diffrax(x, **options):
@@ -84,7 +85,7 @@ def test_solver(exponential, jacobian, has_curvature):
         constraint("c", normal("y") * exponential(normal("x")), obs=1)
 
     mcmc = run(model, draws=1500, warmup=200)
-    modes = mcmc.sampler._problems.problem.surface.modes
+    modes = run_of(mcmc).prepared.surface.modes
     assert (modes.jacobian, modes.curvature is not None) == (jacobian, has_curvature)
     assert_mean(draws_of(mcmc)["x"], 0.2014, unlike=0.5063)
 
@@ -128,5 +129,5 @@ def test_a_wrong_reverse_mode_gives_way_to_a_right_forward_one():
         return lax.custom_linear_solve(lambda y: y * jnp.exp(-x), 1.0, solve(0), solve(1))
 
     mcmc = run(lambda: constraint("c", normal("y") * exponential(normal("x")), obs=1))
-    assert mcmc.sampler._problems.problem.surface.modes.jacobian == "forward"
+    assert run_of(mcmc).prepared.surface.modes.jacobian == "forward"
     assert_mean(draws_of(mcmc)["x"], 0.2014, unlike=0.5063)

@@ -77,6 +77,7 @@ def test_one_bad_chart_is_still_exact(check, monkeypatch):
 
 @pytest.mark.slow
 @each_surface
+@pytest.mark.usefixtures("recompiled")
 def test_one_bad_chart_goes_wrong_without_the_check_of_reach(check, monkeypatch):
     monkeypatch.setattr(jumps, "is_within_reach", lambda *_: jnp.bool_(True))
     with pytest.raises(AssertionError, match="wrong mean"):

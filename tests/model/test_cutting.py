@@ -10,12 +10,15 @@ import numpyro.distributions as dist
 import pytest
 from jax import lax
 from numpyro.contrib.control_flow import scan
-from numpyro_coarea.infer.prepare.compiled import CompiledModel, Request
 from support import normal, slow_but
 
 from numpyro_coarea import ConstraintWarning, ManifoldConstraint, constraint
-from numpyro_coarea.infer.prepare.series import compiled_series
+from numpyro_coarea.infer.evaluator import bare_surface
+from numpyro_coarea.infer.prepare.request import Request
+from numpyro_coarea.infer.prepare.series import cut_series
+from numpyro_coarea.infer.search.starts import FIXED_KEY
 from numpyro_coarea.model.bound import BoundModel
+from numpyro_coarea.model.program import trace_program
 from numpyro_coarea.model.table import SiteTable
 
 STEPS = 402  # so that the last piece is short
@@ -203,13 +206,13 @@ def read(surface, latents):
 @pytest.mark.parametrize("name", slow_but([0], LOOPS))
 def test_pieces_have_the_rows_and_the_potential_of_the_loop(name):
     request, table = request_of(LOOPS[name])
-    cut, whole = compiled_series(request, table), CompiledModel(request, table, sparse=False)
+    (cut, search), whole = cut_series(request, table), trace_program(request.model, table)
     # As the states' mass goes to zero, the surface's measure becomes that of the latents alone.
-    light, surface = 1e6, cut.surface(request)
+    light, surface = 1e6, cut.surface
     surface = replace(surface, scale=np.where(cut.table.is_path, light, 1))
     latents = 0.5 * np.random.default_rng(0).normal(size=table.num_latents)
-    rows, point = read(surface, cut.series.simulated(latents))
-    true_rows, true_point = read(whole.surface(request), latents)
+    rows, point = read(surface, search.series.simulated(latents))
+    true_rows, true_point = read(bare_surface(whole), latents)
     hard, joins, lifted = np.split(rows, [table.num_hard, cut.table.num_hard])
     np.testing.assert_allclose(np.r_[hard, lifted], true_rows, atol=1e-12)
     np.testing.assert_allclose(joins, 0, atol=1e-12)
@@ -221,13 +224,13 @@ def test_pieces_have_the_rows_and_the_potential_of_the_loop(name):
 @pytest.mark.parametrize("name", slow_but([0], STEPWISE))
 def test_lifted_steps_are_the_shocks_and_keep_the_density(name):
     request, table = request_of(STEPWISE[name])
-    cut, whole = compiled_series(request, table), CompiledModel(request, table, sparse=False)
-    surface, rng = cut.surface(request), np.random.default_rng(0)
+    (cut, search), whole = cut_series(request, table), trace_program(request.model, table)
+    surface, rng = cut.surface, np.random.default_rng(0)
     latents = 0.5 * rng.normal(size=table.num_latents)
-    position = surface.lift(cut.series.simulated(latents))
+    position = surface.lift(search.series.simulated(latents))
     potential, noise = surface.plain_potential(position)
     # Integrating δ(residual + noise·η) over η divides by the noise.
-    expected, _ = whole.surface(request).plain_potential(latents)
+    expected, _ = bare_surface(whole).plain_potential(latents)
     np.testing.assert_allclose(potential + np.log(noise).sum(), expected, rtol=1e-12)
     # With the right shocks as coordinates, the prior leaves no force on the path.
     force = jax.grad(lambda at: surface.plain_potential(at)[0])(position)
@@ -282,7 +285,7 @@ def with_a_first_passage():
     [wide_carry, short_loop, without_shocks, with_a_regime, with_a_callback, with_a_first_passage],
 )
 def test_other_loops_are_left_whole(model):
-    assert compiled_series(*request_of(model)) is None
+    assert cut_series(*request_of(model)) is None
 
 
 def with_a_second_state(update, effect):
@@ -315,7 +318,7 @@ TIED = [
 @pytest.mark.parametrize("model", slow_but([0], TIED))
 def test_a_state_that_meets_a_threshold_exactly_is_not_cut(model, precision):
     with jax.enable_x64(precision == 64), pytest.warns(ConstraintWarning, match="sampled whole"):
-        assert compiled_series(*request_of(model)) is None
+        assert cut_series(*request_of(model)) is None
 
 
 @pytest.mark.slow
@@ -330,7 +333,7 @@ def test_a_state_that_meets_a_threshold_exactly_is_not_cut(model, precision):
 )
 def test_a_threshold_that_is_only_crossed_is_cut(model, precision):
     with jax.enable_x64(precision == 64):
-        assert compiled_series(*request_of(model)) is not None
+        assert cut_series(*request_of(model)) is not None
 
 
 @pytest.mark.slow
@@ -341,5 +344,5 @@ def test_an_outer_loop_of_one_step_has_a_start():
 
         constraint("y", lax.scan(year, normal("first"), normal("v", 1, STEPS))[1].ravel()[::3])
 
-    compiled = compiled_series(*request_of(model))
-    assert np.isfinite(compiled.search.prior_draws(jax.random.key(0), [])).all()
+    _, search = cut_series(*request_of(model))
+    assert np.isfinite(search.prior_draws(FIXED_KEY)).all()

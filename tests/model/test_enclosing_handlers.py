@@ -28,7 +28,7 @@ def posterior_mean(model):
     """Of x, in a linear-Gaussian model as CoCoS reads it: the least potential on the surface."""
     bound = BoundModel.of(model).as_sampled()
     table = SiteTable.of(bound.first_trace())
-    functions = trace_program(bound, table, takes_data=False).bind(bound)
+    functions = trace_program(bound, table).functions
 
     def lagrangian(point):
         x, eta, pull = jnp.split(point, np.cumsum([table.num_latents, table.num_lifted]))

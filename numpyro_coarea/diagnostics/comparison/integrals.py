@@ -50,8 +50,9 @@ class Integrals:
         self._may_search = posterior.run.is_searched or not traits.may_hang
         if not self._may_search:
             warn(
-                f"`{posterior.subject}` makes no search for other branches, since the run was given its "
-                "start and the solver may not end elsewhere. It counts those near the draws."
+                f"`{posterior.subject}` makes no search for other branches, since the run was "
+                "given its start and the solver may not end elsewhere. It counts those near the "
+                "draws."
             )
 
     def of_all(self, key: Array, num_proposals: int) -> Integral:
@@ -154,8 +155,8 @@ class Integrals:
 
     def _refusal(self, subject: str, cause: str) -> ConstraintError:
         return ConstraintError(
-            f"{subject}: `{self._posterior.subject}` cannot be trusted, since {cause}. Use CoCoSMC, "
-            "whose `log_evidence` needs no charts."
+            f"{subject}: `{self._posterior.subject}` cannot be trusted, since {cause}. Use "
+            "CoCoSMC, whose `log_evidence` needs no charts."
         )
 
 

@@ -1,4 +1,4 @@
-"""A prepared with one reading left out. Which one is data, so all of a kind share compiled code."""
+"""A problem with one reading left out. Which one is data, so all of a kind share compiled code."""
 
 from dataclasses import replace
 from functools import partial

@@ -76,7 +76,7 @@ def polytope_of(region: Region, table: SiteTable, trace: Trace) -> Polytope | No
 
 
 def walls_of(region: Region, polytope: Polytope) -> str:
-    """If it is the same for other data, paths in this polytope are valid proposals for those too."""
+    """If other data have the same, paths in this polytope are valid proposals for them too."""
     slopes = (each[:, :-1].toarray() for each in (region.parts.rows, region.parts.walls))
     return hashlib.sha256(b"".join(a.tobytes() for a in (*slopes, *polytope.box))).hexdigest()
 

@@ -1,12 +1,13 @@
 """A surface that has been checked, and a point on it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
 from numpyro_coarea._util.compiling import quick_jit
-from numpyro_coarea._util.digests import Digest
+from numpyro_coarea._util.digests import Digest, are_alike, portable_digest
+from numpyro_coarea._util.jaxprs import Closed
 from numpyro_coarea.external.solver import Solver
 from numpyro_coarea.infer.evaluator import Evaluator
 from numpyro_coarea.infer.prepare.request import Request
@@ -72,11 +73,20 @@ class Prepared:
 
     def program_for(self, model: BoundModel) -> Program:
         """With the same sites and rows, on other data, which may be traced."""
-        return trace_program(model.with_pins(self.table.pins), self.table)
+        return trace_program(self._pinned(model), self.table)
+
+    def has_changed(self) -> bool:
+        """Whether the model is another by now, since its data were changed in place."""
+        programs = self.evaluator.program, self.program_for(self.model)
+        wholes = (Closed(each.whole.code.jaxpr, each.whole.constants) for each in programs)
+        return not are_alike(*map(portable_digest, wholes))
 
     def lift(self, latents: np.ndarray) -> np.ndarray:
         """The position of unconstrained latents, with the noise that their rows call for."""
         return np.asarray(quick_jit(Surface.lift)(self.surface, latents.astype(self.start.dtype)))
+
+    def _pinned(self, model: BoundModel) -> BoundModel:
+        return replace(self.model, args=model.args, kwargs=model.kwargs)
 
     def position_near(self, latents: np.ndarray) -> np.ndarray:
         """A position, from the latents of a draw."""

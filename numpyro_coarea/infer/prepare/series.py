@@ -79,7 +79,7 @@ class PreparedSeries(Prepared):
         return Prepared(self.request, whole, self.all_rows, self.search, start)
 
     def program_for(self, model: BoundModel) -> Program:
-        return self.search.series.for_data(model.with_pins(self.table.pins)).program
+        return self.search.series.for_data(self._pinned(model)).program
 
     def position_near(self, latents: np.ndarray) -> np.ndarray:
         states = (self.start[: self.table.num_latents] * self.surface.scale)[len(latents) :]

@@ -137,9 +137,7 @@ class _Checkpoint:
         self._start = stored.get("start", self._start)
         states, fields = jax.device_put(stored["states"]), stored["fields"]
         if isinstance(kernel, CoCoS):  # its charts need no fitting again
-            vars(kernel).update(
-                _init_params=self._start, _digest=self._model and self._model.digest
-            )
+            kernel._init_params = self._start
             self._solvers = run.prepared.solvers
             if self._model and "readings" in stored and fields and is_raw:
                 kept = replace(run, fields=fields, state=states[0])

@@ -8,7 +8,7 @@ import inspect
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import equinox as eqx
@@ -17,6 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from numpyro_coarea._util.archive import PathLike
+from numpyro_coarea._util.digests import are_alike, portable_digest
 from numpyro_coarea._util.jaxprs import equations
 from numpyro_coarea._util.trees import is_key
 from numpyro_coarea.errors import ConstraintError
@@ -40,10 +41,6 @@ class Identity:
         self._arguments = _arguments(model, args, kwargs)
         self._read = jax.jit(partial(_site_values, self.model))
 
-    @cached_property
-    def digest(self) -> str:
-        return self.model.digest()
-
     def describe(self, draws: Any, z: dict[str, Any]) -> dict[str, Any]:
         """At some of `draws`, by chain and draw, and about the unconstrained point `z`."""
         draws = draws if isinstance(draws, dict) else {}
@@ -64,7 +61,11 @@ class Identity:
         with setting_up(solvers_in(program)):
             values, slacks = measure(self._values, _points(draws, moved))
         found = {"draws": draws, "moved": moved, "values": values, "slacks": slacks}
-        return found | {"arguments": self._arguments, "digest": self.digest, "by": _versions()}
+        return found | {
+            "arguments": self._arguments,
+            "digest": portable_digest(program),
+            "by": _versions(),
+        }
 
     def require(self, stored: dict[str, Any], path: PathLike) -> None:
         points = _points(stored["draws"], stored["moved"])
@@ -83,7 +84,9 @@ class Identity:
             # A module may have other leaves under another release.
             if ours.shape == theirs.shape and differ(ours[0], theirs[0], _eps(0.75) * theirs[1]):
                 raise mismatch(path, f"the argument `{name}` differs")
-        if stored["by"] == _versions() and stored["digest"] != self.digest:
+        if stored["by"] == _versions() and not are_alike(
+            stored["digest"], portable_digest(program)
+        ):
             raise mismatch(path, "the model's program differs, though not at the stored draws")
 
     def _values(self, point: Point) -> dict[str, np.ndarray]:

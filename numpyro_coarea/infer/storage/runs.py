@@ -64,7 +64,7 @@ def save(run: MCMC | CoCoSMC, path: PathLike) -> None:
         if callable(settings.chain_method):  # its states are stacked in the same way
             contents["settings"]["chain_method"] = "sequential"
     identity = Identity(kernel.model, args, kwargs)
-    if getattr(kernel, "_digest", None) not in (None, identity.digest):
+    if kernel._prepared and kernel._prepared.has_changed():
         raise ConstraintError(
             "The model or its data have changed since this run, so the draws are not theirs. "
             "Restore them, or run again."
@@ -108,10 +108,9 @@ def load(path: PathLike, model: Callable, /, *args: Any, **kwargs: Any) -> Any:
         smc = CoCoSMC(model, **stored["options"])
         smc._samples, smc._record = jax.device_put(stored["samples"]), stored["record"]
         smc._args, smc._kwargs = args, kwargs
-        vars(smc._kernel).update(_digest=identity.digest)
         return smc
     kernel, attributes = kernel_from(name, stored["options"], model), stored["mcmc"]
-    vars(kernel).update(_digest=identity.digest, _init_params=stored["start"])
+    kernel._init_params = stored["start"]
     attributes["post_warmup_state"] = jax.device_put(attributes["post_warmup_state"])
     settings, state = Settings(**stored["settings"]), jax.device_put(stored["state"])
     return as_mcmc(Run(kernel, settings, stored["fields"], state, args, kwargs, attributes))
