@@ -76,13 +76,13 @@ def staged(fn: Callable, *like: Any) -> Staged:
     jaxpr, consts = jaxprs.opened(traced)
     inputs, constants = list(jaxpr.constvars), list(consts)
 
-    def hoisted(atoms: Sequence) -> list:
+    def hoisted(atoms: Sequence[Any]) -> list:
         atoms = list(atoms)
         for place, atom in enumerate(atoms):
             if isinstance(atom, Literal) and _is_data(atom.aval):
                 atoms[place] = Var(atom.aval)
                 inputs.append(atoms[place])
-                constants.append(np.asarray(atom.val, atom.aval.dtype))
+                constants.append(np.asarray(atom.val, getattr(atom.aval, "dtype", None)))
         return atoms
 
     equations = [each.replace(invars=hoisted(each.invars)) for each in jaxpr.eqns]

@@ -90,7 +90,8 @@ def with_modes(
 def _working_modes(
     surface: Surface, subject: str, layouts: tuple[Layout, ...], prefer_forward: bool, tried: tuple
 ) -> tuple[Layout, Modes] | None:
-    position, errors = flat(surface.num_latents + surface.num_lifted), []
+    position = flat(surface.num_latents + surface.num_lifted)
+    errors: list[Exception] = []
 
     def working(fn: Callable, options: list[Surface]) -> Surface | None:
         errors.clear()

@@ -55,7 +55,7 @@ def search(surface: Surface, candidates: Array, descend: Array) -> Start:
         is_first = state.turns == 0
         budget = jnp.where(is_first, _MAX_RESTORATIONS, _MAX_RESTORATIONS // 8)
         trial = state.lowest.position - share * state.slope
-        found, guide, slope = _restore(surface, trial, budget)
+        found, guide, slope = restore(surface, trial, budget)
         gain = state.guide - guide
         accept = is_first | (gain > 0)
         is_slowing = (gain > 0) & ((share == 1) | state.has_overshot)
@@ -132,7 +132,7 @@ class _Restoration(NamedTuple):
     turns: Array | int
 
 
-def _restore(surface: Surface, position: Array, budget: Array) -> tuple[Start, Array, Array]:
+def restore(surface: Surface, position: Array, budget: Array | int) -> tuple[Start, Array, Array]:
     """Levenberg–Marquardt on rows of unit size. Also the guide there, and its tangent gradient."""
     eps = float(jnp.finfo(position.dtype).eps)
     least_damping = eps**0.75

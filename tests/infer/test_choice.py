@@ -32,7 +32,6 @@ from support import (
 )
 
 from numpyro_coarea import (
-from numpyro_coarea.infer.run import run_of
     CoCoS,
     ConstraintError,
     ManifoldConstraint,
@@ -43,6 +42,7 @@ from numpyro_coarea.infer.run import run_of
 )
 from numpyro_coarea.diagnostics import findings
 from numpyro_coarea.infer.planning import choice
+from numpyro_coarea.infer.run import run_of
 from numpyro_coarea.manifold import Failure
 from numpyro_coarea.manifold.atlas import fitting
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from jax import Array
 from jax.tree_util import register_pytree_node_class
 
-from numpyro_coarea.infer.plan import Origin, Plan
+from numpyro_coarea.infer.plan import Origin, Plan, Reason
 from numpyro_coarea.manifold.adaptation import AdaptState
 from numpyro_coarea.manifold.atlas.charts import Atlas
 from numpyro_coarea.manifold.atlas.schedule import JumpState
@@ -71,7 +71,7 @@ class CoCoSState(NamedTuple):
     adapt_state: AdaptState
     statistics: Statistics
     plan: Plan = Plan(None)
-    origin: Origin | None = None
+    origin: Origin = Origin(Reason.ASKED_FOR, True)
     jumps: JumpState | None = None
     atlas: Atlas | None = None  # vectorized chains share one
     polytope: Polytope | None = None  # and this too

@@ -3,26 +3,27 @@
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any
 
-import jax
 import numpy as np
+from jax import Array
 
 from numpyro_coarea._util.compiling import quick_jit
-from numpyro_coarea.manifold import basins
+from numpyro_coarea.manifold.basins import log_masses
+from numpyro_coarea.manifold.descent import Visit, descend, visit
 from numpyro_coarea.manifold.jacobian.factors import Dense
 from numpyro_coarea.manifold.start import Start
-from numpyro_coarea.manifold.surface import Point, Surface
+from numpyro_coarea.manifold.surface import Surface
 from numpyro_coarea.model.throws import SolverThrew, catching_throws
 
 # Two bottoms this near, in position and in potential, are one: as searched, and once polished.
 ROUGHLY, _CLOSELY = (0.7, 0.7), (0.1, 0.1)
+_SMALL_GAIN = 2e-3  # nats
 
 
 @dataclass
 class Basin:
-    bottom: Point
+    bottom: Visit
     log_masses: np.ndarray
     thermal: float  # how far above the bottom a typical draw lies
     members: list[tuple[float, Any]] = field(default_factory=list)  # potentials and positions
@@ -58,17 +59,17 @@ def extended(surface: Surface, found: Start, known: list[Basin]) -> list[Basin]:
 
 def locate(surface: Surface, position: np.ndarray, known: list[Basin]) -> Basin | None:
     """The basin of a position, which becomes a member. A new basin joins the `known` ones."""
-    measure, tangents = (partial(_in_numpy, fn) for fn in (basins.measure, basins.tangents))
-    at = basins.Evaluator(partial(measure, surface), tangents, surface.dimension)
     with suppress(SolverThrew), catching_throws():
-        point = basins.onto_surface(at, position)
-        if point is None or not surface.keeps_dropped_rows(surface.latents_of(point), 1e-4):
+        here = visit(surface, position)
+        if not (
+            np.isfinite(here.height) and quick_jit(_keeps_dropped_rows)(surface, here.position)
+        ):
             return None
-        bottom = basins.bottom(at, point)
+        bottom = descend(surface, here, _SMALL_GAIN)
         basin = next((each for each in known if _is_same(each.bottom, bottom)), None)
         if basin is None:
-            known.append(basin := Basin(bottom, basins.log_masses(at, bottom), at.dimension / 2))
-        basin.members.append((float(point.potential), point.position))
+            known.append(basin := Basin(bottom, log_masses(surface, bottom), surface.dimension / 2))
+        basin.members.append((float(here.potential), here.position))
         return basin
     return None
 
@@ -79,11 +80,12 @@ def shortfall(basin: Basin, known: list[Basin]) -> float:
     return max(float(gaps.mean() - 2 * gaps.std(ddof=1) / len(gaps) ** 0.5), 0)
 
 
-def _is_same(a: Point, b: Point) -> bool:
+def _is_same(a: Visit, b: Visit) -> bool:
     if not _is_one([a.position, b.position], [a.potential, b.potential], _CLOSELY):
         return False
-    if isinstance(a.factor, Dense) and isinstance(b.factor, Dense):
-        return not opposed(np.stack([a.factor.duals, b.factor.duals])).any()
+    first, second = a.point.factor, b.point.factor
+    if isinstance(first, Dense) and isinstance(second, Dense):
+        return not opposed(np.stack([first.duals, second.duals])).any()
     return True
 
 
@@ -96,5 +98,5 @@ def _is_one(positions: np.ndarray | list, potentials: np.ndarray | list, limits:
     return bool(np.ptp(positions, axis=0).max() < limits[0] and np.ptp(potentials) < limits[1])
 
 
-def _in_numpy(fn: Callable, *args: Any) -> Any:
-    return jax.device_get(quick_jit(fn)(*args))
+def _keeps_dropped_rows(surface: Surface, position: Array) -> Array:
+    return surface.keeps_dropped_rows(surface.unscaled(surface.split(position)[0]), 1e-4)

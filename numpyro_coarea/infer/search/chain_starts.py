@@ -14,13 +14,14 @@ from numpyro_coarea._util.staging import staged
 from numpyro_coarea._util.tracing import each, fetch
 from numpyro_coarea.errors import ConstraintError
 from numpyro_coarea.infer.search.survey import Survey
+from numpyro_coarea.manifold.surface import AnyArray
 from numpyro_coarea.model.throws import SolverThrew, catching_throws
 
 _MAX_ATTEMPTS = 16
 _SEARCH_BATCH = 1024  # chains
 
 
-def drawn_by_mass(keys: Array, starts: np.ndarray, masses: np.ndarray) -> Array:
+def drawn_by_mass(keys: Array, starts: np.ndarray, masses: np.ndarray) -> AnyArray:
     return fetch(quick_jit(_drawn)(keys, starts, masses / masses.sum()))
 
 

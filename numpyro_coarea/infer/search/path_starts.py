@@ -31,7 +31,7 @@ from numpyro_coarea.infer.search.starts import (
     turn_key,
 )
 from numpyro_coarea.infer.search.survey import Survey
-from numpyro_coarea.manifold.descent import curvatures, descend
+from numpyro_coarea.manifold.descent import curvatures, descend, visit
 from numpyro_coarea.manifold.start import Start
 from numpyro_coarea.manifold.surface import AnyArray, Surface
 from numpyro_coarea.model.prior import from_prior
@@ -39,6 +39,7 @@ from numpyro_coarea.model.series.program import Series
 from numpyro_coarea.model.throws import SolverThrew, catching_throws
 
 SAME_DEPTH = 6.0  # nats between bottoms, which the descents find only roughly
+_SMALL_GAIN = 0.2  # nats
 _CANDIDATES = 16  # of each kind in a round
 _MIN_ATTEMPTS, _MAX_ATTEMPTS = 3, 8
 _RADII = (1.0, 0.1, 2.0, 0.01)  # of the box, in turn
@@ -125,8 +126,12 @@ class PathSearch(StartSearch):
             self._metric = self.metric_at(surface, start.position)
         light = replace(surface, scale=self._metric)
         with suppress(SolverThrew), catching_throws():
-            bottom = fetch(quick_jit(descend)(light, _rescaled(start, surface, light)))
-            return _rescaled(bottom, light, surface)
+            here = visit(light, surface.rescaled(start.position, light.scale))
+            if np.isfinite(here.height):
+                bottom = descend(light, here, _SMALL_GAIN)
+                start = start._replace(position=bottom.position, potential=bottom.potential)
+                residual = np.asarray(bottom.point.residual)
+                return _rescaled(start._replace(residual=residual), light, surface)
         return start
 
 

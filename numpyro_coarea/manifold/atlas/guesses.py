@@ -1,7 +1,5 @@
 """First charts from rough draws of the posterior, such as a flow's. They need not be right."""
 
-from typing import NamedTuple
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,6 +10,7 @@ from numpyro_coarea._util.trees import stack
 from numpyro_coarea.manifold.atlas import refit, shapes
 from numpyro_coarea.manifold.atlas.charts import FEW_ROWS, Chart, covers
 from numpyro_coarea.manifold.atlas.shapes import Cloud
+from numpyro_coarea.manifold.start import restore
 from numpyro_coarea.manifold.surface import Surface
 
 _MAX_STEPS = 5
@@ -19,14 +18,6 @@ _MIN_VISITS = 8
 _NEAR = 0.05  # the last step of a point that will do for a chart
 _PLAUSIBLE = 4.0  # noise, in standard deviations
 _POSITION_WEIGHT = 0.1  # beside that of the normals
-
-
-class _Iterate(NamedTuple):
-    position: Array
-    duals: Array
-    tolerance: Array
-    length: Array  # of the last step
-    turns: Array | int
 
 
 def projected(
@@ -37,30 +28,18 @@ def projected(
     `noise` holds standard normals, for the lifted rows.
     """
 
-    def step(state: _Iterate) -> _Iterate:
-        position = state.position
-        is_usable = jnp.isfinite(jnp.sum(surface.residual(position))) & surface.is_safe(position)
-        # Derivatives of a failed solve may throw.
-        point = surface.point(jnp.where(is_usable, position, safe), with_force=False)
-        move = point.factor.correction(point.residual)
-        length = jnp.where(is_usable & point.is_finite, jnp.linalg.norm(move), jnp.nan)
-        position -= move / jnp.maximum(1, length)
-        return _Iterate(position, surface.duals(point), point.tolerance, length, state.turns + 1)
-
     def project(row: Array) -> tuple[Array, Array, Array]:
         guess, eta = surface.split(row)
         coordinates, solved = surface.split(surface.lift(guess))
         # A rough draw misses precise readings by many times their noise.
         if surface.num_lifted:  # on empty arrays, this makes JAX 0.10 miscompile calls to LAPACK
             eta = jnp.where(jnp.abs(solved) < _PLAUSIBLE, solved, eta)
-        position, far = jnp.concatenate([coordinates, eta]), jnp.array(jnp.inf, eta.dtype)
-        duals = jnp.zeros((surface.num_rows, len(position)), eta.dtype)
-        end = lax.while_loop(
-            lambda state: (state.length > _NEAR) & (state.turns < _MAX_STEPS),
-            step,
-            _Iterate(position, duals, far, far, 0),
-        )
-        return jnp.where(end.length <= _NEAR, end.position, jnp.nan), end.duals, end.tolerance
+        found = restore(surface, jnp.concatenate([coordinates, eta]), _MAX_STEPS)[0]
+        is_near = found.distance <= _NEAR
+        # Derivatives of a failed solve may throw.
+        point = surface.point(jnp.where(is_near, found.position, safe), with_force=False)
+        position = point.position - point.factor.correction(point.residual)
+        return jnp.where(is_near, position, jnp.nan), surface.duals(point), point.tolerance
 
     inputs = jnp.hstack([latents, noise])
     if is_batched and surface.num_rows <= FEW_ROWS:
