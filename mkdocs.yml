@@ -52,6 +52,7 @@ nav:
           - Large problems: scale.md
           - Troubleshooting: troubleshooting.md
       - After the fit:
+          - Save a run: saving.md
           - Compare models: comparing.md
           - Measure a shortcut's error: baselines.md
           - Many data sets, by a flow: flows.md

@@ -52,6 +52,9 @@ class _MovedModules(MetaPathFinder, Loader):
             for part in _NEW_KEYS:
                 names = vars(importlib.import_module(f"jax._src.random.{part}"))
                 vars(module).update({k: v for k, v in names.items() if not k.startswith("__")})
+            # A generator has gained fields, so take the present one of that name.
+            known = vars(module)["prngs"]
+            vars(module)["PRNGImpl"] = type("PRNGImpl", (), {"__new__": lambda _, *a: known[a[5]]})
             return
         new = importlib.import_module("." + _MODULES[module.__name__.split(".", 1)[1]], __package__)
         vars(module)["__getattr__"] = lambda name: getattr(new, _NAMES.get(name) or name)

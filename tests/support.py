@@ -14,6 +14,8 @@ from numpyro.diagnostics import effective_sample_size
 from numpyro.infer import MCMC
 
 from numpyro_coarea import CoCoS, constraint
+from numpyro_coarea.infer.driver import run_chains
+from numpyro_coarea.infer.run import Run, Settings, as_mcmc
 
 ROOT = Path(__file__).parents[1]
 
@@ -41,10 +43,15 @@ def chains_of(kernel, *, draws=4000, warmup=500, chains=1, **options):
     return MCMC(kernel, num_warmup=warmup, num_samples=draws, num_chains=chains, **options)
 
 
+def driven(kernel, key, *args, draws=4000, warmup=500, chains=1, thinning=1, init_params=None):
+    """A finished `MCMC`, by the package's own loop. NumPyro's would compile for every run."""
+    settings, quiet = Settings(warmup, draws, chains, thinning), {"progress_bar": False}
+    return as_mcmc(run_chains(Run(kernel, settings, {}, None, args, {}, quiet), key, init_params))
+
+
 def run(model, *args, draws=4000, warmup=500, chains=1, init_params=None, **kernel_options):
-    mcmc = chains_of(CoCoS(model, **kernel_options), draws=draws, warmup=warmup, chains=chains)
-    mcmc.run(jax.random.key(0), *args, init_params=init_params)
-    return mcmc
+    sizes = {"draws": draws, "warmup": warmup, "chains": chains, "init_params": init_params}
+    return driven(CoCoS(model, **kernel_options), jax.random.key(0), *args, **sizes)
 
 
 def with_bar(kernel, **options):
@@ -55,11 +62,10 @@ def with_bar(kernel, **options):
 
 
 def each_seed(model, *args, seeds=10, draws=1000, warmup=500, **kernel_options):
-    """One chain for each seed, with one compilation."""
-    mcmc = with_bar(CoCoS(model, **kernel_options), draws=draws, warmup=warmup)
+    """One chain for each seed, with one set-up."""
+    kernel = CoCoS(model, **kernel_options)
     for seed in range(seeds):
-        mcmc.run(jax.random.key(seed), *args)
-        yield mcmc
+        yield driven(kernel, jax.random.key(seed), *args, draws=draws, warmup=warmup)
 
 
 def draws_of(mcmc):

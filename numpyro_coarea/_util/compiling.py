@@ -23,11 +23,9 @@ class shared_jit:
     fn: Callable
 
     def __call__(self, *args: Any) -> Any:
-        return self.compiled_for(*args)(*args)
-
-    def compiled_for(self, *args: Any) -> Callable:
         # Only the outermost `jit` may set options.
-        return _jitted(self.fn, jax.tree.structure(args), self._options())[not is_staging()]
+        nested, outermost = _jitted(self.fn, jax.tree.structure(args), self._options())
+        return (nested if nested is outermost or is_staging() else outermost)(*args)
 
     def _options(self) -> tuple:
         return ()

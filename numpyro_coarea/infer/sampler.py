@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
 from operator import attrgetter
 from typing import Any
 
@@ -83,7 +82,7 @@ class Sampler:
         code = self._code(table, plan, choice.block, batch)
         return quick_jit(_Code.init)(code, shared, positions, keys)
 
-    def stepper(self, state: CoCoSState, program: Program | None = None) -> Callable:
+    def stepper(self, state: CoCoSState, program: Program | None = None) -> Partial:
         """One iteration of states like this one. `program` is on other data than were prepared."""
         table, surface, start = self._target(state, program)
         polytope = None
@@ -91,8 +90,7 @@ class Sampler:
             _require_same_polytope(state, self.prepared)
             polytope = None if state.plan.walls == self.prepared.walls else self.prepared.polytope
         code = self._code(table, state.plan, state.jumps.size if state.jumps else 0, state.i.shape)
-        shared = jax.device_put((code, surface, start, polytope))
-        return partial(shared_jit(_Code.step).compiled_for(*shared, state), *shared)
+        return Partial(shared_jit(_Code.step), code, surface, start, polytope)
 
     def refreshed(self, state: CoCoSState, program: Program | None) -> CoCoSState:
         table, surface, _ = self._target(state, program)

@@ -6,7 +6,6 @@ Every example of a test has the same shapes, so that one compiled kernel serves 
 import warnings
 from dataclasses import replace
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
@@ -14,7 +13,7 @@ import numpyro.distributions as dist
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import chains_of, conditional_gaussian, standard_error
+from support import conditional_gaussian, run, standard_error
 
 from numpyro_coarea import CoCoS, ConstraintWarning, constraint
 
@@ -56,20 +55,9 @@ def weighted(mean, root, matrix, data, tilt):
     constraint("c", (matrix @ x - data) * jnp.exp(tilt @ (x - mean) / ROWS))
 
 
-@pytest.fixture(scope="module")
-def samplers():
-    made = {
-        m: chains_of(CoCoS(m), draws=1500, jit_model_args=True)
-        for m in (direct, reparametrised, curved, weighted)
-    }
-    for mcmc in made.values():
-        mcmc.progress_bar = True  # only then does MCMC keep its compiled loop
-    return made
-
-
-def check(mcmc, problem, matrix, data, *tilt):
+def check(model, problem, matrix, data, *tilt):
     mean, root, *conditions = problem
-    mcmc.run(jax.random.key(0), mean, root, matrix, data, *tilt)
+    mcmc = run(model, mean, root, matrix, data, *tilt, draws=1500)
     centre, covariance = conditional_gaussian(mean, root @ root.T, *conditions)
     centre -= sum(covariance @ each for each in tilt)
     scores = (mcmc.get_samples(group_by_chain=True)["x"] - centre) / np.sqrt(np.diag(covariance))
@@ -83,8 +71,8 @@ def check(mcmc, problem, matrix, data, *tilt):
 @pytest.mark.slow
 @quickly
 @given(problem=problems())
-def test_the_conditional_is_right(samplers, problem):
-    check(samplers[direct], problem, *problem[2:])
+def test_the_conditional_is_right(problem):
+    check(direct, problem, *problem[2:])
 
 
 @pytest.mark.slow
@@ -94,49 +82,49 @@ def test_the_conditional_is_right(samplers, problem):
     order=st.permutations(range(ROWS)),
     powers=st.lists(st.integers(-12, 12), min_size=ROWS, max_size=ROWS),
 )
-def test_scaling_and_permuting_rows_change_nothing(samplers, problem, order, powers):
+def test_scaling_and_permuting_rows_change_nothing(problem, order, powers):
     mixing = np.diag(10.0 ** np.array(powers))[order]
-    check(samplers[direct], problem, mixing @ problem[2], mixing @ problem[3])
+    check(direct, problem, mixing @ problem[2], mixing @ problem[3])
 
 
 @pytest.mark.slow
 @settings(quickly, max_examples=4)
 @given(problem=problems(), repeated=st.integers(0, ROWS - 1), factor=st.floats(0.1, 10))
-def test_repeating_a_row_changes_nothing(samplers, problem, repeated, factor):
+def test_repeating_a_row_changes_nothing(problem, repeated, factor):
     mixing = np.vstack([np.eye(ROWS), factor * np.eye(ROWS)[repeated]])
     with warnings.catch_warnings(action="ignore", category=ConstraintWarning):
-        check(samplers[direct], problem, mixing @ problem[2], mixing @ problem[3])
+        check(direct, problem, mixing @ problem[2], mixing @ problem[3])
 
 
 @pytest.mark.slow
 @quickly
 @given(problem=problems())
-def test_reparametrising_a_latent_changes_nothing(samplers, problem):
-    check(samplers[reparametrised], problem, *problem[2:])
+def test_reparametrising_a_latent_changes_nothing(problem):
+    check(reparametrised, problem, *problem[2:])
 
 
 @pytest.mark.slow
 @quickly
 @given(problem=problems())
-def test_curving_the_surface_changes_nothing(samplers, problem):
-    check(samplers[curved], problem, *problem[2:])
+def test_curving_the_surface_changes_nothing(problem):
+    check(curved, problem, *problem[2:])
 
 
-def check_tilt(mcmc, problem, latent):
+def check_tilt(model, problem, latent):
     """The tilt moves one latent's mean by half its standard deviation."""
     mean, root, *conditions = problem
     covariance = conditional_gaussian(mean, root @ root.T, *conditions)[1]
     tilt = np.linalg.solve(root @ root.T, covariance[latent]) / (
         2 * covariance[latent, latent] ** 0.5
     )
-    check(mcmc, problem, *conditions, tilt)
+    check(model, problem, *conditions, tilt)
 
 
 @pytest.mark.slow
 @quickly
 @given(problem=problems(), latent=st.integers(0, SIZE - 1))
-def test_a_row_times_a_function_tilts_the_conditional(samplers, problem, latent):
-    check_tilt(samplers[weighted], problem, latent)
+def test_a_row_times_a_function_tilts_the_conditional(problem, latent):
+    check_tilt(weighted, problem, latent)
 
 
 @pytest.mark.slow
@@ -144,4 +132,4 @@ def test_the_tilt_is_missed_without_the_log_determinant(monkeypatch):
     monkeypatch.setattr(CoCoS, "_surface", lambda _, it: replace(it.surface, coarea=False))
     problem = np.zeros(SIZE), np.eye(SIZE), np.eye(ROWS, SIZE) + 1, np.ones(ROWS)
     with pytest.raises(AssertionError, match="wrong moment"):
-        check_tilt(chains_of(CoCoS(weighted), draws=1500), problem, SIZE - 1)
+        check_tilt(weighted, problem, SIZE - 1)

@@ -1,12 +1,10 @@
 """The reference problems at default settings."""
 
-from functools import cache
-
 import jax
 import numpy as np
 import pytest
 from numpyro.diagnostics import effective_sample_size, split_gelman_rubin
-from support import assert_conditioned_normal, chains_of, draws_of, reference, slow_but
+from support import assert_conditioned_normal, draws_of, driven, reference, slow_but
 
 from numpyro_coarea import CoCoS, diagnose, problems
 
@@ -14,17 +12,13 @@ DARCY = [f"darcy1d_d{size}_{seed}" for size in (8, 16) for seed in range(3)]
 BURGERS = ["burgers1d_d8_0", "burgers1d_d16_0"]
 
 
-@cache
-def sampler(family, size, proposal):
-    """Data sets of one shape share the compiled loop, which `MCMC` keeps only with its bar."""
+def sampled(family, size, proposal, data):
     model = problems.quadric() if family == "quadric" else getattr(problems, family)(size)
     draws = 800 if family == "burgers1d" else 2500  # which give 20,000 effective ones or more
     draws = min(draws, 1500) if proposal in ("auto", "atlas") else draws
     thinning = 10 if proposal == "random_walk" else 1
-    options = {"draws": draws * thinning, "thinning": thinning, "warmup": 300}
-    mcmc = chains_of(CoCoS(model, proposal=proposal), chains=32, jit_model_args=True, **options)
-    mcmc.progress_bar = True
-    return mcmc
+    options = {"draws": draws * thinning, "thinning": thinning, "warmup": 300, "chains": 32}
+    return driven(CoCoS(model, proposal=proposal), jax.random.key(0), data, **options)
 
 
 @pytest.mark.parametrize(
@@ -41,8 +35,7 @@ def sampler(family, size, proposal):
 )
 def test_reference_posterior(name, proposal):
     exact = reference(name)
-    mcmc = sampler(name.split("_")[0], len(exact["mean"]), proposal)
-    mcmc.run(jax.random.key(0), jax.numpy.array(exact["observed"]))
+    mcmc = sampled(name.split("_")[0], len(exact["mean"]), proposal, np.array(exact["observed"]))
     theta = draws_of(mcmc)["theta"]
     quantiles = np.quantile(theta, (np.arange(400) + 0.5) / 400, axis=(0, 1))
     w1 = np.abs(quantiles.T - exact["quantiles"]).mean()

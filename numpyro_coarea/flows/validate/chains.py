@@ -68,7 +68,7 @@ class _PlainChains:
 
         init, sample = hmc(potential_fn_gen=potential_at)
         self._first = jax.jit(jax.vmap(first, (0, 0, None, None)))
-        self._step = jax.jit(jax.vmap(lambda data, state: sample(state, (data,)), (None, 0)))
+        self._step = jax.vmap(lambda data, state: sample(state, (data,)), (None, 0))
         self._constrain = lambda data, z: bridge.conditioned(data).constrain(z)
 
     def run(
@@ -80,7 +80,7 @@ class _PlainChains:
         shared = jax.device_put(data)
         collect = collector(("z", "diverging"), Partial(self._constrain, shared), settings)
         return drive(
-            partial(self._step, shared), [state], settings, collect=collect, progress_bar=bar
+            Partial(self._step, shared), [state], settings, collect=collect, progress_bar=bar
         )
 
 

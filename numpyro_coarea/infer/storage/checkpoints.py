@@ -14,7 +14,13 @@ from numpyro.infer import MCMC
 from numpyro_coarea._util import archive
 from numpyro_coarea._util.arguments import as_finite, require_key
 from numpyro_coarea.errors import ConstraintError
-from numpyro_coarea.infer.driver import Progress, compiled, drive, first_states
+from numpyro_coarea.infer.driver import (
+    STRETCH_SECONDS,
+    Progress,
+    drive,
+    first_states,
+    step_and_collect,
+)
 from numpyro_coarea.infer.kernel import CoCoS
 from numpyro_coarea.infer.run import Run, as_mcmc, run_of
 from numpyro_coarea.infer.storage import codec, version1
@@ -78,7 +84,9 @@ def run_with_checkpoints(
     try:
         with catching_throws():
             progress = file.open(init_params, is_raw=mcmc.postprocess_fn is None)
-            step, collect = compiled(run, progress.states[0], extra_fields, mcmc.postprocess_fn)
+            step, collect = step_and_collect(
+                run, progress.states[0], extra_fields, mcmc.postprocess_fn
+            )
             if file.identity is None:
                 file.describe(progress, collect)
             try:
@@ -89,7 +97,8 @@ def run_with_checkpoints(
                     run.settings,
                     collect=collect,
                     progress_bar=mcmc.progress_bar,
-                    between=file.after_iteration,
+                    between=file.after_stretch,
+                    seconds=0 if file.solvers else min(seconds, STRETCH_SECONDS),
                 )
             finally:
                 file.save(progress)
@@ -119,7 +128,7 @@ class _Checkpoint:
         }
         self.identity: dict[str, Any] | None = None
         self._start: Any = None
-        self._solvers: tuple = ()
+        self.solvers: tuple = ()
         self._num_saved, self._num_described, self._saved_at = -1, 0, time.monotonic()
 
     def open(self, init_params: Any, *, is_raw: bool) -> Progress:
@@ -131,21 +140,21 @@ class _Checkpoint:
         if not self._path.exists():
             archive.require_writable(self._path, _KIND)
             progress = Progress(first_states(run, self._key, init_params))
-            self._solvers = run.prepared.solvers if isinstance(kernel, CoCoS) else ()
+            self.solvers = run.prepared.solvers if isinstance(kernel, CoCoS) else ()
             return progress
         stored = self._checked()
         self._start = stored.get("start", self._start)
         states, fields = jax.device_put(stored["states"]), stored["fields"]
         if isinstance(kernel, CoCoS):  # its charts need no fitting again
             kernel._init_params = self._start
-            self._solvers = run.prepared.solvers
+            self.solvers = run.prepared.solvers
             if self._model and "readings" in stored and fields and is_raw:
                 kept = replace(run, fields=fields, state=states[0])
                 if version1.has_other_potential(self._model.model, kept):
                     raise mismatch(self._path, "the model or the data differ at the kept draws")
         else:  # NUTS makes its step in `init`
             first_states(run, self._key, init_params)
-        for solver, calls in zip(self._solvers, stored["calls"], strict=False):
+        for solver, calls in zip(self.solvers, stored["calls"], strict=False):
             if solver.calls.forward < calls.forward:  # or else it has counted them itself
                 solver.calls = calls.plus(solver.calls)
         self.identity, self._num_saved = stored.get("identity"), stored["num_done"]
@@ -157,7 +166,7 @@ class _Checkpoint:
         if self._model is None:
             return
         first = 0 if run.settings.is_vectorized else ...
-        fields = progress.fields(run.settings)
+        fields = progress.fields
         if collect and not fields:
             fields = jax.tree.map(lambda leaf: np.asarray(leaf)[first][None, None], collect(state))
         if fields:
@@ -166,7 +175,7 @@ class _Checkpoint:
             self.identity = self._model.describe(fields[run.kernel.sample_field], z)
             self._num_described = progress.num_done - run.settings.num_warmup
 
-    def after_iteration(self, progress: Progress) -> str:
+    def after_stretch(self, progress: Progress) -> str:
         settings = self._run.settings
         num_kept = progress.num_done - settings.num_warmup
         is_last = num_kept == settings.num_samples
@@ -174,14 +183,14 @@ class _Checkpoint:
             if is_last or num_kept >= 2 * self._num_described:  # since it may cost solves
                 self.describe(progress)
             self.save(progress)
-        return ", ".join(str(solver.calls) for solver in self._solvers)
+        return ", ".join(str(solver.calls) for solver in self.solvers)
 
     def save(self, progress: Progress) -> None:
         if progress.num_done == self._num_saved:
             return
         contents = {"num_done": progress.num_done, "states": progress.states, "start": self._start}
-        contents |= {"fields": progress.fields(self._run.settings), "options": self._options}
-        contents |= {"identity": self.identity, "calls": [each.calls for each in self._solvers]}
+        contents |= {"fields": progress.fields, "options": self._options}
+        contents |= {"identity": self.identity, "calls": [each.calls for each in self.solvers]}
         codec.write(self._path, _KIND, self._header, contents)
         self._num_saved, self._saved_at = progress.num_done, time.monotonic()
 

@@ -59,7 +59,7 @@ def encode(value: Any, arrays: dict[str, np.ndarray], path: str = "") -> Any:
         data = encode(jax.random.key_data(value), arrays, path)
         return {"key": data, "generator": str(jax.random.key_impl(value))}
     if kind.__name__ in RECORDS and kind is record_class(kind.__name__):
-        parts = value._asdict() if isinstance(value, tuple) else vars(value)
+        parts = value._asdict() if hasattr(value, "_asdict") else vars(value)
         parts = {"latents": dict(value), **parts} if isinstance(value, dict) else parts
         return {"record": kind.__name__, "fields": by_name(parts)}
     if isinstance(value, dict):  # as pairs, since a key may be a tuple of names

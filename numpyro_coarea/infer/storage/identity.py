@@ -44,7 +44,9 @@ class Identity:
     def describe(self, draws: Any, z: dict[str, Any]) -> dict[str, Any]:
         """At some of `draws`, by chain and draw, and about the unconstrained point `z`."""
         draws = draws if isinstance(draws, dict) else {}
-        draws = {k: np.asarray(v) for k, v in draws.items() if k in (z or draws)}
+        draws = {
+            k: np.asarray(v) for k, v in draws.items() if k in (z or draws) and eqx.is_array(v)
+        }
         draws = {k: v.reshape(v.shape[0] * v.shape[1], *v.shape[2:]) for k, v in draws.items()}
         rng, z = np.random.default_rng(0), {k: np.asarray(v) for k, v in z.items()}
         program = self._read.trace(*_points(spread(draws, 1), [z])[0]).jaxpr
@@ -76,8 +78,9 @@ class Identity:
         with setting_up(solvers_in(program)):
             now = _by_site([self._values(point) for point in points])
         for name in now | stored["values"]:
-            ours, theirs = now[name][:, 0] if name in now else None, stored["values"].get(name)
-            if np.shape(ours) != np.shape(theirs) or differ(ours, theirs, stored["slacks"][name]):
+            ours, theirs = now.get(name), stored["values"].get(name)
+            is_alike = ours is not None and ours[:, 0].shape == np.shape(theirs)
+            if not is_alike or differ(now[name][:, 0], theirs, stored["slacks"][name]):
                 raise mismatch(path, f"the model or the data differ at site '{name}'")
         for name, theirs in stored["arguments"].items():
             ours = self._arguments.get(name, theirs)
@@ -142,13 +145,13 @@ def _site_values(model: BoundModel, draw: dict, z: dict, is_draw: Any) -> dict[s
 
     def fill(site: traces.Message) -> Any:
         name, shape = site["name"], site["fn"].shape()
-        value = traces.transform_of(site)(z[name]) if name in z else draw.get(name)
+        value: Any = traces.transform_of(site)(z[name]) if name in z else draw.get(name)
         if value is not None and value.shape[value.ndim - len(shape) :] != shape:
             raise ConstraintError(f"site '{name}' has shape {shape}, and had {value.shape}")
         is_drawn = value is not None and name in draw and draw[name].shape == value.shape
         return jnp.where(is_draw, draw[name], value) if is_drawn else value
 
-    found = {}
+    found: dict[str, list] = {}
     for name, site in model.trace(fill=fill).items():
         if traces.is_constraint(site):  # the residual alone is zero at the draws
             rows = read_rows(site)

@@ -33,7 +33,8 @@ def options_of(kernel: Any) -> dict[str, Any]:
         options = {name: getattr(kernel, f"_{name}", None) for name in names}
         options = {name: value for name, value in options.items() if not callable(value)}
     strategy, options["init_strategy"] = getattr(kernel, "_init_strategy", None), None
-    function, keywords = getattr(strategy, "func", strategy), getattr(strategy, "keywords", {})
+    function: Any = getattr(strategy, "func", strategy)
+    keywords = getattr(strategy, "keywords", {})
     if function in _STRATEGIES.values():
         with suppress(ConstraintError):
             encode(keywords, {})

@@ -42,8 +42,8 @@ def save(run: MCMC | CoCoSMC, path: PathLike) -> None:
     contents: dict[str, Any]
     if isinstance(run, CoCoSMC):
         name, kernel, args, kwargs, z = "CoCoSMC", run._kernel, run._args, run._kwargs, {}
-        draws, options = run.get_samples(True), {"progress_bar": run.progress_bar}
-        options["num_particles"] = run.num_particles
+        draws = run.get_samples(group_by_chain=True)
+        options = {"num_particles": run.num_particles, "progress_bar": run.progress_bar}
         contents = {"options": options, "samples": run.get_samples(), "record": run._record}
     elif not isinstance(run, MCMC) or type(kernel) is not kernel_class(name):
         raise ConstraintError(

@@ -41,11 +41,13 @@ _RECORDS = {
     "numpyro_coarea.manifold.polytope.box": "Box",
     "numpyro_coarea.manifold.surface": "Point",
 }
-_GENERATOR_PARTS = [
-    f"{generator}_{part}"
-    for generator in ("threefry", "_rbg", "_unsafe_rbg")
-    for part in ("seed", "split", "random_bits", "fold_in")
-]
+# JAX's modules of keys, and how the names of their generators' functions begin.
+_GENERATORS = {
+    "jax._src.prng": "threefry _rbg _unsafe_rbg",
+    "jax._src.random.rbg": "_rbg _unsafe_rbg",
+    "jax._src.random.threefry2x32": "threefry",
+} | {f"jax._src.random.{name}": name for name in ("threefry4x32", "philox2x32", "philox4x32")}
+_PARTS = "seed", "split", "random_bits", "raw_bits", "fold_in"
 
 
 class _Inert:
@@ -67,7 +69,7 @@ class _Inert:
         return dtype.newbyteorder(self.state[1])
 
     def key(self) -> jax.Array:
-        data, generator = np.asarray(self.state["_base_array"]), self.state["_impl"].args[5]
+        data, generator = jnp.asarray(self.state["_base_array"]), self.state["_impl"].args[5]
         return jax.random.wrap_key_data(data, impl=generator)
 
 
@@ -93,10 +95,8 @@ def _from_buffer(
 
 _STAND_INS: dict[str, dict[str, Any]] = {
     "jax._src.array": {"_reconstruct_array": _array},
-    "jax._src.prng": dict.fromkeys(["PRNGImpl", "PRNGKeyArray", *_GENERATOR_PARTS], _Inert),
-    "jax._src.random.prng": dict.fromkeys(["PRNGImpl", "PRNGKeyArray"], _Inert),
-    "jax._src.random.rbg": dict.fromkeys(_GENERATOR_PARTS[4:], _Inert),
-    "jax._src.random.threefry2x32": dict.fromkeys(_GENERATOR_PARTS[:4], _Inert),
+    "jax._src.prng": {"PRNGImpl": _Inert, "PRNGKeyArray": _Inert},
+    "jax._src.random.prng": {"PRNGImpl": _Inert, "PRNGKeyArray": _Inert},
     "numpy": {"dtype": _Inert, "ndarray": _Inert},
     "numpy._core.multiarray": {"_reconstruct": _array, "scalar": lambda t, b: _from_buffer(b, t)},
     "numpy._core.numeric": {"_frombuffer": _from_buffer},
@@ -107,6 +107,8 @@ class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if name in _STAND_INS.get(module, {}):
             return _STAND_INS[module][name]
+        if any(name == f"{g}_{p}" for g in _GENERATORS.get(module, "").split() for p in _PARTS):
+            return _Inert
         if name in _RECORDS.get(module, "").split():
             return getattr(import_module(module), name)
         raise pickle.UnpicklingError(f"it names {module}.{name}, which no checkpoint holds")
