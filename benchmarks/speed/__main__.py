@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from benchmarks.speed import bounds, cold_start, external, peers, report, scaling, series
+from benchmarks.speed import bounds, external, first_run, peers, report, scaling, series
 
 STUDIES = {
     study.__name__: study
@@ -24,7 +24,7 @@ STUDIES = {
         bounds.wall,
         bounds.fluxes,
         bounds.table,
-        cold_start.cold,
+        first_run.first,
     )
 }
 
@@ -35,9 +35,8 @@ if __name__ == "__main__":
     parser.add_argument("--output", type=Path, default=Path("output/benchmark"))
     parser.add_argument("--docs", type=Path, default=Path("docs"))
     parser.add_argument("--data", type=Path, help="the folder of the public data sets, for `real`")
-    parser.add_argument("--baseline", default="010b5de", help="the commit to start cold beside")
     arguments = parser.parse_args()
-    options = {"real": {"folder": arguments.data}, "cold": {"baseline": arguments.baseline}}
+    options = {"real": {"folder": arguments.data}}
     arguments.output.mkdir(parents=True, exist_ok=True)
     paths = {name: arguments.output / f"{name}.csv" for name in STUDIES}
     for name in arguments.only:

@@ -111,10 +111,12 @@ def step_and_collect(
     return step, collector(names, constrain, run.settings)
 
 
-def run_chains(run: Run, key: Array, init_params: Any = None) -> Run:
+def run_chains(
+    run: Run, key: Array, init_params: Any = None, extra_fields: Sequence[str] = ()
+) -> Run:
     """What `MCMC.run` gives, from a run that has no draws yet."""
     states = first_states(run, key, init_params)
-    step, collect = step_and_collect(run, states[0], ())
+    step, collect = step_and_collect(run, states[0], extra_fields)
     fields, state = drive(step, states, run.settings, collect=collect)
     return replace(run, fields=fields, state=state)
 

@@ -140,8 +140,14 @@ def test_the_same_under_an_outer_jit():
     lower, upper = np.nan_to_num(LOWER, nan=-np.inf, neginf=-np.inf), UPPER.copy()
     upper[4] = np.inf
     exact = stats.truncnorm(lower, upper)
-    x = jax.jit(lambda *ends: run(in_a_plate, *ends).get_samples(True)["x"])(lower, upper)
-    assert_moments(np.asarray(x), exact.mean(), exact.std())
+
+    @jax.jit
+    def sample(*ends):
+        mcmc = chains_of(CoCoS(in_a_plate))
+        mcmc.run(jax.random.key(0), *ends)
+        return mcmc.get_samples(group_by_chain=True)["x"]
+
+    assert_moments(np.asarray(sample(lower, upper)), exact.mean(), exact.std())
 
 
 @pytest.mark.slow

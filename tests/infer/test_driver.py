@@ -11,7 +11,7 @@ from numpyro.infer.mcmc import MCMCKernel
 from support import chains_of
 
 from numpyro_coarea.infer.driver import run_chains
-from numpyro_coarea.infer.run import Settings, as_mcmc, run_of
+from numpyro_coarea.infer.run import Run, Settings, as_mcmc, run_of
 
 KEY = jax.random.key(0)
 
@@ -43,6 +43,6 @@ def test_the_driver_keeps_what_mcmc_keeps(chains, method):
     settings, fields = Settings(3, 401, chains, 3, method), ("i", "z.x", "~z.y")
     plain = chains_of(Walk(), warmup=3, draws=401, chains=chains, thinning=3, chain_method=method)
     plain.run(KEY, extra_fields=fields)
-    driven = as_mcmc(run_chains(Walk(), KEY, settings, (), {}, extra_fields=fields))
+    driven = as_mcmc(run_chains(Run(Walk(), settings, {}, None), KEY, extra_fields=fields))
     for part in (lambda m: run_of(m).fields, lambda m: m.last_state.z):
         jax.tree.map(partial(assert_allclose, atol=1e-12, strict=True), part(driven), part(plain))
