@@ -63,9 +63,10 @@ def test_sites_that_come_out_of_a_scan_are_marked():
 
 
 def test_a_finished_run_keeps_its_arguments_and_states():
-    """diagnostics/, flows/data/runs.py, and all in infer/ that fills an `MCMC` by hand."""
+    """infer/run.py"""
     mcmc = counted(1, other=2)
     assert (mcmc._args, mcmc._kwargs, mcmc._last_state) == ((1,), {"other": 2}, 2)
+    assert mcmc._jit_model_args is False
     assert mcmc._states["real"].tolist() == [[1, 2]]
     mcmc._states, mcmc._states_flat, mcmc._last_state = {"real": np.full((1, 1), 7)}, None, 8
     assert (mcmc.get_samples().tolist(), mcmc.last_state) == ([7], 8)
