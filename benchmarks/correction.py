@@ -4,9 +4,14 @@ It needs the git history. The trained flow is shared with `python -m benchmarks.
 """
 
 import argparse
+import io
 import os
 import subprocess
 import sys
+import tarfile
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -17,7 +22,7 @@ import numpyro
 from benchmarks.reproduce import instances
 from benchmarks.reproduce.flow_results import cpu_seconds, simulated, train
 from benchmarks.reproduce.study import Study
-from benchmarks.speed.cold_start import ROOT, checked_out
+from benchmarks.speed.first_run import ROOT
 from numpyro_coarea.diagnostics import w1, w1_floor
 from numpyro_coarea.flows import CoCoFlow
 
@@ -86,6 +91,16 @@ def main(study: Study, baseline: str) -> None:
         print(f"× the rate, by seed\n{np.sort(gains).round(1)}")
         print(flow.correct(jax.random.key(0), {"y": CASES[0].y}), flush=True)
     batches(flows["trained"].flow)
+
+
+@contextmanager
+def checked_out(commit: str) -> Iterator[str]:
+    """A folder that holds the package as it was then."""
+    archive = subprocess.check_output(["git", "archive", commit, "numpyro_coarea"], cwd=ROOT)
+    with tempfile.TemporaryDirectory() as folder:
+        with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+            files.extractall(folder, filter="data")
+        yield folder
 
 
 if __name__ == "__main__":

@@ -66,5 +66,7 @@ def by_structure(fn: Callable) -> Callable:
 
 @lru_cache(_MAX_KEPT)
 def _jitted(fn: Callable, structure: Hashable, options: tuple) -> tuple[Callable, Callable]:
-    nested = jax.jit(full_precision(fn))
+    precise = full_precision(fn)
+    precise.__name__ = getattr(fn, "__name__", type(fn).__name__)  # for logs and profiles
+    nested = jax.jit(precise)
     return nested, jax.jit(nested, compiler_options=dict(options)) if options else nested

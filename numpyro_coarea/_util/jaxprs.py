@@ -71,6 +71,20 @@ def evaluate(equation: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
     return list(results) if primitive.multiple_results else [results]
 
 
+def rescanned(scan: JaxprEqn, operands: Sequence[Any], apply: Callable) -> list[Any]:
+    """The same loop, with `apply` in place of each operation of its body."""
+    where, params = carried(scan), scan.params
+    constants, first, series = operands[: where.start], operands[where], operands[where.stop :]
+
+    def step(carry: list[Any], inputs: list[Any]) -> tuple[list[Any], list[Any]]:
+        results = interpret(params["jaxpr"], [*constants, *carry, *inputs], apply)
+        return results[: len(carry)], results[len(carry) :]
+
+    options = params["length"], params["reverse"], params["unroll"]
+    last, stacked = jax.lax.scan(step, list(first), list(series), *options)
+    return [*last, *stacked]
+
+
 def inlined(program: Any) -> Any:
     """The same program, with its plain calls written out."""
 

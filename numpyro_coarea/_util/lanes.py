@@ -48,25 +48,13 @@ def _apply(is_live: Array, equation: JaxprEqn, operands: list[Any]) -> Any:
                 index, [partial(_run, each, is_live & (index == i)) for i, each in branches], *rest
             )
         if name == "scan":
-            return _scan(is_live, equation, operands)
+            return jaxprs.rescanned(equation, operands, partial(_apply, is_live))
         # A test with an axis is that of an inner `vmap`.
         if name == "while" and not jaxprs.shape_of(
             jaxprs.opened(params["cond_jaxpr"])[0].outvars[0]
         ):
             return _while(is_live, params, operands)
     return jaxprs.evaluate(equation, operands)
-
-
-def _scan(is_live: Array, equation: JaxprEqn, operands: list[Any]) -> list[Any]:
-    where, params = jaxprs.carried(equation), equation.params
-    constants, first, series = operands[: where.start], operands[where], operands[where.stop :]
-
-    def step(carry: list[Any], inputs: list[Any]) -> tuple[list[Any], list[Any]]:
-        results = _run(params["jaxpr"], is_live, *constants, *carry, *inputs)
-        return results[: len(carry)], results[len(carry) :]
-
-    last, stacked = lax.scan(step, first, series, params["length"], params["reverse"])
-    return [*last, *stacked]
 
 
 def _while(is_live: Array, params: dict[str, Any], operands: list[Any]) -> list[Any]:

@@ -6,13 +6,14 @@ Two that differ only in those constants have equal code, and so share all that i
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import compress
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Literal, Var
+from jax.extend.core import JaxprEqn, Literal, Var
 from jax.interpreters.partial_eval import dce_jaxpr
 from jax.tree_util import register_dataclass
 
@@ -73,6 +74,9 @@ class Staged:
 def staged(fn: Callable, *like: Any) -> Staged:
     """`fn`, for arguments with these shapes."""
     traced, shapes = jax.make_jaxpr(fn, return_shape=True)(*like)
+    if any(each.primitive.name == "scan" for each in traced.jaxpr.eqns):
+        whole = partial(jaxprs.interpret, traced, apply=_with_open_loops)
+        traced = jax.make_jaxpr(whole)(jax.tree.leaves(like))
     jaxpr, consts = jaxprs.opened(traced)
     inputs, constants = list(jaxpr.constvars), list(consts)
 
@@ -98,6 +102,20 @@ def staged(fn: Callable, *like: Any) -> Staged:
 def call_staged(fn: Callable, *args: Any) -> Any:
     """`fn(*args)` in NumPy. It is traced each time, but a like closure compiles only once."""
     return jax.device_get(staged(fn, *args)(*args))
+
+
+def _with_open_loops(equation: JaxprEqn, operands: list[Any], is_inner: bool = False) -> list[Any]:
+    """A number in the body of a scan is a literal there. As an array, JAX hands it to the top."""
+    if is_inner:
+        operands = [
+            jnp.squeeze(np.array([value], atom.aval.dtype), 0)
+            if isinstance(atom, Literal) and _is_data(atom.aval)
+            else value
+            for atom, value in zip(cast(list[Any], equation.invars), operands, strict=True)
+        ]
+    if equation.primitive.name != "scan":
+        return jaxprs.evaluate(equation, operands)
+    return jaxprs.rescanned(equation, operands, partial(_with_open_loops, is_inner=True))
 
 
 def _is_data(aval: Any) -> bool:

@@ -66,7 +66,7 @@ class BoundModel:
         """`fn(self, *args)`, for arguments with these shapes."""
 
         def with_traced_numbers(*args: Any) -> Any:
-            # As literals in the body of a loop, they would be out of reach.
+            # As literals inside a solver's own `jit` or `while`, they would be out of reach.
             leaves = [jnp.squeeze(a[None]) if _is_number(a) else a for a in self.leaves]
             return fn(self.with_leaves(leaves), *args)
 

@@ -12,9 +12,19 @@ import pytest
 from numpyro import handlers
 from numpyro.contrib.control_flow import scan
 from scipy import stats
-from support import assert_mean, assert_moments, draws_of, normal, run, sample, slow_but, start
+from support import (
+    assert_mean,
+    assert_moments,
+    chains_of,
+    draws_of,
+    normal,
+    run,
+    sample,
+    slow_but,
+    start,
+)
 
-from numpyro_coarea import CoCoSMC, ManifoldConstraint, constraint, diagnose, inequality
+from numpyro_coarea import CoCoS, CoCoSMC, ManifoldConstraint, constraint, diagnose, inequality
 
 READINGS = np.array([1.0, 0, 2, 1, 1])
 

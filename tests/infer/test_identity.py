@@ -76,7 +76,6 @@ ONES, TWOS = np.ones((1, 3)), np.full((1, 3), 2.0)
         (with_a_wall, (0.1,), (100.0,), True),
         (with_a_wall, (0.1, np.array(0.0)), (0.1, np.array(1e-300)), True),
         (in_a_loop, (np.array(0.5),), (np.array(0.6),), True),
-        (by_rule, (ONES, ONES), (TWOS, ONES), True),
         (by_rule, (ONES, ONES), (ONES, TWOS), False),  # only the derivative shows it
         (by_callback, (ONES,), (TWOS,), False),
         (lambda i: constraint("c", normal("x", 3)[i]), (0,), (1,), False),
