@@ -67,7 +67,7 @@ def over_devices(fn: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
 def fast_key(key: Array) -> Array:
     """A Philox key from any key, for large batches: on a CPU the default generator is slow."""
     words = jax.random.key_data(key)
-    words = jax.numpy.resize(words, 2) ^ words[2:].sum(dtype=words.dtype)
+    words = words[:2] ^ words[2:].sum(dtype=words.dtype)
     try:
         return jax.random.wrap_key_data(words, impl="philox4x32")
     except ValueError:  # an older JAX has none, so its draws are others of the same law

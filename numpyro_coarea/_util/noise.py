@@ -8,8 +8,6 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from numpyro_coarea._util.batching import fast_key
-
 _ODD = np.uint32(0x9E3779B9)  # so that no two counts share a key, nor do neighbouring seeds
 
 
@@ -30,9 +28,9 @@ def normals_and_uniforms(
     half = (num_normals + 1) // 2
     shape = *batch, 2 * half + num_uniforms
     # Flat, since LLVM would unroll the generator along a short last axis.
-    drawn = jax.random.uniform(fast_key(key), (math.prod(shape),), dtype).reshape(shape)
+    drawn = jax.random.uniform(key, (math.prod(shape),), dtype).reshape(shape)
     radial, angular, uniforms = jnp.split(drawn + jnp.finfo(dtype).eps / 2, [half, 2 * half], -1)
-    # Box and Muller. The inverse of erf is hundreds of operations, which XLA copies to each use.
+    # Box and Muller's method, since the inverse of erf is hundreds of operations.
     radius, angle = jnp.sqrt(-2 * jnp.log(radial)), 2 * np.pi * angular
     normals = jnp.concatenate([radius * jnp.cos(angle), radius * jnp.sin(angle)], axis=-1)
     return normals[..., :num_normals], uniforms

@@ -41,7 +41,7 @@ def hop(
     is_tame = _is_tame(move, step_size)
     move, failure, num_solves = project(surface, point, move, point.tolerance, skip=~is_tame)
     failure = first_failure(failure, (is_tame, Failure.DIVERGENCE))
-    # Derivatives of a failed solve may throw, so they are only taken where it has succeeded.
+    # Derivatives of a failed solve may throw, so a failed hop evaluates its own start instead.
     move = jnp.where(failure == Failure.NONE, move, 0)
     if surface.is_guarded:
         failure = first_failure(
@@ -97,4 +97,4 @@ def rattle(
 
 
 def _is_tame(move: Array, step_size: Array) -> Array:
-    return jnp.max(jnp.abs(move)) <= _MAX_MOVE * jnp.maximum(1, jnp.abs(step_size))
+    return jnp.all(jnp.abs(move) <= _MAX_MOVE * jnp.maximum(1, jnp.abs(step_size)))

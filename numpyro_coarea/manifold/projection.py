@@ -80,7 +80,7 @@ def broyden(
         newton = state.inverse.solve(factor, surface.residual(origin + state.move))
         # Broyden's good update of the inverse only rescales this step, and adds rank one.
         is_first = state.turns == 0
-        length = jnp.where(is_first, 1, inner(state.step, state.step))
+        length = jnp.where(is_first, 1, state.error**2)
         stretch = length / (length + inner(state.step, newton))
         step = -stretch * newton
         return _Iterate(

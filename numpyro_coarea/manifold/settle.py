@@ -82,7 +82,9 @@ def settle_and_move(
         is_off = is_settling & (state.turns > 0)
         state = lax.cond(is_off, step_or_give_up, lambda state: state, state)
         new, info = transition.move(noise, surface, state.point, tuning, only_evaluate=is_settling)
-        return state.evaluated(surface, new), info, is_settling
+        moved = state._replace(point=new)
+        state = lax.cond(is_settling, lambda: state.evaluated(surface, new), lambda: moved)
+        return state, info, is_settling
 
     begin = _Settling.of(point, is_stale), Info.blank(point), jnp.bool_(True)
     end, info, _ = lax.while_loop(lambda carry: carry[2], iterate, begin)

@@ -17,7 +17,7 @@ from jax.tree_util import register_dataclass
 from numpyro_coarea._util.lanes import sparing_dead_lanes
 from numpyro_coarea._util.tracing import array_module
 from numpyro_coarea.manifold.jacobian.derivatives import Modes, value_and_gradient
-from numpyro_coarea.manifold.jacobian.factors import Factor
+from numpyro_coarea.manifold.jacobian.factors import Dense, Factor
 from numpyro_coarea.manifold.jacobian.layout import Layout
 from numpyro_coarea.manifold.mixing import Mixing
 from numpyro_coarea.manifold.slacks import Slacks
@@ -216,6 +216,8 @@ class Surface:
 
     def duals(self, point: Point) -> Array:
         """G⁻¹J as a matrix: for each row, the shortest move that changes it by one."""
+        if isinstance(point.factor, Dense):
+            return point.factor.duals
         return jax.vmap(point.factor.correction)(jnp.eye(self.num_rows, dtype=point.position.dtype))
 
     def latents_of(self, point: Point) -> Array:

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
-from numpyro_coarea._util.batching import fast_key
 from numpyro_coarea._util.deferred import blackjax
 from numpyro_coarea._util.noise import normals_and_uniforms
 from numpyro_coarea._util.trees import choose
@@ -88,7 +87,7 @@ class NoUTurn(Transition):
     ) -> tuple[Point, Info]:
         momentum = _momentum(noise, point, only_evaluate)
         words = jnp.uint32(noise.uniforms * 2.0**32)
-        tree_key = fast_key(jax.random.wrap_key_data(words, impl="threefry2x32"))
+        tree_key = jax.random.wrap_key_data(words, impl="threefry2x32")
         # The builder copies its states leaf by leaf, so one leaf is much cheaper than a dozen.
         packed, unpack = ravel_pytree(point)
 

@@ -39,10 +39,11 @@ class JumpingChain:
         )
 
     def _step(self, surface: Surface, start: Array, state: CoCoSState) -> CoCoSState:
-        assert state.jumps is not None
+        jumps, i = state.jumps, state.i + 1
+        assert jumps is not None
         surface, start = self.chain.as_adapted(surface, start, state)
         point, has_moved = self.chain.stored_point(surface, state)
-        state, jumps, i = state._replace(point=point), state.jumps, state.i + 1
+        state = state._replace(point=point)
         since_warmup = max_over_lanes(i - state.adapt_state.schedule.num_warmup)
         has_block = (i > 1) & (since_warmup > 0) & ~jumps.is_sparse
         # The factor is of the point at which the block began, which a costly solver remembers.
@@ -60,7 +61,7 @@ class JumpingChain:
         is_due = (slot == 0) | (since_warmup == 1)
         first = jnp.where(is_sparse, 0, slot * stride)
 
-        def refill() -> JumpState:
+        def refill(jumps: JumpState) -> JumpState:
             assert state.atlas is not None
             key = key_at(state.rng_key, 2 * i + 1)
             block = jump(
@@ -74,7 +75,7 @@ class JumpingChain:
             lambda: self.chain.move(surface, start, state, is_stale),
             lambda: Move.none(state),
         )
-        jumps = lax.cond(is_due, refill, lambda: jumps)
+        jumps = lax.cond(is_due, refill, lambda jumps: jumps, jumps)
         point, solves, failure = jumps.read(first, first + stride - 1, move.point)
         jumped = move._replace(
             point=point,

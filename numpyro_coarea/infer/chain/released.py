@@ -60,4 +60,5 @@ def _with_short_entries(point: Point, jumps: JumpState) -> tuple[Point, JumpStat
     )
     unknown = np.full_like(first.guide, np.nan)
     point = point._replace(factor=first.factor, tolerance=first.tolerance, guide=unknown)
-    return point, jumps._replace(entries=np.concatenate(kept, axis=-1))
+    short: Any = np.concatenate(kept, axis=-1)
+    return point, jumps._replace(entries=short)

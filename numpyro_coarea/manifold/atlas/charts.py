@@ -66,7 +66,13 @@ def log_density(z: Array) -> Array:
     width = _width(size)
     narrow = float(np.log1p(-_WIDE_SHARE)) - squares / 2
     wide = float(np.log(_WIDE_SHARE) - size * np.log(width)) - squares / (2 * width**2)
-    return jnp.where(squares <= farthest(size) ** 2, jnp.logaddexp(narrow, wide), -jnp.inf)
+    # `logaddexp` would compile to ten times the code.
+    total = jnp.maximum(narrow, wide) + jnp.log(1 + jnp.exp(-jnp.abs(narrow - wide)))
+    return jnp.where(is_in_range(z), total, -jnp.inf)
+
+
+def is_in_range(z: Array) -> Array:
+    return inner(z, z) <= farthest(z.shape[-1]) ** 2
 
 
 def farthest(size: int, beyond: float = 0.005) -> float:
@@ -143,12 +149,11 @@ def _log_positive_det(matrix: Array) -> Array:
         return matrix - below[:, None] * matrix[index]
 
     if size <= _MAX_UNROLLED:
-        pivots = []
+        value, sign = jnp.zeros((), matrix.dtype), jnp.ones((), matrix.dtype)
         for _ in range(size):
-            pivots.append(matrix[0, 0])
+            value, sign = value + jnp.log(jnp.abs(matrix[0, 0])), sign * jnp.sign(matrix[0, 0])
             matrix = matrix[1:, 1:] - matrix[1:, :1] / matrix[0, 0] * matrix[:1, 1:]
-        diagonal = jnp.stack(pivots)
     else:
-        diagonal = jnp.diagonal(lax.fori_loop(0, size - 1, eliminate, matrix))
-    value = jnp.sum(jnp.log(jnp.abs(diagonal)))
-    return jnp.where((jnp.prod(jnp.sign(diagonal)) > 0) & jnp.isfinite(value), value, -jnp.inf)
+        pivots = jnp.diagonal(lax.fori_loop(0, size - 1, eliminate, matrix))
+        value, sign = jnp.sum(jnp.log(jnp.abs(pivots))), jnp.prod(jnp.sign(pivots))
+    return jnp.where((sign > 0) & jnp.isfinite(value), value, -jnp.inf)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from numpyro_coarea.manifold.atlas import charts, proposals
@@ -37,7 +38,11 @@ def jump(
     draws = proposals.draw(key, atlas, size)
     here = charts.claims(atlas, surface, point)
     chart = proposals.pick(here.log_claims, jnp.exp(draws.threshold[0]))
-    draws = draws._replace(chart=draws.chart.at[0].set(chart), z=draws.z.at[0].set(here.z[chart]))
+    is_first = np.arange(size) == 0
+    draws = draws._replace(
+        chart=jnp.where(is_first, chart, draws.chart),
+        z=jnp.where(is_first[:, None], here.z[chart], draws.z),
+    )
     solved = proposals.propose(atlas, surface, draws, point.position, is_batched=is_batched)
     first = jax.tree.map(itemgetter(0), solved)
     is_reached = is_within_reach(point, here.log_claims[chart], first)

@@ -17,7 +17,7 @@ from numpyro_coarea._util.noise import normals_and_uniforms
 from numpyro_coarea.manifold.atlas import charts
 from numpyro_coarea.manifold.atlas.charts import Atlas
 from numpyro_coarea.manifold.failures import Failure, first_failure
-from numpyro_coarea.manifold.jacobian.factors import combine, inner
+from numpyro_coarea.manifold.jacobian.factors import combine
 from numpyro_coarea.manifold.projection import Explicit, Limits, broyden
 from numpyro_coarea.manifold.surface import Point, Surface
 
@@ -50,7 +50,7 @@ def draw(key: Array, atlas: Atlas, count: int) -> Draws:
 
 def pick(log_shares: Array, uniform: Array) -> Array:
     shares = jnp.exp(log_shares - log_shares.max())
-    totals = inner(np.tri(len(shares), dtype=shares.dtype), shares)  # unlike `cumsum`, it fuses
+    totals = jnp.sum(np.tri(len(shares), dtype=bool) * shares, 1)  # unlike `cumsum`, it fuses
     return jnp.int32(jnp.sum(totals < uniform[..., None] * totals[-1], axis=-1))
 
 
@@ -71,7 +71,7 @@ def propose(
         move = (z @ atlas.axes)[index]  # one product for the block is cheaper than copies of axes
         if surface.num_rows:
             move += combine(combine(charts.quadratics(z), chart.bend), chart.normals)
-        is_drawn = jnp.isfinite(charts.log_density(z))
+        is_drawn = charts.is_in_range(z)
         return (chart.centre + move) / scale, chart.duals / scale, tolerances[index], is_drawn
 
     def solve(inputs: tuple[Array, ...]) -> tuple[Point, Array, Array]:
@@ -90,7 +90,8 @@ def propose(
         _, log_densities, log_claims = charts.claims(atlas, surface, point)
         total = logsumexp(log_claims)
         log_weight = -point.potential - point.factor.half_log_det
-        log_weight += log_claims[index] - log_densities[index] - total
+        is_own = np.arange(len(log_claims)) == index  # a sum compiles to less than an index
+        log_weight += jnp.sum(jnp.where(is_own, log_claims - log_densities, 0)) - total
         return log_weight, jnp.exp(log_claims - total)
 
     log_weight, responsibilities = _for_each(weigh, (draws.chart, points), has_few_rows)

@@ -182,6 +182,7 @@ def _householder(rows: Array) -> tuple[Array, Array, Array]:
     return q.T, solve_triangular(r, q.T), jnp.abs(jnp.diagonal(r))
 
 
+@jax.jit  # so that it is traced and differentiated once
 def _gram_schmidt(rows: Array) -> tuple[Array, Array, Array]:
     # Dividing by the largest entry first keeps the squares of extreme units in range.
     units = lax.stop_gradient(jnp.max(jnp.abs(rows), axis=1))
