@@ -24,13 +24,7 @@ from numpyro_coarea.infer.checks.refusals import precision_hint
 from numpyro_coarea.infer.loops import LoopGuard
 from numpyro_coarea.infer.mass import parsed_dense_mass
 from numpyro_coarea.infer.options import DEFAULT_DEPTH, Options
-from numpyro_coarea.infer.plan import Plan, Reason
-from numpyro_coarea.infer.planning.choice import (
-    Choice,
-    choose,
-    reason_not_to_choose,
-    with_dense_blocks,
-)
+from numpyro_coarea.infer.planning.choice import Choice, choose, unchosen, with_dense_blocks
 from numpyro_coarea.infer.prepare.preparation import prepare
 from numpyro_coarea.infer.prepare.prepared import Prepared
 from numpyro_coarea.infer.prepare.request import Request
@@ -166,9 +160,7 @@ class CoCoS(MCMCKernel):
         is_searched = init_params is None and prepared.search.is_default
         with setting_up(prepared.solvers):
             choice = self._choice(prepared, num_warmup, is_searched)
-            if (
-                choice.plan.is_billiard and is_searched
-            ):  # there is one basin, and this is its centre
+            if choice.plan.is_billiard and is_searched:  # one basin, and this is its centre
                 positions, is_searched = np.tile(prepared.start, (*batch, 1)), False
             else:
                 positions = self._starts(prepared, rng_key, given, is_searched)
@@ -237,6 +229,10 @@ class CoCoS(MCMCKernel):
         self._choices: dict[bool, Choice] = {}  # for it, with a search for basins and without
         self._loops = LoopGuard(self)
 
+    def _restore(self, init_params: Any) -> None:
+        """For a stored run, which must not get the set-up of whatever this kernel ran last."""
+        self._init_params, self._prepared = init_params, None
+
     def _request(self, args: tuple, kwargs: dict | None) -> Request:
         return Request(
             BoundModel.of(self._model, tuple(args), kwargs).as_sampled(),
@@ -278,15 +274,7 @@ class CoCoS(MCMCKernel):
             choice = traced.choose(prepared, options, is_searched)
             return with_dense_blocks(choice, prepared, options, num_warmup=0)
         with jax.core.eval_context():
-            if not options.is_chosen:
-                choice = Choice(Plan(options.proposal), prepared.first_scale)
-            elif (
-                reason := Reason.GIBBS
-                if self._is_block
-                else reason_not_to_choose(options, num_warmup)
-            ):
-                choice = Choice(Plan("nuts"), prepared.first_scale, reason)
-            else:
+            if (choice := unchosen(prepared, options, num_warmup, self._is_block)) is None:
                 choice = self._choices.get(is_searched) or choose(prepared, options, is_searched)
                 self._choices[is_searched] = choice
             return with_dense_blocks(choice, prepared, options, num_warmup)

@@ -25,11 +25,11 @@ class LoopGuard:
     _held: dict[tuple, tuple] = field(default_factory=dict)
 
     def note(
-        self, model: BoundModel, is_traced: list[bool], prepared: Prepared, program: Program | None
+        self, model: BoundModel, marks: list[bool], prepared: Prepared, program: Program | None
     ) -> None:
-        """While a loop is traced. `program` is on its arguments, unless those were prepared."""
+        """While a loop is traced, with tracers at the `marks`. `program` is None on prepared data."""
         leaves, structure = jax.tree.flatten((model.args, model.kwargs))
-        types = tuple(jax.typeof(a) if t else None for a, t in zip(leaves, is_traced, strict=True))
+        types = tuple(jax.typeof(a) if t else None for a, t in zip(leaves, marks, strict=True))
         self._held[structure, types] = _constants(prepared, program), program and program.table
 
     def check(self, model: BoundModel, prepared: Prepared) -> None:

@@ -81,11 +81,6 @@ class Bridge:
     def has_constraints(self) -> bool:
         return any(self.trace[name]["infer"].get(TAG) for name in self.schema.input_names)
 
-    @property
-    def constraint_sites(self) -> list[str]:
-        """Those whose data the model does not go on with, as it does with a lifted site's."""
-        return [n for n in self.schema.input_names if self.trace[n]["infer"].get(TAG) is True]
-
     def own_data(self) -> np.ndarray:
         """The data that the model's arguments give it."""
         sites = [(site, self.trace[site.name]["value"]) for site in self.schema.inputs]

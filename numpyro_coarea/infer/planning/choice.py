@@ -47,12 +47,20 @@ class Choice(NamedTuple):
     num_basins: int = 1
 
 
-def reason_not_to_choose(options: Options, num_warmup: int) -> Reason | None:
-    if options.proposal == "atlas":
-        return None
-    if not (options.adapt_step_size and options.adapt_mass_matrix):
-        return Reason.NOT_ADAPTED
-    return Reason.SHORT_WARMUP if num_warmup < MIN_WARMUP else None
+def unchosen(
+    prepared: Prepared, options: Options, num_warmup: int, is_block: bool
+) -> Choice | None:
+    """Local moves alone, if they were asked for or there is nothing to choose from."""
+    is_auto = options.proposal == "auto"
+    reasons = {
+        Reason.ASKED_FOR: not options.is_chosen,
+        Reason.GIBBS: is_block,
+        Reason.NOT_ADAPTED: is_auto and not (options.adapt_step_size and options.adapt_mass_matrix),
+        Reason.SHORT_WARMUP: is_auto and num_warmup < MIN_WARMUP,
+    }
+    for reason in filter(reasons.get, reasons):
+        return Choice(Plan("nuts" if is_auto else options.proposal), prepared.first_scale, reason)
+    return None
 
 
 def with_dense_blocks(

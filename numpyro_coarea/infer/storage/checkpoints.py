@@ -146,7 +146,7 @@ class _Checkpoint:
         self._start = stored.get("start", self._start)
         states, fields = jax.device_put(stored["states"]), stored["fields"]
         if isinstance(kernel, CoCoS):  # its charts need no fitting again
-            kernel._init_params = self._start
+            kernel._restore(self._start)
             self.solvers = run.prepared.solvers
             if self._model and "readings" in stored and fields and is_raw:
                 kept = replace(run, fields=fields, state=states[0])

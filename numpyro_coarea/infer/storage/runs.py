@@ -110,7 +110,7 @@ def load(path: PathLike, model: Callable, /, *args: Any, **kwargs: Any) -> Any:
         smc._args, smc._kwargs = args, kwargs
         return smc
     kernel, attributes = kernel_from(name, stored["options"], model), stored["mcmc"]
-    kernel._init_params = stored["start"]
+    kernel._restore(stored["start"])
     attributes["post_warmup_state"] = jax.device_put(attributes["post_warmup_state"])
     settings, state = Settings(**stored["settings"]), jax.device_put(stored["state"])
     return as_mcmc(Run(kernel, settings, stored["fields"], state, args, kwargs, attributes))
