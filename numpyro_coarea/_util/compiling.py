@@ -11,7 +11,7 @@ from typing import Any
 import jax
 
 from numpyro_coarea._util.precision import full_precision
-from numpyro_coarea._util.tracing import is_staging
+from numpyro_coarea._util.tracing import is_transformed
 
 _MAX_KEPT = 96  # programs, of which a model needs one or two dozen
 
@@ -25,7 +25,7 @@ class shared_jit:
     def __call__(self, *args: Any) -> Any:
         # Only the outermost `jit` may set options.
         nested, outermost = _jitted(self.fn, jax.tree.structure(args), self._options())
-        return (nested if nested is outermost or is_staging() else outermost)(*args)
+        return (nested if nested is outermost or is_transformed(args) else outermost)(*args)
 
     def _options(self) -> tuple:
         return ()

@@ -108,7 +108,7 @@ def _with_open_loops(equation: JaxprEqn, operands: list[Any], is_inner: bool = F
     """A number in the body of a scan is a literal there. As an array, JAX hands it to the top."""
     if is_inner:
         operands = [
-            jnp.squeeze(np.array([value], atom.aval.dtype), 0)
+            jnp.squeeze(np.array([value], cast(Any, atom.aval).dtype), 0)
             if isinstance(atom, Literal) and _is_data(atom.aval)
             else value
             for atom, value in zip(cast(list[Any], equation.invars), operands, strict=True)

@@ -15,13 +15,13 @@ def is_traced(tree: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
-def is_staging() -> bool:
-    """Whether an outer `jit` is recording every operation."""
-    return is_traced(jax.device_put(0))
+def is_transformed(inputs: Any) -> bool:
+    """Whether JAX records work on these. Under `jit` it does so even if they are concrete."""
+    return is_traced(inputs) or is_traced(jax.device_put(0))
 
 
 def require_untraced(inputs: Any, message: str) -> None:
-    if is_traced(inputs) or is_staging():
+    if is_transformed(inputs):
         raise ConstraintError(message)
 
 

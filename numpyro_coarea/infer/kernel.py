@@ -271,8 +271,8 @@ class CoCoS(MCMCKernel):
     def _choice(self, prepared: Prepared, num_warmup: int, is_searched: bool) -> Choice:
         options = self._options
         if is_traced(prepared.start):
-            choice = traced.choose(prepared, options, is_searched)
-            return with_dense_blocks(choice, prepared, options, num_warmup=0)
+            guess = traced.choose(prepared, options, is_searched)
+            return with_dense_blocks(guess, prepared, options, num_warmup=0)
         with jax.core.eval_context():
             if (choice := unchosen(prepared, options, num_warmup, self._is_block)) is None:
                 choice = self._choices.get(is_searched) or choose(prepared, options, is_searched)

@@ -27,7 +27,7 @@ class LoopGuard:
     def note(
         self, model: BoundModel, marks: list[bool], prepared: Prepared, program: Program | None
     ) -> None:
-        """While a loop is traced, with tracers at the `marks`. `program` is None on prepared data."""
+        """While a loop is traced. `marks` are on the tracers; prepared data have no `program`."""
         leaves, structure = jax.tree.flatten((model.args, model.kwargs))
         types = tuple(jax.typeof(a) if t else None for a, t in zip(leaves, marks, strict=True))
         self._held[structure, types] = _constants(prepared, program), program and program.table

@@ -22,7 +22,7 @@ from numpyro_coarea.infer.prepare.prepared import Prepared
 from numpyro_coarea.manifold.atlas import charts
 from numpyro_coarea.manifold.atlas.charts import FEW_ROWS, Atlas
 from numpyro_coarea.manifold.atlas.fitting import Fit
-from numpyro_coarea.manifold.atlas.integral import MIN_PROPOSALS, NUM_CHAINS, Integral, Integrator
+from numpyro_coarea.manifold.atlas.integral import MIN_PROPOSALS, NUM_CHAINS, Integral, integrate
 from numpyro_coarea.manifold.surface import Surface
 from numpyro_coarea.model.throws import SolverThrew, catching_throws, throw_error
 
@@ -140,12 +140,12 @@ class Integrals:
         num_proposals: int,
         subject: str,
     ) -> Integral:
-        integrator = Integrator(self._fitter.is_batched)
+        is_batched = self._fitter.is_batched
         try:
             with catching_throws(), set_up_bar("weighing proposals", num_proposals) as bar:
                 padded = charts.padded(atlas)
-                found = integrator.integrate(
-                    key, padded, surface, starts, num_proposals, bar.update
+                found = integrate(
+                    key, padded, surface, starts, num_proposals, bar.update, is_batched=is_batched
                 )
         except SolverThrew as error:
             raise throw_error(subject, error) from error

@@ -6,8 +6,7 @@ Each of its terms is bounded, so one heavy weight cannot spoil the estimate or i
 """
 
 from collections.abc import Callable
-from dataclasses import replace
-from functools import partial
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import jax
@@ -16,7 +15,7 @@ import numpy as np
 from jax import Array, lax
 from scipy.special import expit, logsumexp
 
-from numpyro_coarea._util.precision import full_precision
+from numpyro_coarea._util.compiling import shared_jit
 from numpyro_coarea._util.trees import stack
 from numpyro_coarea._util.weights import effective_count, pareto_smoothed
 from numpyro_coarea.manifold.atlas import charts, proposals
@@ -51,50 +50,46 @@ class _Sweep(NamedTuple):
     is_at_edge: Array
 
 
-class Integrator:
-    """Keeps its compiled code, for other surfaces of the same structure."""
-
-    def __init__(self, *, is_batched: bool) -> None:
-        self._sweep = jax.jit(full_precision(partial(_sweep, is_batched=is_batched)))
-
-    def integrate(
-        self,
-        key: Array,
-        atlas: Atlas,
-        surface: Surface,
-        starts: np.ndarray,
-        num_proposals: int,
-        advance: Callable[[int], object],
-    ) -> Integral:
-        """`starts` are `NUM_CHAINS` positions that follow the posterior, at least roughly."""
-        surface = replace(surface, modes=surface.modes._replace(curvature=None))
-        num_sweeps = -(-num_proposals // (NUM_CHAINS * _BLOCK))
-        sweeps, step, num_tuning = [], _FIRST_STEP, num_sweeps // 4
-        for turn in range(num_sweeps):
-            shared = atlas, surface, np.asarray(step, starts.dtype)
-            sweeps.append(jax.device_get(self._sweep(key, turn, shared, starts)))
-            starts, quality = sweeps[-1].position, np.nan_to_num(sweeps[-1].quality).mean()
-            if turn < num_tuning:
-                step = min(step * np.exp(3 * (quality - _TARGET_QUALITY)), _LONGEST_STEP)
-            advance(NUM_CHAINS * _BLOCK)
-        found = stack(sweeps)
-        offered, is_at_edge = (
-            np.swapaxes(each, 0, 1).reshape(NUM_CHAINS, -1)
-            for each in (found.log_weights.astype(float), found.is_at_edge)
-        )
-        held = found.state_log_weight[num_tuning:].T.astype(float)
-        if not (np.isfinite(offered).any() and np.isfinite(held).any()):
-            return Integral(np.nan, np.inf, 0.0, np.inf, 1.0, 0.0)
-        log_value, error = bridge(offered, held)
-        weights = np.exp(offered - offered.max())
-        return Integral(
-            log_value=log_value + charts.log_normaliser(atlas),
-            standard_error=error,
-            effective_size=effective_count(weights),
-            pareto_k=pareto_smoothed(offered[np.isfinite(offered)])[1],
-            out_of_reach=float(np.mean(np.isinf(held))),
-            at_edge=float(weights[is_at_edge].sum() / weights.sum()),
-        )
+def integrate(
+    key: Array,
+    atlas: Atlas,
+    surface: Surface,
+    starts: np.ndarray,
+    num_proposals: int,
+    advance: Callable[[int], object],
+    *,
+    is_batched: bool,
+) -> Integral:
+    """`starts` are `NUM_CHAINS` positions that follow the posterior, at least roughly."""
+    surface = replace(surface, modes=surface.modes._replace(curvature=None))
+    num_sweeps = -(-num_proposals // (NUM_CHAINS * _BLOCK))
+    sweeps, step, num_tuning = [], _FIRST_STEP, num_sweeps // 4
+    sweep = shared_jit(_Sweeper(is_batched))
+    for turn in range(num_sweeps):
+        shared = atlas, surface, np.asarray(step, starts.dtype)
+        sweeps.append(jax.device_get(sweep(key, turn, shared, starts)))
+        starts, quality = sweeps[-1].position, np.nan_to_num(sweeps[-1].quality).mean()
+        if turn < num_tuning:
+            step = min(step * np.exp(3 * (quality - _TARGET_QUALITY)), _LONGEST_STEP)
+        advance(NUM_CHAINS * _BLOCK)
+    found = stack(sweeps)
+    offered, is_at_edge = (
+        np.swapaxes(each, 0, 1).reshape(NUM_CHAINS, -1)
+        for each in (found.log_weights.astype(float), found.is_at_edge)
+    )
+    held = found.state_log_weight[num_tuning:].T.astype(float)
+    if not (np.isfinite(offered).any() and np.isfinite(held).any()):
+        return Integral(np.nan, np.inf, 0.0, np.inf, 1.0, 0.0)
+    log_value, error = bridge(offered, held)
+    weights = np.exp(offered - offered.max())
+    return Integral(
+        log_value=log_value + charts.log_normaliser(atlas),
+        standard_error=error,
+        effective_size=effective_count(weights),
+        pareto_k=pareto_smoothed(offered[np.isfinite(offered)])[1],
+        out_of_reach=float(np.mean(np.isinf(held))),
+        at_edge=float(weights[is_at_edge].sum() / weights.sum()),
+    )
 
 
 def bridge(offered: np.ndarray, held: np.ndarray) -> tuple[float, float]:
@@ -108,30 +103,31 @@ def bridge(offered: np.ndarray, held: np.ndarray) -> tuple[float, float]:
     return float(log_value), float(shares.std(ddof=1) / len(shares) ** 0.5)
 
 
-def _sweep(
-    key: Array,
-    turn: Array,
-    shared: tuple[Atlas, Surface, Array],
-    positions: Array,
-    *,
-    is_batched: bool,
-) -> _Sweep:
-    atlas, surface, step_size = shared
+@dataclass(frozen=True)
+class _Sweeper:
+    is_batched: bool
 
-    def advance(chain: tuple[Array, Array]) -> _Sweep:
-        local_key, key = jax.random.split(chain[0])
-        point, info = _LOCAL_MOVE(local_key, surface, surface.point(chain[1]), Tuning(step_size))
-        block = jump(key, atlas, surface, point, _BLOCK, is_batched=is_batched)
-        radii = jnp.linalg.norm(proposals.draw(key, atlas, _BLOCK).z[1:], axis=1)
-        return _Sweep(
-            position=block.points.position[block.path[-1]],
-            quality=info.step_quality,
-            state_log_weight=jnp.where(block.is_within_reach, block.log_weights[0], jnp.inf),
-            log_weights=block.log_weights[1:],
-            is_at_edge=radii > charts.farthest(surface.dimension, _EDGE),
-        )
+    def __call__(
+        self, key: Array, turn: Array, shared: tuple[Atlas, Surface, Array], positions: Array
+    ) -> _Sweep:
+        atlas, surface, step_size = shared
 
-    chains = jax.random.split(jax.random.fold_in(key, turn), len(positions)), positions
-    if is_batched and surface.num_rows <= charts.FEW_ROWS:
-        return jax.vmap(surface.for_vmap(advance))(chains)
-    return lax.map(advance, chains)
+        def advance(chain: tuple[Array, Array]) -> _Sweep:
+            local_key, key = jax.random.split(chain[0])
+            point, info = _LOCAL_MOVE(
+                local_key, surface, surface.point(chain[1]), Tuning(step_size)
+            )
+            block = jump(key, atlas, surface, point, _BLOCK, is_batched=self.is_batched)
+            radii = jnp.linalg.norm(proposals.draw(key, atlas, _BLOCK).z[1:], axis=1)
+            return _Sweep(
+                position=block.points.position[block.path[-1]],
+                quality=info.step_quality,
+                state_log_weight=jnp.where(block.is_within_reach, block.log_weights[0], jnp.inf),
+                log_weights=block.log_weights[1:],
+                is_at_edge=radii > charts.farthest(surface.dimension, _EDGE),
+            )
+
+        chains = jax.random.split(jax.random.fold_in(key, turn), len(positions)), positions
+        if self.is_batched and surface.num_rows <= charts.FEW_ROWS:
+            return jax.vmap(surface.for_vmap(advance))(chains)
+        return lax.map(advance, chains)
