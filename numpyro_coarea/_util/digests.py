@@ -2,15 +2,17 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import suppress
 from enum import Enum
 from functools import partial
-from types import FunctionType, MethodType
+from types import CellType, FunctionType, MethodType
 from typing import Any
 
 import jax
 import numpy as np
 from jax.extend.core import Literal
+from jax.extend.linear_util import WrappedFun
 
 from numpyro_coarea._util import jaxprs
 
@@ -20,17 +22,24 @@ _RULES = {"jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees", "rule"}
 
 
 class Digest:
-    """Equal for equal contents. Objects that it cannot read are compared as `jit` would."""
+    """Equal for equal contents. Objects that it cannot read are compared as `jit` would.
+
+    Shared code goes on reading the arrays and closures of whichever program came first. So once one
+    of those has changed, its digest is equal to no other.
+    """
 
     def __init__(self, *values: Any) -> None:
         self._hash = hashlib.sha256()
         self._seen: dict[int, tuple[int, Any]] = {}  # kept, or a new object could take the address
         self._opaque: list[Hashable] = []
+        self._checks: dict[int, Callable[[], bool]] = {}
         self._add(values)
         self._key = self._hash.digest(), tuple(self._opaque)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Digest) and self._key == other._key
+        if not isinstance(other, Digest) or self._key != other._key:
+            return False
+        return self is other or all(c() for each in (self, other) for c in each._checks.values())
 
     def __hash__(self) -> int:
         return hash(self._key[0])
@@ -54,6 +63,8 @@ class Digest:
             array = _in_numpy(value)
             self._write((array.shape, array.dtype))
             self._hash.update(array.tobytes())
+            if not isinstance(value, jax.Array):
+                self._checks[id(array)] = _check_of(array)
         elif hasattr(jaxprs.opened(value)[0], "eqns"):
             self._add_program(*jaxprs.opened(value))
         elif id(value) in self._seen:
@@ -62,6 +73,7 @@ class Digest:
             self._seen[id(value)] = len(self._seen), value
             self._write(type(value))
             if (contents := _contents(value)) is not None:
+                self._checks[id(value)] = _check_of(value)
                 self._add(contents, is_live or callable(value))
             else:
                 self._opaque.append(value if _is_hashable(value) else id(value))
@@ -79,9 +91,18 @@ class Digest:
         self._add((list(consts), named(inputs), [str(each.aval) for each in inputs]))
         for equation in jaxpr.eqns:
             params = {k: v for k, v in equation.params.items() if k not in _RULES}
+            self._watch(tuple(v for k, v in equation.params.items() if k in _RULES))
             operands, results = named(equation.invars), named(equation.outvars)
             self._add((equation.primitive.name, operands, results, params))
         self._add(named(jaxpr.outvars))
+
+    def _watch(self, value: Any) -> None:
+        """What a rule closes over. It may be traced at any later time."""
+        if id(value) not in self._checks:
+            self._checks[id(value)] = _check_of(value)
+            inner = (value.f,) if isinstance(value, WrappedFun) else _contents(value)
+            for each in value if isinstance(value, tuple) else inner or ():
+                self._watch(each)
 
     def _write(self, value: Any) -> None:
         self._hash.update(f"{value!r},".encode())
@@ -119,13 +140,27 @@ def _constants(program: Any) -> Iterator[np.ndarray]:
             yield from _constants(part)
 
 
+def _check_of(value: Any) -> Callable[[], bool]:
+    """Whether an array, a closure's variable or a dataclass is still as it is now."""
+    if isinstance(value, np.ndarray):
+        data = value.tobytes()
+        return lambda: value.tobytes() == data
+    held = _contents(value)
+    if held is None or not (isinstance(value, CellType) or dataclasses.is_dataclass(value)):
+        return lambda _=value: True  # kept, or a new object could take the address
+    return lambda: list(map(id, _contents(value))) == list(map(id, held))
+
+
 def _contents(value: Any) -> Any:
+    if isinstance(value, CellType):
+        with suppress(ValueError):  # its name is not bound
+            return (value.cell_contents,)
+        return ()
     if isinstance(value, FunctionType):
         if value.__module__ == "equinox._errors":  # it closes over the text of a traceback
-            return value.__qualname__
-        cells = tuple(each.cell_contents for each in value.__closure__ or ())
+            return (value.__qualname__,)
         defaults = value.__defaults__, tuple((value.__kwdefaults__ or {}).items())
-        return id(value.__code__), id(value.__globals__), defaults, cells
+        return id(value.__code__), id(value.__globals__), defaults, value.__closure__
     if isinstance(value, partial):
         return value.func, value.args, tuple(value.keywords.items())
     if isinstance(value, MethodType):

@@ -5,7 +5,7 @@ Two that differ only in those constants have equal code, and so share all that i
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import compress
 from typing import Any, cast
@@ -62,13 +62,27 @@ class Staged:
         return Staged(code, list(compress(self.constants, is_used)))
 
     def with_rules(self, pick: Callable[[Any], Any]) -> "Staged":
-        """For code that will be differentiated: a custom rule may close over other constants."""
-        part = self.part(pick)
-        names = (each.primitive.name for each in jaxprs.equations(part.code.jaxpr))
-        if not any(name.startswith(("custom_jvp", "custom_vjp")) for name in names):
-            return self
-        digest = Digest(self.code.digest, _derivative(part))
-        return Staged(Code(self.code.jaxpr, digest, self.code.results), self.constants)
+        """A custom rule may close over other constants. `pick` is what will be differentiated."""
+        part, rules = self.part(pick), []
+        if part._uses("custom_jvp", "custom_vjp"):
+            rules.append(part._traced_by(_reverse, _forward))
+        if self._uses("custom_vmap"):
+            rules.append(self._traced_by(_batched))
+        code = replace(self.code, digest=Digest(self.code.digest, rules))
+        return Staged(code, self.constants)
+
+    def _uses(self, *names: str) -> bool:
+        return any(e.primitive.name.startswith(names) for e in jaxprs.equations(self.code.jaxpr))
+
+    def _traced_by(self, *transformations: Callable) -> Any:
+        """The first that works. Failing all, something that equals nothing else."""
+        atoms = self.code.jaxpr.invars[len(self.constants) :]
+        args = [jax.ShapeDtypeStruct(each.aval.shape, each.aval.dtype) for each in atoms]
+        for transformation in transformations:
+            with suppress(Exception):  # a solver may refuse in any way
+                # A new function, or JAX would recall its trace of equal code with other rules.
+                return jax.make_jaxpr(partial(transformation))(self, *args)
+        return object()
 
 
 def staged(fn: Callable, *like: Any) -> Staged:
@@ -131,17 +145,14 @@ def _snapshot(constant: Any) -> Any:
         return jax.device_put(np.array(constant))
 
 
-def _derivative(fn: Staged) -> Any:
-    def reverse(fn: Staged, *args: Any) -> Any:
-        value, pull_back = jax.vjp(fn.evaluate, *args)
-        return pull_back(value)
+def _reverse(fn: Staged, *args: Any) -> Any:
+    value, pull_back = jax.vjp(fn.evaluate, *args)
+    return pull_back(value)
 
-    def forward(fn: Staged, *args: Any) -> Any:
-        return jax.jvp(fn.evaluate, args, args)
 
-    atoms = fn.code.jaxpr.invars[len(fn.constants) :]
-    args = [jax.ShapeDtypeStruct(each.aval.shape, each.aval.dtype) for each in atoms]
-    for mode in (reverse, forward):
-        with suppress(Exception):  # a solver may refuse in any way
-            return jax.make_jaxpr(mode)(fn, *args)
-    return object()
+def _forward(fn: Staged, *args: Any) -> Any:
+    return jax.jvp(fn.evaluate, args, args)
+
+
+def _batched(fn: Staged, *args: Any) -> Any:
+    return jax.vmap(fn.evaluate)(*(jnp.stack([each, each]) for each in args))

@@ -30,7 +30,7 @@ from numpyro_coarea.manifold.start import Start
 from numpyro_coarea.model.program import trace_program
 from numpyro_coarea.model.table import SiteTable
 
-_ROUNDS, _BATCHES = 6, 8  # of fitting, all of one size so that the model is compiled once
+_BATCHES = 8  # in every round of fitting, so that the model is compiled once
 
 
 def prepare(request: Request) -> Prepared:
@@ -113,7 +113,7 @@ def choose(prepared: Prepared, options: Options, is_searched: bool) -> Choice:
         sample = fitter.batches(jax.random.key(0), atlas, surface, seeds[0], batches)
         return _on_host(fitting.improved, atlas, units, atlas, sample, turn)
 
-    atlas = lax.fori_loop(0, _ROUNDS, improve, first)
+    atlas = lax.fori_loop(0, len(fitting.ROUNDS), improve, first)
     return Choice(
         Plan("nuts", is_batched=fitter.is_batched), surface.scale, atlas=atlas, block=BLOCK
     )

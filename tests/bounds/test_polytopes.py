@@ -205,6 +205,19 @@ def test_a_run_does_not_resume_with_the_pins_of_other_data():
 
 
 @pytest.mark.slow
+def test_a_run_resumes_where_other_data_pin_other_latents():
+    def model(totals):
+        constraint("c", numpyro.sample("v", dist.Uniform().expand([2, 3])).sum(1), obs=totals)
+
+    mcmc = chains_of(CoCoS(model), draws=2000)
+    with pytest.warns(ConstraintWarning, match="each can take no value but its bound"):
+        mcmc.warmup(jax.random.key(0), np.array([0.0, 1.0]))
+    with pytest.warns(ConstraintWarning, match="each can take no value but its bound"):
+        mcmc.run(jax.random.key(1), np.array([1.0, 0.0]))
+    assert_moments(draws_of(mcmc)["v"][..., 0, :], 1 / 3, 18**-0.5)
+
+
+@pytest.mark.slow
 def test_a_run_resumes_on_the_polytope_of_other_traced_data():
     def model(weights):
         constraint("c", weights @ numpyro.sample("v", dist.Uniform().expand([3])), obs=1.0)

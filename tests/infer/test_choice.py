@@ -41,6 +41,7 @@ from numpyro_coarea import (
     problems,
 )
 from numpyro_coarea.diagnostics import findings
+from numpyro_coarea.infer.plan import Reason
 from numpyro_coarea.infer.planning import choice
 from numpyro_coarea.infer.run import run_of
 from numpyro_coarea.manifold import Failure
@@ -144,7 +145,7 @@ def skewed():
 def test_where_there_are_no_jumps(model, options, reason):
     state = first_state(model, **options)
     assert (state.jumps, state.plan.local) == (None, "nuts")
-    assert reason in state.plan.reason
+    assert reason in Reason(int(state.origin.reason)).text
 
 
 def test_jumps_that_cannot_be_made_are_refused_by_name():
@@ -161,7 +162,7 @@ def test_a_solver_that_throws_at_proposals_gets_no_jumps():
         x = normal("x", 2)
         constraint("c", eqx.error_if(x, x[0] > 3.5, "no solution").sum(), obs=0)
 
-    assert "throws" in first_state(model).plan.reason
+    assert "throws" in Reason(int(first_state(model).origin.reason)).text
     with pytest.raises(ConstraintError, match=r"no solution.*throw=False"):
         first_state(model, proposal="atlas")
 

@@ -67,6 +67,15 @@ def in_a_loop(rate):
     constraint("c", eqx.error_if(end, end > 1e9, "too far"))
 
 
+def by_inner_jit(matrix):
+    constraint("c", jax.jit(lambda x: matrix @ x)(normal("x", 3)))
+
+
+def by_batching_rule(matrix):
+    constraint("c", (x := normal("x", 3)).sum())
+    numpyro.deterministic("d", jax.custom_batching.sequential_vmap(lambda x: matrix @ x)(x))
+
+
 ONES, TWOS = np.ones((1, 3)), np.full((1, 3), 2.0)
 
 
@@ -78,6 +87,8 @@ ONES, TWOS = np.ones((1, 3)), np.full((1, 3), 2.0)
         (in_a_loop, (np.array(0.5),), (np.array(0.6),), True),
         (by_rule, (ONES, ONES), (ONES, TWOS), False),  # only the derivative shows it
         (by_callback, (ONES,), (TWOS,), False),
+        (by_inner_jit, (ONES,), (TWOS,), False),
+        (by_batching_rule, (ONES,), (TWOS,), False),
         (lambda i: constraint("c", normal("x", 3)[i]), (0,), (1,), False),
     ],
 )
@@ -93,6 +104,39 @@ def test_a_program_keeps_the_data_that_it_was_traced_on():
     program = program_of(lambda: constraint("c", matrix @ normal("x", 3)))
     matrix[...] = 2
     assert program.functions["rows_fn"](np.ones(3))[0] == 3
+
+
+@pytest.mark.parametrize("model", [by_inner_jit, lambda matrix: by_rule(ONES, matrix)])
+def test_code_is_not_shared_once_an_array_inside_it_has_changed(model):
+    matrix = np.ones((1, 3))
+    first, second = program_of(model, matrix), program_of(model, np.ones((1, 3)))
+    assert first.functions["rows_fn"](np.ones(3))[0] == 3
+    assert first.whole.code == second.whole.code
+    matrix *= 2
+    assert first.whole.code != second.whole.code
+    assert jax.jit(second.functions["rows_fn"])(np.ones(3))[0] == 3
+
+
+@pytest.mark.parametrize("kind", ["callback", "rule"])
+def test_code_is_not_shared_once_a_variable_that_it_closes_over_has_moved_on(kind):
+    def sweep():
+        def times_gain(x):
+            return gain * x
+
+        def model():
+            x = normal("x")
+            solve = jax.custom_vjp(lambda x: x)
+            solve.defvjp(lambda x: (x, None), lambda _, back: (times_gain(back),))
+            constraint("c", solve(x) if kind == "rule" else jax.pure_callback(times_gain, x, x))
+
+        for gain in (1.0, 2.0):  # noqa: B007
+            yield program_of(model).whole.code
+
+    first, second = sweep(), sweep()
+    old, new = next(first), next(second)
+    assert old == new
+    next(first)
+    assert old != new
 
 
 @pytest.mark.slow

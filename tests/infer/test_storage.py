@@ -192,6 +192,17 @@ def test_what_cannot_be_saved_is_refused(stored, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_data_that_were_changed_in_place_are_not_saved_with_the_draws(tmp_path):
+    def model(readings):
+        constraint("c", normal("x", 2, 2).sum(1), obs=readings)
+
+    mcmc, readings = chains_of(CoCoS(model, proposal="hmc"), draws=5, warmup=5), np.ones(2)
+    mcmc.run(jax.random.key(0), readings)
+    readings *= -1
+    with pytest.raises(ConstraintError, match="have changed since this run"):
+        save(mcmc, tmp_path / "run")
+
+
 def test_a_link_and_a_mode_are_kept_and_the_draft_of_a_kill_goes(tmp_path, monkeypatch):
     target, link = tmp_path / "target", tmp_path / "link"
     target.touch(0o600)

@@ -73,7 +73,7 @@ def test_a_finished_run_keeps_its_arguments_and_states():
 
 
 def test_a_compiled_loop_can_be_forgotten():
-    """infer/prepare/loops.py. Otherwise data that change in place would go unnoticed."""
+    """infer/loops.py. Otherwise data that change in place would go unnoticed."""
     mcmc = counted(has_bar=True)
     mcmc.run(jax.random.key(0))
     before = mcmc.sampler.traces
@@ -84,7 +84,7 @@ def test_a_compiled_loop_can_be_forgotten():
 
 @pytest.mark.skipif(numpyro.__version__ < "0.22", reason="its loops are freed with their bodies")
 def test_the_loop_without_a_bar_is_jitted_as_we_expect():
-    """infer/prepare/loops.py frees its cache, which JAX finds by these options."""
+    """infer/loops.py frees its cache, which JAX finds by these options."""
     counted()
     assert jax.jit(util._fori_collect_loop, static_argnums=(0, 1), donate_argnums=3)._cache_size()
 

@@ -78,7 +78,8 @@ def polytope_of(region: Region, table: SiteTable, trace: Trace) -> Polytope | No
 def walls_of(region: Region, polytope: Polytope) -> str:
     """If other data have the same, paths in this polytope are valid proposals for them too."""
     slopes = (each[:, :-1].toarray() for each in (region.parts.rows, region.parts.walls))
-    return hashlib.sha256(b"".join(a.tobytes() for a in (*slopes, *polytope.box))).hexdigest()
+    arrays = *slopes, *polytope.box, polytope.walls, np.asarray(region.interior.pinned)
+    return hashlib.sha256(b"".join(each.tobytes() for each in arrays)).hexdigest()
 
 
 def _lengths(rows: np.ndarray) -> np.ndarray:

@@ -27,7 +27,7 @@ class Prepared:
     Attributes:
         evaluator: without the redundant rows.
         all_rows: with every row that is not constant, which a search needs to find the surface.
-        walls: a hash of the polytope's slopes and of the latents' own ends.
+        walls: a hash of the polytope's slopes, its pins and the latents' own ends.
         identity: of the model as the user gave it, with its arguments.
     """
 
@@ -78,8 +78,10 @@ class Prepared:
     def has_changed(self) -> bool:
         """Whether the model is another by now, since its data were changed in place."""
         programs = self.evaluator.program, self.program_for(self.model)
-        wholes = (Closed(each.whole.code.jaxpr, each.whole.constants) for each in programs)
-        return not are_alike(*map(portable_digest, wholes))
+        # Their identities may differ all the same, by a callback that is made anew for each trace.
+        old, new = (Closed(each.whole.code.jaxpr, each.whole.constants) for each in programs)
+        is_alike = are_alike(portable_digest(old), portable_digest(new))
+        return not is_alike or Digest(old.consts) != Digest(new.consts)
 
     def lift(self, latents: np.ndarray) -> np.ndarray:
         """The position of unconstrained latents, with the noise that their rows call for."""

@@ -23,7 +23,7 @@ from numpyro_coarea.manifold.surface import AnyArray, Surface
 
 MAX_CHARTS = 32
 _BATCH = 128
-_ROUNDS = (2, 4, 4, 8, 8, 16)  # batches, for each eight seeds
+ROUNDS = (2, 4, 4, 8, 8, 16)  # batches, for each eight seeds
 _GUIDED_ROUNDS = (1, 4, 4, 8, 8)  # where rough draws have placed the charts
 _MAX_BATCHES = 32
 _MAX_KEPT_ENTRIES = 2**23
@@ -75,7 +75,7 @@ class Fitter:
         )
         share = len(fit.atlas.depth) // USUAL_CHARTS * (4 if self._is_cheap(surface) else 1)
         cloud = None if guesses is None else self._cloud(surface, guesses, seeds[0])
-        rounds = np.array(_ROUNDS if cloud is None else _GUIDED_ROUNDS)
+        rounds = np.array(ROUNDS if cloud is None else _GUIDED_ROUNDS)
         rounds = np.minimum(share * rounds, _most_batches(surface))
         with set_up_bar("fitting charts", rounds.sum() * _BATCH) as bar:
             for turn, batches in enumerate(np.split(np.arange(rounds.sum()), rounds.cumsum()[:-1])):
@@ -233,7 +233,7 @@ def _judged(fit: Fit, sample: Sample) -> Fit:
 
 def improved(units: np.ndarray, atlas: Atlas, sample: Sample, turn: int) -> Atlas:
     known, size = as_charts(atlas, units), len(atlas.depth)
-    may_split = 0 < turn < len(_ROUNDS) - 2 and atlas.normals.shape[1] <= charts.FEW_ROWS
+    may_split = 0 < turn < len(ROUNDS) - 2 and atlas.normals.shape[1] <= charts.FEW_ROWS
     is_poor = may_split and expected_stay(sample) >= _GOOD_ENOUGH
     return as_atlas(refit(known, sample, size if is_poor else 0), size, units)
 
