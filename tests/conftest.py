@@ -30,6 +30,12 @@ def pytest_configure(config):
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    """Unoptimised code compiles in half the time again, and on small arrays it runs as fast."""
+    jax.config.update("jax_disable_most_optimizations", not item.get_closest_marker("optimised"))
+
+
 @pytest.fixture(autouse=True, scope="module")
 def _release_compiled_code():
     """Thousands of live executables would exhaust the process's memory maps."""

@@ -9,7 +9,7 @@ from support import assert_mean, draws_of, standard_error
 
 from numpyro_coarea import ConstraintWarning, diagnose
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.optimised]
 
 
 def test_the_curves_are_positive_and_rise_through_their_points(tmp_path):

@@ -230,6 +230,7 @@ def censored(count):
 
 
 @pytest.mark.slow
+@pytest.mark.optimised
 def test_thousands_in_a_plate_take_linear_memory():
     sizes = [
         sum(leaf.size for leaf in jax.tree.leaves(start(censored, n, proposal="nuts").point))
@@ -239,6 +240,7 @@ def test_thousands_in_a_plate_take_linear_memory():
 
 
 @pytest.mark.slow
+@pytest.mark.optimised
 def test_a_plate_with_a_shared_parameter():
     mu = np.linspace(-2, 8, 4001)
     density = stats.norm.pdf(mu) * stats.norm.cdf(mu) ** 200 * stats.norm.pdf(mu, 0, 2**0.5)
@@ -246,6 +248,7 @@ def test_a_plate_with_a_shared_parameter():
 
 
 @pytest.mark.slow
+@pytest.mark.optimised
 def test_thousands_on_a_few_latents():
     angles = np.linspace(0, 2 * np.pi, 3000, endpoint=False)
 
@@ -258,6 +261,7 @@ def test_thousands_on_a_few_latents():
 
 
 @pytest.mark.slow
+@pytest.mark.optimised
 def test_inside_a_long_loop():
     """A walk that is read at every other step, and is positive between the readings."""
 

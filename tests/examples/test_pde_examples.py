@@ -10,6 +10,8 @@ from support import assert_conditioned_normal
 from examples import field_2d, own_pde, residual_form
 from numpyro_coarea import diagnostics
 
+pytestmark = pytest.mark.optimised
+
 
 def test_own_solver_is_second_order_accurate():
     x = own_pde.GRID.axis

@@ -67,6 +67,7 @@ def rod():
     return train(ROD, max_steps=300)
 
 
+@pytest.mark.optimised
 def test_one_step_draws_the_posterior_of_a_field(rod):
     assert max(errors(rod, ROD)) < 0.02 + 4 / 8000**0.5
     assert rod.record.is_centred
@@ -81,6 +82,7 @@ def test_any_resolution_gives_the_same_functions(rod):
 
 
 @pytest.mark.slow
+@pytest.mark.optimised
 def test_calibration_and_correction_expose_a_biased_field(rod):
     biased = eqx.tree_at(lambda f: f._fitted.latents.centre, rod, replace_fn=lambda c: c + 0.3)
     assert rod.calibrate(KEY, 500, num_samples=19).ok
@@ -92,6 +94,7 @@ def test_calibration_and_correction_expose_a_biased_field(rod):
     assert result.shift["theta"] == pytest.approx(0.3, abs=2 * result.shift_floor["theta"])
 
 
+@pytest.mark.optimised
 def test_a_one_step_flow_serves_as_a_prior(rod):
     base = np.linspace(-1, 1, 8)
     image = jax.jit(lambda z: numpyro.handlers.substitute(rod.as_prior, {"z": z})("z", DATA))
@@ -101,6 +104,7 @@ def test_a_one_step_flow_serves_as_a_prior(rod):
 
 
 @pytest.mark.slow
+@pytest.mark.optimised
 def test_a_large_field_is_learned_where_its_data_inform_it(tmp_path):
     flow = train(ROUGH_ROD, max_steps=300)
     assert flow._fitted.architecture.size < 100
@@ -134,6 +138,7 @@ def test_an_emulator_stands_in_only_for_a_solver_that_it_matches(response, is_em
 
 @pytest.mark.slow
 @pytest.mark.parametrize("backbone", ["fno", "podno", "unet"])
+@pytest.mark.optimised
 def test_an_operator_learns_a_posterior_without_centring(backbone):
     sizes = {"width": 12, "batch_size": 32, "max_steps": 1000}
     flow = train(ROD, backbone=backbone, centre=False, **sizes)

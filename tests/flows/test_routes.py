@@ -1,7 +1,5 @@
 """The routes to training data under a hard constraint, and a learned prior."""
 
-from types import SimpleNamespace
-
 import jax.numpy as jnp
 import numpy as np
 import numpyro
@@ -10,7 +8,7 @@ import pytest
 from flows.cases import BRIEF, DATA, KEY, SMALL, linear, linear_posterior
 from numpy.testing import assert_allclose
 from numpyro import handlers
-from numpyro.infer import MCMC
+from numpyro.infer import MCMC, NUTS
 from support import assert_mean, run
 
 from benchmarks.reproduce import instances
@@ -19,6 +17,7 @@ from numpyro_coarea.diagnostics import w1, w1_floor
 from numpyro_coarea.flows import CoCoFlow, projection_student
 from numpyro_coarea.flows.data.projections import projected_set
 from numpyro_coarea.flows.variables.bridge import Bridge
+from numpyro_coarea.infer.run import Run, Settings, as_mcmc
 
 QUADRIC = instances.quadric()
 OPTIONS = {**SMALL, "max_steps": 1500}
@@ -29,11 +28,11 @@ def error(flow):
 
 
 def finished_run(y, model=linear, count=100):
-    """Exact draws, with the attributes of a sampler: real runs by the dozen would be slow."""
+    """Exact draws, as if from NUTS: real runs by the dozen would be slow."""
     rng, exact = np.random.default_rng(0), linear_posterior(y)
     level, log_rate = rng.multivariate_normal(exact.mean, exact.covariance_matrix, count).T
-    samples = {"level": level, "rate": np.exp(log_rate)}
-    return SimpleNamespace(model=model, _args=(y,), _kwargs={}, get_samples=lambda: samples)
+    samples = {"level": level[None], "rate": np.exp(log_rate)[None]}
+    return as_mcmc(Run(NUTS(model), Settings(0, count), {"z": samples}, (), (y,)))
 
 
 @pytest.mark.slow

@@ -7,6 +7,8 @@ from benchmarks import real_data
 from examples import pumping_test
 from numpyro_coarea import ManifoldConstraint, diagnose
 
+pytestmark = pytest.mark.optimised
+
 
 def test_the_well_function():
     u = np.logspace(-7, 2, 40)

@@ -33,6 +33,7 @@ def sampled(family, size, proposal, data):
         ],
     ),
 )
+@pytest.mark.optimised
 def test_reference_posterior(name, proposal):
     exact = reference(name)
     mcmc = sampled(name.split("_")[0], len(exact["mean"]), proposal, np.array(exact["observed"]))

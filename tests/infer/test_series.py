@@ -102,6 +102,7 @@ def kalman_log_likelihood(y, noise, damping, s):
     ("model", "noise", "num_readings"),
     [(oscillator, None, 2000), (oscillator_by_states, 0.01, 300), (oscillator, 1.0, 300)],
 )
+@pytest.mark.optimised
 def test_a_linear_model_agrees_with_its_kalman_likelihood(model, noise, num_readings):
     rng = np.random.default_rng(0)
     y = np.array(oscillator_path(0.3, 0.5, rng.normal(size=3 * (num_readings + 23))))
@@ -123,6 +124,7 @@ def test_a_linear_model_agrees_with_its_kalman_likelihood(model, noise, num_read
 
 
 @slow
+@pytest.mark.optimised
 def test_a_short_nonlinear_path_agrees_with_the_dense_factor():
     voltage, _ = hidden_diffusion.simulate(40)
     cut, dense = (chains_of(CoCoS(hidden_diffusion.model), draws=2500, warmup=300) for _ in "12")
@@ -139,6 +141,7 @@ def test_a_short_nonlinear_path_agrees_with_the_dense_factor():
 
 
 @slow
+@pytest.mark.optimised
 def test_the_example_finds_the_hidden_path(tmp_path):
     recovery, draws = hidden_diffusion.main(tmp_path, num_readings=300)
     low, high = np.quantile(draws["recovery"], [0.05, 0.95], axis=0)
@@ -151,6 +154,7 @@ MONTHS = np.repeat(np.arange(36), [31, 28, 31, 30, 31, 30, 31, 31, 30, 31, 30, 3
 
 
 @slow
+@pytest.mark.optimised
 def test_a_random_walk_with_exact_totals_is_the_conditional_gaussian():
     summing = (np.arange(36)[:, None] == MONTHS).astype(float)
     totals = summing @ np.random.default_rng(0).normal(size=1095).cumsum()
@@ -172,6 +176,7 @@ def lorenz(p, x, shock):
 
 
 @slow
+@pytest.mark.optimised
 def test_a_chaotic_path_is_found_and_its_draws_pass_through_the_readings():
     first, truth = jnp.array([1.0, 2.0, 20.0]), np.array([10.0, 28.0])
     shocks = np.random.default_rng(0).normal(size=(4000, 3))

@@ -111,6 +111,7 @@ def test_a_solver_that_throws_while_sampling_names_the_remedy():
 @pytest.mark.slow
 @pytest.mark.parametrize("repeats", [1, 2])
 @pytest.mark.filterwarnings("ignore:Dropping the redundant rows")
+@pytest.mark.optimised
 def test_a_jacobian_that_jax_miscompiles_in_one_mode(repeats):
     """JAX 0.10.2 gives all ones for this row in reverse mode."""
 

@@ -9,6 +9,8 @@ from support import assert_moments, conditional_gaussian, draws_of, normal, run,
 
 from numpyro_coarea import ConstraintWarning, constraint
 
+pytestmark = pytest.mark.optimised
+
 
 def check(rows, size, factor, summaries, noise=None):
     """Linear `rows` of a standard normal, judged on a few linear summaries."""

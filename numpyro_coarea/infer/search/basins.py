@@ -19,6 +19,7 @@ from numpyro_coarea.model.throws import SolverThrew, catching_throws
 # Two bottoms this near, in position and in potential, are one: as searched, and once polished.
 ROUGHLY, _CLOSELY = (0.7, 0.7), (0.1, 0.1)
 _SMALL_GAIN = 2e-3  # nats
+_FAR_UP = 100  # times the height of a typical draw
 
 
 @dataclass
@@ -31,7 +32,15 @@ class Basin:
     @property
     def starts(self) -> list[np.ndarray]:
         """The members that are not far up its sides, from where a chain might fall out of it."""
-        limit = min(potential for potential, _ in self.members) + self.thermal + 2
+        return self._low_members() or [self.bottom.position]
+
+    @property
+    def has_only_starts(self) -> bool:
+        return len(self._low_members()) == len(self.members)
+
+    def _low_members(self) -> list[np.ndarray]:
+        lowest, height = min(potential for potential, _ in self.members), self.thermal + 2
+        limit = min(lowest + height, self.bottom.potential + _FAR_UP * height)
         return [position for potential, position in self.members if potential <= limit]
 
 

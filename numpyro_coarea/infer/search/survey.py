@@ -87,7 +87,7 @@ class Survey:
             return starts, np.ones(len(starts))
         gaps = [shortfall(basin, self.basins) for basin in self.basins]
         counts = [len(basin.starts) for basin in self.basins]
-        are_all_good = counts == [len(basin.members) for basin in self.basins]
+        are_all_good = all(basin.has_only_starts for basin in self.basins)
         if max(gaps, default=0) < _SAME_MASS and are_all_good and not is_costly:
             return None
         starts = np.concatenate([basin.starts for basin in self.basins])
