@@ -33,7 +33,9 @@ def pytest_configure(config):
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
     """Unoptimised code compiles in half the time again, and on small arrays it runs as fast."""
-    jax.config.update("jax_disable_most_optimizations", not item.get_closest_marker("optimised"))
+    is_plain = not item.get_closest_marker("optimised")
+    jax.config.update("jax_disable_most_optimizations", is_plain)
+    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(is_plain)  # for the processes that it starts
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -218,6 +218,7 @@ assert mcmc.get_samples()["x"].dtype == np.float32 and diagnose(mcmc).ok
 def test_with_the_bar_one_device_float32_and_the_default_compiler():
     hidden = ("CI", "PYTEST_XDIST_WORKER", "XLA_FLAGS", "TQDM_DISABLE")
     env = {name: value for name, value in os.environ.items() if name not in hidden}
+    env["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "False"
     env["PYTHONPATH"] = os.pathsep.join(map(str, [ROOT, ROOT / "tests"]))
     done = subprocess.run(
         [sys.executable, "-c", AS_USERS_RUN_IT], env=env, capture_output=True, text=True
