@@ -93,7 +93,7 @@ class Options:
             max_step_size=_MAX_SPLIT_STEP if self.is_split else np.inf,
             adapt_step_size=self.adapt_step_size,
             adapt_scale=self.adapt_mass_matrix,
-            adapt_length=self.adapt_mass_matrix and self.may_stop_early,
+            adapt_length=self.may_stop_early and (self.adapt_mass_matrix or self.adapt_step_size),
             axis_name=axis_name,
             path=Indices(np.flatnonzero(table.is_path)),
         )

@@ -259,5 +259,5 @@ def test_countless_branches_are_refused():
 def test_the_example_finds_each_rods_prior():
     from compare_priors import PRIORS, log_evidences
 
-    rod = PRIORS["middling"] * np.random.default_rng(0).normal(size=12)
+    rod = PRIORS["middling"] * (-1.0) ** np.arange(12)  # a random one may be likelier under another
     assert log_evidences(6, rod[None])[0].argmax() == 1

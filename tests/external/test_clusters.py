@@ -166,7 +166,7 @@ def test_a_run_whose_server_is_lost_resumes_to_the_same_draws(how, undisturbed, 
 
 def test_a_run_that_loses_a_worker_or_its_cluster_gives_the_same_draws(undisturbed, tmp_path):
     (draws, total), path = undisturbed, tmp_path / "run.npz"
-    with fem_dask.local_cluster(2) as cluster, Client(cluster) as client:
+    with fem_dask.local_cluster(2) as cluster, Client(cluster, set_as_default=False) as client:
         pids = list(client.run(os.getpid).values())
         assert set().union(*map(listening_at, [os.getpid(), *pids])) == {"127.0.0.1"}
         solver = Rod().wrapped("vjp", executor=client.get_executor())
@@ -177,7 +177,7 @@ def test_a_run_that_loses_a_worker_or_its_cluster_gives_the_same_draws(undisturb
         ):
             short_run(solver, path)
         assert not psutil.pid_exists(pids[0])
-        with Client(cluster) as again:
+        with Client(cluster, set_as_default=False) as again:
             resumed = short_run(solver := Rod().wrapped("vjp", executor=again.get_executor()), path)
     np.testing.assert_array_equal(draws_of(resumed)["theta"], draws)
     assert solver.calls.failures == 0

@@ -52,8 +52,8 @@ def angle():
 )
 def test_local_moves_are_right_or_flagged(model, statistic, exact):
     for mcmc in each_seed(model, proposal="nuts"):
-        if found := kinds(mcmc):
-            assert {"branches", "kink"} & set(found)
+        if found := diagnose(mcmc).findings:  # a chain that has crossed once shows it in R-hat
+            assert any(each.kind == "kink" or "branches" in each.next_step for each in found)
         else:
             assert_mean(statistic(draws_of(mcmc)), exact)
 
