@@ -30,7 +30,7 @@ from numpyro_coarea import (
 from numpyro_coarea._util import archive
 from numpyro_coarea.external import ExternalModel
 from numpyro_coarea.infer.run import run_of
-from numpyro_coarea.infer.storage import codec
+from numpyro_coarea.infer.storage import codec, identity
 from numpyro_coarea.infer.storage.identity import Identity
 from numpyro_coarea.infer.storage.kernels import kernel_from, options_of
 
@@ -91,7 +91,7 @@ def test_another_model_or_other_data_is_refused(stored, is_later, monkeypatch):
     path = stored[1] / "run"
     if is_later:
         monkeypatch.setattr(numpyro_coarea, "__version__", "99")
-        monkeypatch.setattr(Identity, "digest", "another")
+        monkeypatch.setattr(identity, "portable_digest", lambda _: ("another", np.zeros(1)))
     load(path, walled, TOTAL)
     for model, args, cause in [
         (walled, (TOTAL + 1e-6,), "differ at site 'a/b.c'"),
@@ -178,9 +178,8 @@ def test_a_wrong_file_is_named_and_left_as_it_is(stored, tmp_path):
 
 
 def test_what_cannot_be_saved_is_refused(stored, tmp_path):
-    changed = copy.copy(stored[0])
-    changed.sampler = copy.copy(changed.sampler)
-    changed.sampler._digest = Identity(walled, (TOTAL + 1,), {}).digest
+    changed = load(stored[1] / "run", walled, total := np.array(TOTAL))
+    total += 1
     for run, cause in [
         (chains_of(NUTS(walled)), "not NUTS"),
         (unrun(), "Call `run` first"),

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import jax
 import numpy as np
@@ -17,6 +18,9 @@ from numpyro_coarea.infer.storage.identity import Identity
 from numpyro_coarea.infer.storage.kernels import kernel_class, kernel_from, options_of
 
 _KIND = "run"
+# A loaded run has no set-up by which to notice changed data. So its file's account of them is kept,
+# beside the result that it holds until it is run again.
+_LOADED: WeakKeyDictionary[Any, tuple[Any, dict[str, Any]]] = WeakKeyDictionary()
 
 
 def save(run: MCMC | CoCoSMC, path: PathLike) -> None:
@@ -64,7 +68,7 @@ def save(run: MCMC | CoCoSMC, path: PathLike) -> None:
         if callable(settings.chain_method):  # its states are stacked in the same way
             contents["settings"]["chain_method"] = "sequential"
     identity = Identity(kernel.model, args, kwargs)
-    if kernel._prepared and kernel._prepared.has_changed():
+    if _differs_from_file(run, identity) or (kernel._prepared and kernel._prepared.has_changed()):
         raise ConstraintError(
             "The model or its data have changed since this run, so the draws are not theirs. "
             "Restore them, or run again."
@@ -104,6 +108,26 @@ def load(path: PathLike, model: Callable, /, *args: Any, **kwargs: Any) -> Any:
     if name != "CoCoSMC" and not kernel_class(name):
         raise damaged(path, _KIND, LookupError(f"no kernel is called {name!r}"))
     identity.require(stored["identity"], path)
+    run = _rebuilt(name, stored, model, args, kwargs)
+    _LOADED[run] = _result(run), stored["identity"]
+    return run
+
+
+def _result(run: MCMC | CoCoSMC) -> Any:
+    return run._record if isinstance(run, CoCoSMC) else run.last_state
+
+
+def _differs_from_file(run: MCMC | CoCoSMC, identity: Identity) -> bool:
+    result, stored = _LOADED.get(run, (None, {}))
+    try:
+        if result is _result(run):
+            identity.require(stored, "")
+    except ConstraintError:
+        return True
+    return False
+
+
+def _rebuilt(name: str, stored: dict, model: Callable, args: tuple, kwargs: dict) -> MCMC | CoCoSMC:
     if name == "CoCoSMC":
         smc = CoCoSMC(model, **stored["options"])
         smc._samples, smc._record = jax.device_put(stored["samples"]), stored["record"]
