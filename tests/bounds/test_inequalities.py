@@ -161,6 +161,7 @@ def test_the_same_under_an_outer_jit():
 
 
 @pytest.mark.slow
+@pytest.mark.optimised
 def test_the_evidence_of_many_bounds_on_two_latents():
     angles = np.linspace(0, 2 * np.pi, 40, endpoint=False)
 

@@ -108,6 +108,7 @@ def test_more_branches_than_the_search_finds_are_flagged():
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:A CoCoS chain has not moved")  # which the report must explain
+@pytest.mark.optimised
 def test_ties_among_sorted_values_are_named():
     def model():
         x = normal("x", 21, loc=normal("mu", scale=2), scale=jnp.exp(normal("s", scale=0.5)))
@@ -158,6 +159,7 @@ def gaussian_process(jitter):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("jitter", "exact"), [(1e-8, -1.720), (1e-6, -1.811)])
+@pytest.mark.optimised
 def test_a_noise_free_gaussian_process(jitter, exact):
     for mcmc in each_seed(gaussian_process, jitter, draws=600, warmup=300):
         assert_mean(draws_of(mcmc)["l"], exact, error=0.0005)
@@ -165,6 +167,7 @@ def test_a_noise_free_gaussian_process(jitter, exact):
 
 
 @pytest.mark.slow
+@pytest.mark.optimised
 def test_particles_wait_for_a_small_branch_whose_weight_is_still_growing():
     """Two close roots hold 62% of the mass, but under 10% until the noise can tell them apart."""
     polynomial = np.polynomial.Polynomial.fromroots([-1, 3.49, 3.51])

@@ -123,6 +123,7 @@ def test_a_dropped_row_is_checked_at_the_draws():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("size", "bend"), [(500, 0.1), (5000, 0)])
+@pytest.mark.optimised
 def test_many_latents_raise_no_alarm(size, bend):
     def model():
         b = normal("b", size)
