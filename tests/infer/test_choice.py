@@ -229,6 +229,7 @@ def test_heavy_weights_neither_stall_nor_bias_a_run(narrowing, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("df", "chains"), [(1, 144), (3, 48)], ids=["1", "3"])
+@pytest.mark.optimised
 def test_a_tail_that_no_chart_reaches_keeps_its_mass(df, chains):
     def model():
         numpyro.sample("w", dist.StudentT(df))
