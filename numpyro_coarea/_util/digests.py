@@ -147,7 +147,7 @@ def _check_of(value: Any) -> Callable[[], bool]:
         return lambda: value.tobytes() == data
     held = _contents(value)
     if held is None or not (isinstance(value, CellType) or dataclasses.is_dataclass(value)):
-        return lambda _=value: True  # kept, or a new object could take the address
+        return lambda: value is value  # kept, or a new object could take the address
     return lambda: list(map(id, _contents(value))) == list(map(id, held))
 
 
