@@ -13,11 +13,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.experimental import io_callback
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from numpyro_coarea._util import lanes
+from numpyro_coarea._util import callbacks, lanes
 from numpyro_coarea._util.jaxprs import equations, shape_of
 from numpyro_coarea.external.derivatives import cheapest_route, products
 from numpyro_coarea.external.solver import Solver
@@ -78,9 +77,8 @@ def _run_now(on_host: Callable, *operands: Any, **params: Any) -> Array:
 
 def _run_later(on_host: Callable, *operands: Any, **params: Any) -> Array:
     """To JAX's transformations the solver is pure. To XLA it is not, and so it may raise."""
-    result = _result(*operands, **params)
-    like = jax.ShapeDtypeStruct(result.shape, result.dtype)
-    return io_callback(partial(_run, on_host, **params), like, *operands)
+    like = _result(*operands, **params)
+    return callbacks.on_host(partial(_run, on_host, **params), like, *operands)
 
 
 def _solve_jvp(primals: tuple, tangents: tuple, **params: Any) -> tuple[Array, Array]:

@@ -13,8 +13,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.experimental import io_callback
 
+from numpyro_coarea._util.callbacks import on_host
 from numpyro_coarea.infer.checks import crossing, redundancy, refusals
 from numpyro_coarea.infer.checks.measurements import Measurements, off_surface
 from numpyro_coarea.infer.options import Options
@@ -43,8 +43,8 @@ def prepare(request: Request) -> Prepared:
     def find(scale: Array) -> Start:
         return search.find_in_one_round(FIXED_KEY, replace(evaluator.surface, scale=scale), given)
 
-    first = _on_host(partial(first_scale, table), evaluator.surface.scale, draws)
-    scale = _on_host(revised_scale, first, first, draws, start := find(first))
+    first = on_host(partial(first_scale, table), evaluator.surface.scale, draws)
+    scale = on_host(revised_scale, first, first, draws, start := find(first))
     start = lax.cond(jnp.any(scale != first), partial(find, scale), lambda: start)
 
     def finite(start: Start) -> np.ndarray:
@@ -73,19 +73,19 @@ def prepare(request: Request) -> Prepared:
         return start.position
 
     # Each check hands on a value, so that JAX keeps it, and in order.
-    position = _on_host(finite, start.position, start)
+    position = on_host(finite, start.position, start)
     measured = Measurements(evaluator.with_surface(scale=scale), position)
     lines = measured.lines(here := measured.reading())
-    doubted = _on_host(doubts, [np.False_] * 2, start, here, lines)
+    doubted = on_host(doubts, [np.False_] * 2, start, here, lines)
     far = (
         _if_doubted(doubted[0], partial(measured.residuals_elsewhere, here, draws)),
         _if_doubted(doubted[1], partial(measured.hard_jacobians_elsewhere, draws)),
     )
-    errors = _on_host(rounding, evaluator.surface.rounding, start, here, lines, doubted, *far)
+    errors = on_host(rounding, evaluator.surface.rounding, start, here, lines, doubted, *far)
     evaluator = evaluator.with_surface(scale=scale, rounding=errors)
     here = (measured := Measurements(evaluator, position)).reading()
-    nearby = measured.reading(_on_host(off_surface, position, start, here))
-    position = _on_host(regular, position, start, here, nearby)
+    nearby = measured.reading(on_host(off_surface, position, start, here))
+    position = on_host(regular, position, start, here, nearby)
     return Prepared(request, evaluator, evaluator, search, position)
 
 
@@ -106,28 +106,17 @@ def choose(prepared: Prepared, options: Options, is_searched: bool) -> Choice:
         seeds = lax.collapse(jnp.where(is_found, found.bottom, prepared.start), 0, 2)
     fitter, surface = fitter_for(prepared), fitting.first_order(surface)
     units, blank = charts.units(surface), fitting.blank_atlas(surface, len(seeds))
-    first = _on_host(fitting.first_atlas, blank, units, *fitting.around(surface, seeds))
+    first = on_host(fitting.first_atlas, blank, units, *fitting.around(surface, seeds))
 
     def improve(turn: Array, atlas: charts.Atlas) -> charts.Atlas:
         batches = _BATCHES * turn + jnp.arange(_BATCHES)
         sample = fitter.batches(jax.random.key(0), atlas, surface, seeds[0], batches)
-        return _on_host(fitting.improved, atlas, units, atlas, sample, turn)
+        return on_host(fitting.improved, atlas, units, atlas, sample, turn)
 
     atlas = lax.fori_loop(0, len(fitting.ROUNDS), improve, first)
     return Choice(
         Plan("nuts", is_batched=fitter.is_batched), surface.scale, atlas=atlas, block=BLOCK
     )
-
-
-def _on_host(fn: Callable[..., Any], like: Any, *arrays: Any) -> Any:
-    """`fn` in NumPy. To raise is an effect, which a pure callback may not have."""
-    shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), like)
-
-    def run(*arrays: Any) -> Any:
-        result = fn(*jax.tree.map(np.asarray, arrays))
-        return jax.tree.map(lambda shape, leaf: np.asarray(leaf, shape.dtype), shapes, result)
-
-    return io_callback(run, shapes, *arrays)
 
 
 def _if_doubted(is_doubted: Array, measure: Callable[[], Array]) -> Array:
