@@ -4,11 +4,14 @@ The route depends on sizes alone. Were it to depend on what is remembered, a res
 rounded otherwise than an undisturbed one.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from numpyro_coarea.external.solver import Solver
+
+_BLOCK = 2**23  # numbers
 
 
 class Route(NamedTuple):
@@ -44,24 +47,42 @@ def products(
         return _each_product(solver, route.kind, points, vectors)
     results = np.zeros((*vectors.shape[:2], size if is_transposed else solver.output_size))
     if (is_wanted := vectors.any(axis=(1, 2))).any():
-        points, vectors = points[is_wanted], vectors[is_wanted]
-        units = _units(points) if is_transposed else np.abs(vectors).max(axis=1)
-        matrices = _matrices(solver, route.kind, points, units)
-        results[is_wanted] = vectors @ (matrices if is_transposed else matrices.mT)
+        by = _by_jacobians if route.kind == "jacobian" else partial(_by_basis, route.kind)
+        results[is_wanted] = by(solver, points[is_wanted], vectors[is_wanted], is_transposed)
     return results
 
 
-def _matrices(solver: Solver, kind: str, points: np.ndarray, units: np.ndarray) -> np.ndarray:
-    """`units` are the typical changes of the inputs, which only finite differences need."""
-    count, size = len(points), points[0].size
-    if kind == "jacobian":
-        return solver.ask(kind, [(x,) for x in points]).reshape(count, -1, size)
-    if kind == "forward":
-        columns = _each_product(solver, kind, points, units[:, None] * np.eye(size))
-        return columns.mT / np.where(units > 0, units, 1)[:, None]
-    basis = np.eye(solver.output_size if kind == "vjp" else size)
-    parts = _each_product(solver, kind, points, np.broadcast_to(basis, (count, *basis.shape)))
-    return parts if kind == "vjp" else parts.mT
+def _by_jacobians(
+    solver: Solver, points: np.ndarray, vectors: np.ndarray, is_transposed: bool
+) -> np.ndarray:
+    size = points[0].size if is_transposed else solver.output_size
+    results = np.full((*vectors.shape[:2], size), np.nan)
+    for i, matrix in enumerate(solver.jacobians(points)):
+        if matrix is not None:
+            results[i] = vectors[i] @ (matrix if is_transposed else matrix.T)
+    return results
+
+
+def _by_basis(
+    kind: str, solver: Solver, points: np.ndarray, vectors: np.ndarray, is_transposed: bool
+) -> np.ndarray:
+    """From the matrix's rows or columns, a block at a time, since the whole may not fit."""
+    count, sizes = len(points), (points[0].size, solver.output_size)
+    length, units = sizes[kind == "vjp"], np.ones((count, sizes[kind == "vjp"]))
+    if kind == "forward":  # finite differences need the typical changes of the inputs
+        units = _units(points) if is_transposed else np.abs(vectors).max(axis=1)
+    results = np.zeros((*vectors.shape[:2], sizes[not is_transposed]))
+    width = max(1, _BLOCK // (count * max(sizes)))
+    for start in range(0, length, width):
+        block = slice(start, start + width)
+        scale = units[:, block, None]
+        parts = _each_product(solver, kind, points, scale * np.eye(scale.shape[1], length, start))
+        parts /= np.where(scale > 0, scale, 1)
+        if is_transposed == (kind == "vjp"):
+            results += vectors[..., block] @ parts
+        else:
+            results[..., block] = vectors @ parts.mT
+    return results
 
 
 def _each_product(solver: Solver, kind: str, points: np.ndarray, vectors: np.ndarray) -> np.ndarray:
@@ -112,8 +133,11 @@ def derivative_errors(solver: Solver, x: np.ndarray) -> dict[str, float]:
             (adjoint,) = solver.ask(kind, [(x, w.reshape(solver.output_shape))])
             misses = np.abs(slopes @ w - adjoint @ v.ravel()) / len(sizes) ** 0.5
         else:
-            (found,) = solver.ask(kind, [(x,) if kind == "jacobian" else (x, v)])
-            found = found.reshape(-1, x.size) @ v.ravel() if kind == "jacobian" else found
+            (found,) = (
+                solver.ask(kind, [(x, v)])
+                if kind == "jvp"
+                else _by_jacobians(solver, x[None], v.reshape(1, 1, -1), False)
+            )
             misses = np.max(np.abs(slopes - found) / sizes, axis=1)
         errors[kind] = float(np.fmin.reduce(misses))
     return errors

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import OrderedDict
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,7 +12,7 @@ _RECENT = 256  # requests
 
 
 class _Entry(NamedTuple):
-    answer: np.ndarray
+    answer: Any
     used: int
 
 
@@ -27,7 +27,7 @@ class Memory:
         self._entries: OrderedDict[bytes, _Entry] = OrderedDict()
         self._size = 0
 
-    def recall(self, key: bytes) -> np.ndarray | None:
+    def recall(self, key: bytes) -> Any:
         if key not in self._entries:
             return None
         answer = self._entries.pop(key).answer
@@ -37,12 +37,12 @@ class Memory:
     def is_old(self, key: bytes) -> bool:
         return key in self._entries and self.num_requests - self._entries[key].used > _RECENT
 
-    def keep(self, key: bytes, answer: np.ndarray) -> None:
+    def keep(self, key: bytes, answer: Any) -> None:
         if key not in self._entries:
             self._entries[key] = _Entry(answer, self.num_requests)
-            self._size += answer.nbytes + _OVERHEAD
+            self._size += _bytes_of(answer)
         while self._size > _MAX_BYTES:
-            self._size -= self._entries.popitem(last=False)[1].answer.nbytes + _OVERHEAD
+            self._size -= _bytes_of(self._entries.popitem(last=False)[1].answer)
 
 
 def key_of(kind: str, arguments: tuple[np.ndarray, ...]) -> bytes:
@@ -50,3 +50,11 @@ def key_of(kind: str, arguments: tuple[np.ndarray, ...]) -> bytes:
     for argument in arguments:
         digest.update(argument.tobytes())
     return digest.digest()
+
+
+def is_sparse(answer: Any) -> bool:
+    return hasattr(answer, "tocsr") and answer.ndim == 2
+
+
+def _bytes_of(answer: Any) -> int:
+    return _OVERHEAD + (16 * answer.nnz if is_sparse(answer) else answer.nbytes)

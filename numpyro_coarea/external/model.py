@@ -38,7 +38,8 @@ class ExternalModel:
             behind when the model is pickled.
         retries: how often to send a call again when its server or worker is lost, after pauses of
             1, 2, 4 and more seconds. Then the run stops.
-        timeout: the seconds after which a call counts as lost.
+        timeout: the seconds after which a call counts as lost. No other call begins in its process
+            until it returns.
         difference_step: of the central differences that serve if no derivative is given. Use
             about the cube root of the solver's relative error.
         name: for messages. By default it is that of `forward`.
@@ -129,7 +130,8 @@ class ExternalModel:
         Examples:
             >>> forward = ExternalModel.from_umbridge("http://127.0.0.1:4242")  # doctest: +SKIP
         """
-        served = ServedModel.at(url, name, dict(config or {}))
+        timeout = None if timeout is None else as_positive("timeout", timeout)
+        served = ServedModel.at(url, name, dict(config or {}), timeout)
         options = {**served.derivatives(), **options}
         model = cls(served.forward, sum(served.output_sizes), name=name, timeout=timeout, **options)
         model._solver.workers = replace(model._solver.workers, is_served=True)

@@ -13,11 +13,11 @@ import numpy as np
 from numpyro_coarea._util.progress import set_up_bar
 from numpyro_coarea.errors import ConstraintError
 from numpyro_coarea.external.calls import Calls
-from numpyro_coarea.external.memory import Memory, key_of
-from numpyro_coarea.external.threads import Late
+from numpyro_coarea.external.memory import Memory, is_sparse, key_of
 from numpyro_coarea.external.workers import Arguments, Failed, Workers
 
 _NUDGE, _UNCHANGED = 1e-12, 1e-6  # relative
+_FAILED = np.array(np.nan)  # an answer of any shape
 _log = logging.getLogger("numpyro_coarea")
 
 
@@ -42,22 +42,15 @@ class Solver:
 
     def ask(self, kind: str, calls: Sequence[Arguments]) -> np.ndarray:
         """The answers, stacked and flat. A call that holds NaN is not made, and gives NaN."""
-        answers = np.full((len(calls), math.prod(self._shape(kind, calls[0][0]))), np.nan)
-        live = [i for i, call in enumerate(calls) if all(np.isfinite(a).all() for a in call)]
-        keys = {i: key_of(kind, calls[i]) for i in live}
-        if kind == "forward":
-            self._forget_if_changed({key: calls[i][0] for i, key in keys.items()})
-        with self._lock:
-            self._memory.num_requests += 1
-            known = {key: self._memory.recall(key) for key in keys.values()}
-        new = {key: calls[i] for i, key in keys.items() if known[key] is None}
-        known.update(zip(new, fresh := self._run(kind, list(new.values())), strict=True))
-        with self._lock:
-            for key, answer in zip(new, fresh, strict=True):
-                self._memory.keep(key, answer)
-        for i, key in keys.items():
-            answers[i] = known[key]
+        answers = np.empty((len(calls), math.prod(self._shape(kind, calls[0][0]))))
+        for row, answer in zip(answers, self._answers(kind, calls), strict=True):
+            row[:] = answer
         return answers
+
+    def jacobians(self, points: np.ndarray) -> list[Any]:
+        """Each is dense or sparse, as the solver gave it, or else None where that failed."""
+        answers = self._answers("jacobian", [(x,) for x in points])
+        return [each if each.ndim else None for each in answers]
 
     def __repr__(self) -> str:
         return self.calls.name
@@ -73,7 +66,21 @@ class Solver:
     def _begin(self) -> None:
         self._memory, self._lock, self._turn = Memory(), threading.Lock(), threading.Lock()
         self._bars: list[Any] = []
-        self._late: Late = []
+
+    def _answers(self, kind: str, calls: Sequence[Arguments]) -> list[Any]:
+        live = [i for i, call in enumerate(calls) if all(np.isfinite(a).all() for a in call)]
+        keys = {i: key_of(kind, calls[i]) for i in live}
+        if kind == "forward":
+            self._forget_if_changed({key: calls[i][0] for i, key in keys.items()})
+        with self._lock:
+            self._memory.num_requests += 1
+            known = {key: self._memory.recall(key) for key in keys.values()}
+        new = {key: calls[i] for i, key in keys.items() if known[key] is None}
+        known.update(zip(new, fresh := self._run(kind, list(new.values())), strict=True))
+        with self._lock:
+            for key, answer in zip(new, fresh, strict=True):
+                self._memory.keep(key, answer)
+        return [known[keys[i]] if i in keys else _FAILED for i in range(len(calls))]
 
     def _run(self, kind: str, calls: list[Arguments]) -> list[np.ndarray]:
         def count(number: int) -> None:
@@ -83,10 +90,8 @@ class Solver:
                 bar.update(number)
 
         # XLA has threads of its own, and the user has not said that the solver can share.
-        takes_turns = self.workers.executor is None
-        late = self._late if takes_turns and not self.workers.is_served else None
-        with self._turn if takes_turns else nullcontext():
-            results = self.workers.run(self.functions[kind], calls, count, late)
+        with self._turn if self.workers.executor is None else nullcontext():
+            results = self.workers.run(self.functions[kind], calls, count)
         return [
             self._checked(kind, call[0], each) for call, each in zip(calls, results, strict=True)
         ]
@@ -95,10 +100,10 @@ class Solver:
         shapes = {"jacobian": self.output_shape + x.shape, "vjp": x.shape}
         return shapes.get(kind, self.output_shape)
 
-    def _checked(self, kind: str, x: np.ndarray, result: np.ndarray | Failed) -> np.ndarray:
-        shape = self._shape(kind, x)
+    def _checked(self, kind: str, x: np.ndarray, result: Any) -> Any:
+        shape, matrix = self._shape(kind, x), (self.output_size, x.size)
         if not isinstance(result, Failed):
-            allowed = [shape, (self.output_size, x.size)] if kind == "jacobian" else [shape]
+            allowed = [shape, matrix] if kind == "jacobian" else [shape]
             is_real = result.dtype.kind in "fiu"
             # A bare NaN is how many solvers say that they have failed.
             is_nan = is_real and not result.ndim and np.isnan(result)
@@ -109,11 +114,13 @@ class Solver:
                     f"of shape {shape}, for an input of shape {x.shape} and an `output_shape` of "
                     f"{self.output_shape}."
                 )
-            if np.isfinite(result).all():
-                return result.astype(float).ravel()
+            if kind != "jacobian" and is_sparse(result):
+                result = result.toarray()
+            if np.isfinite(result.data if is_sparse(result) else result).all():
+                return result.astype(float).reshape(matrix if kind == "jacobian" else -1)
             result = Failed("it returned NaN or infinity")
         self._count_failure(f"`{kind}`: {result.message}")
-        return np.full(math.prod(shape), np.nan)
+        return _FAILED
 
     def _count_failure(self, message: str) -> None:
         with self._lock:

@@ -1,16 +1,15 @@
 """A model on a UM-Bridge server as NumPy functions. Its blocks of inputs and outputs are joined."""
 
-import json
-import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from numpyro_coarea.errors import ConstraintError
-from numpyro_coarea.external.threads import within
-from numpyro_coarea.external.workers import SolverFailed
+from numpyro_coarea.external.threads import begin
+from numpyro_coarea.external.umbridge_requests import Connection
 
 _GREETING_SECONDS = 30
 
@@ -21,9 +20,12 @@ class ServedModel:
     config: dict[str, Any]
     input_sizes: list[int]
     output_sizes: list[int]
+    timeout: float | None = 3600
 
     @classmethod
-    def at(cls, url: str, name: str, config: dict[str, Any]) -> "ServedModel":
+    def at(
+        cls, url: str, name: str, config: dict[str, Any], timeout: float | None
+    ) -> "ServedModel":
         try:
             import umbridge
         except ImportError as error:
@@ -34,14 +36,15 @@ class ServedModel:
             if not client.supports_evaluate():
                 raise ValueError("it does not support Evaluate")
             sizes = client.get_input_sizes(config), client.get_output_sizes(config)
-            return cls(client, config, *sizes)
+            return cls(client, config, *sizes, timeout)
 
         try:
-            return within(_GREETING_SECONDS, greet)
+            return begin(greet).result(_GREETING_SECONDS)
         except Exception as error:
             raise ConstraintError(
-                f"Cannot use the UM-Bridge model '{name}' at {url} ({error}). Check the name and "
-                "the config, and that its server is running, at a URL such as http://127.0.0.1:4242."
+                f"Cannot use the UM-Bridge model '{name}' at {url} ({str(error) or 'no reply'}). "
+                "Check the name and the config, and that its server is running, at a URL such as "
+                "http://127.0.0.1:4242."
             ) from error
 
     def derivatives(self) -> dict[str, Callable]:
@@ -53,20 +56,26 @@ class ServedModel:
         return {kind: fn for kind, (fn, is_supported) in offers.items() if is_supported}
 
     def forward(self, x: np.ndarray) -> np.ndarray:
-        blocks = self._request(self.client, self._inputs(x))
-        return np.concatenate([np.array(block, float) for block in blocks])
+        blocks = self._connection.ask("Evaluate", input=self._inputs(x))
+        return self._joined("Evaluate", blocks, self.output_sizes)
 
     def vjp(self, x: np.ndarray, w: np.ndarray) -> np.ndarray:
-        def part(source: int, weights: list[float], target: int) -> list[float]:
-            return self._request(self.client.gradient, source, target, self._inputs(x), weights)
+        def fields(source: int, weights: list[float], target: int) -> dict[str, Any]:
+            return {"outWrt": source, "inWrt": target, "sens": weights}
 
-        return _by_blocks(part, _split(w, self.output_sizes), self.input_sizes).reshape(x.shape)
+        blocks = _split(w, self.output_sizes)
+        return self._product("Gradient", x, fields, blocks, self.input_sizes).reshape(x.shape)
 
     def jvp(self, x: np.ndarray, v: np.ndarray) -> np.ndarray:
-        def part(source: int, move: list[float], target: int) -> list[float]:
-            return self._request(self.client.apply_jacobian, target, source, self._inputs(x), move)
+        def fields(source: int, move: list[float], target: int) -> dict[str, Any]:
+            return {"outWrt": target, "inWrt": source, "vec": move}
 
-        return _by_blocks(part, _split(v, self.input_sizes), self.output_sizes)
+        blocks = _split(v, self.input_sizes)
+        return self._product("ApplyJacobian", x, fields, blocks, self.output_sizes)
+
+    @cached_property
+    def _connection(self) -> Connection:
+        return Connection(self.client.url, self.client.name, self.config, self.timeout)
 
     def _inputs(self, x: np.ndarray) -> list[list[float]]:
         if x.size != sum(self.input_sizes):
@@ -76,37 +85,27 @@ class ServedModel:
             )
         return _split(x, self.input_sizes)
 
-    def _request(self, method: Callable, *arguments: Any) -> Any:
+    def _product(
+        self, route: str, x: np.ndarray, fields: Callable, blocks: list[list], sizes: list[int]
+    ) -> np.ndarray:
+        totals, inputs = [np.zeros(size) for size in sizes], self._inputs(x)
+        for source, block in enumerate(blocks):
+            for target, total in enumerate(totals if any(block) else []):
+                part = self._connection.ask(route, input=inputs, **fields(source, block, target))
+                total += self._joined(route, [part], [len(total)])
+        return np.concatenate(totals)
+
+    def _joined(self, route: str, blocks: Any, sizes: list[int]) -> np.ndarray:
+        """A reply of another shape says nothing of the point, so it must not be a rejection."""
         try:
-            return method(*arguments, self.config)
-        except json.JSONDecodeError as error:
-            text = " ".join(error.doc.split())[:200]
-            status = _status_of(error)
-            if status != 500 and not text.startswith('{"output"'):  # as from a gateway
-                raise ConnectionError(f"the server replied {text or status!r}") from error
-            self.client.get_input_sizes(self.config)  # one that is going down raises here
-            if text.startswith("{"):
-                raise SolverFailed("the server returned NaN or infinity") from error
-            raise SolverFailed(f"the server replied {text!r}; its log has the cause") from error
-        except OSError:
-            raise
-        except Exception as error:  # the protocol's own errors, which no other point would escape
-            raise ConstraintError(f"The UM-Bridge model '{self.client.name}': {error}") from error
-
-
-def _status_of(error: Exception) -> int | None:
-    """The client hides the reply, which only the frame that failed to read it still holds."""
-    owners = (frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__))
-    return next(filter(None, (getattr(each, "status_code", None) for each in owners)), None)
+            pairs = zip(blocks, sizes, strict=True)
+            return np.concatenate([np.array(block, float).reshape(size) for block, size in pairs])
+        except (TypeError, ValueError) as error:
+            raise ConstraintError(
+                f"The UM-Bridge model '{self.client.name}': {route} must return numbers in blocks "
+                f"of {sizes}, but returned {str(blocks)[:200]}. Mend the server's model."
+            ) from error
 
 
 def _split(values: np.ndarray, sizes: list[int]) -> list[list[float]]:
     return [part.tolist() for part in np.split(values.ravel(), np.cumsum(sizes)[:-1])]
-
-
-def _by_blocks(part: Callable, blocks: list[list[float]], sizes: list[int]) -> np.ndarray:
-    totals = [np.zeros(size) for size in sizes]
-    for source, block in enumerate(blocks):
-        for target, total in enumerate(totals if any(block) else []):
-            total += np.array(part(source, block, target), float)
-    return np.concatenate(totals)

@@ -4,6 +4,7 @@ A solver's own error says something of the point, and comes back as a result. A 
 dead worker says nothing of it, so to reject the point would bias the draws.
 """
 
+import operator
 import subprocess
 import time
 import traceback
@@ -20,7 +21,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from numpyro_coarea.errors import ConstraintError
-from numpyro_coarea.external.threads import Late, on_lasting_thread, within
+from numpyro_coarea.external.memory import is_sparse
+from numpyro_coarea.external.threads import on_lasting_thread
+from numpyro_coarea.external.timeouts import StillRunning, within
 
 Arguments = tuple[np.ndarray, ...]
 
@@ -53,30 +56,29 @@ class Workers:
     executor: futures.Executor | None
     retries: int
     timeout: float | None
-    is_served: bool = False  # a server decides for itself how many calls it takes at once
+    is_served: bool = False  # its requests time themselves, and leave nothing running here
 
-    def run(
-        self,
-        fn: Callable,
-        calls: list[Arguments],
-        on_answers: Callable[[int], None],
-        late: Late | None,
-    ) -> list:
+    def run(self, fn: Callable, calls: list[Arguments], on_answers: Callable[[int], None]) -> list:
         """Each call's result or `Failed`, in order. `on_answers` hears of them as they arrive."""
-        tasks, setbacks = dict(enumerate(self._tasks(calls))), 0
+        tasks, setbacks, since = dict(enumerate(self._tasks(calls))), 0, time.monotonic()
+        guard: Callable = (
+            operator.call if self.is_served else partial(within, self.timeout, self.name)
+        )
         done: dict[int, list] = {}
         while tasks:
             try:
-                for index, answers in self._answers(partial(_run, fn, self.timeout, late), tasks):
-                    done[index], setbacks = answers, 0
+                for index, answers in self._answers(partial(_run, fn, guard), tasks):
+                    done[index], setbacks, since = answers, 0, time.monotonic()
                     on_answers(len(answers))
             except ConstraintError:
                 raise
             except Exception as error:
-                if setbacks >= self.retries:
-                    raise self._lost(error) from error
-                time.sleep(min(_FIRST_PAUSE * 2**setbacks, _LONGEST_PAUSE))
-                setbacks += 1
+                # A call that was turned away is offered again, for as long as the late one had.
+                if not isinstance(error, StillRunning) or time.monotonic() - since > error.args[1]:
+                    if setbacks >= self.retries:
+                        raise self._lost(error) from error
+                    time.sleep(min(_FIRST_PAUSE * 2**setbacks, _LONGEST_PAUSE))
+                    setbacks, since = setbacks + 1, time.monotonic()
             tasks = {index: task for index, task in tasks.items() if index not in done}
         return [answer for index in sorted(done) for answer in done[index]]
 
@@ -105,7 +107,8 @@ class Workers:
                     index = pending.pop(future)
                     if (lost := future.exception()) is None:
                         yield index, future.result()
-                    error = error or lost
+                    elif error is None or isinstance(error, StillRunning):
+                        error = lost
         finally:
             for future in pending:
                 future.cancel()
@@ -113,19 +116,22 @@ class Workers:
             raise error
 
     def _lost(self, error: Exception) -> ConstraintError:
+        remedy = "Bring its server or workers back"
+        if isinstance(error, StillRunning):
+            remedy = "Wait for that call or restart its process, raise `timeout`"
+        elif isinstance(error, futures.BrokenExecutor) or "after shutdown" in str(error):
+            remedy = "That pool cannot recover. Build a new pool and a new ExternalModel"
         return ConstraintError(
             f"The solver '{self.name}' gave no answer, after {self.retries} retries "
             f"({type(error).__name__}: {error}). To count that as a rejection would bias the "
-            "draws, so the run has stopped. Bring its server or workers back, and run again: "
-            "`run_with_checkpoints` goes on from where it was."
+            f"draws, so the run has stopped. {remedy}, and run again: `run_with_checkpoints` goes "
+            "on from where it was."
         )
 
 
-def _run(
-    fn: Callable, timeout: float | None, late: Late | None, calls: list[Arguments], _label: str
-) -> list:
+def _run(fn: Callable, guard: Callable, calls: list[Arguments], _label: str) -> list:
     """The label is unique, or Dask would answer a retry with the error that it remembers."""
-    return [within(timeout, partial(_call, fn, arguments), late) for arguments in calls]
+    return [guard(partial(_call, fn, arguments)) for arguments in calls]
 
 
 def _call(fn: Callable, arguments: Arguments) -> Any:
@@ -134,6 +140,8 @@ def _call(fn: Callable, arguments: Arguments) -> Any:
         result = fn(*(np.array(argument) for argument in arguments))
         if np.ma.is_masked(result):  # what lies under a mask is no answer
             return Failed("it returned masked values")
+        if is_sparse(result):
+            return result.tocsr(copy=True)
         return np.array(result.toarray() if hasattr(result, "toarray") else result)
     except SolverFailed as error:
         return Failed(str(error))

@@ -17,7 +17,7 @@ from scipy import sparse
 from benchmarks.numpy_darcy import Rod
 from numpyro_coarea import ConstraintError, ConstraintWarning, pde
 from numpyro_coarea._util.lanes import sparing_dead_lanes
-from numpyro_coarea.external import ExternalModel, workers
+from numpyro_coarea.external import ExternalModel, derivatives, workers
 
 X = np.random.default_rng(0).normal(size=(5, 8))
 
@@ -219,14 +219,6 @@ def test_a_lost_call_is_sent_again_and_is_never_a_rejection(error, num_threads):
     assert model.calls.failures == 0
 
 
-def test_a_call_that_hangs_is_lost():
-    release = threading.Event()
-    model = ExternalModel(lambda x: release.wait(), (), jvp=np.add, timeout=0.05, retries=1)
-    with pytest.raises(ConstraintError, match=r"took more than 0\.05 seconds"):
-        model(1.0)
-    release.set()
-
-
 def test_a_batch_reaches_the_workers_whole():
     meeting = threading.Barrier(len(X), timeout=30)
 
@@ -288,18 +280,31 @@ def test_masked_values_are_a_failure():
     assert "masked" in model.calls.first_failure
 
 
-def test_no_call_begins_beside_one_that_is_late():
-    release, begun = threading.Event(), []
+def test_a_sparse_jacobian_may_fail_and_is_checked():
+    def jacobian(x):
+        return sparse.diags_array(np.where(x < 5, 2 * x, np.inf))
 
-    def forward(x):
-        begun.append(float(x))
-        release.wait()
-        return x**2
+    model = ExternalModel(np.square, 2, jacobian=jacobian)
+    found = jax.vmap(jax.jacfwd(model))(np.array([[1.0, 2.0], [1.0, 6.0]]))
+    np.testing.assert_array_equal(found, [np.diag([2, 4]), np.full((2, 2), np.nan)])
+    assert model.check([1.0, 2.0])["jacobian"] < 1e-8
 
-    model = ExternalModel(forward, (), jvp=np.add, timeout=0.5, retries=0)
-    for x, message in [(1.0, "took more than"), (2.0, "still running")]:
-        with pytest.raises(ConstraintError, match=message):
-            model(x).block_until_ready()
-    release.set()
-    assert model(3.0) == 9
-    assert begun == [1, 3]
+
+@pytest.mark.parametrize("kind", ["vjp", "jvp", None])
+def test_a_matrix_that_is_too_large_comes_in_blocks(kind, monkeypatch):
+    monkeypatch.setattr(derivatives, "_BLOCK", 2 * 2 * 8)
+    model = Rod().wrapped(kind) if kind else differenced(Rod().forward, 3)
+    right = np.array([Rod().jacobian(x) for x in X[:2]])
+    np.testing.assert_allclose(jax.vmap(jax.jacrev(model))(X[:2]), right, atol=1e-8)
+    vectors = np.random.default_rng(0).normal(size=(9, 8))
+    found = jax.vmap(lambda x: jax.vmap(jax.linearize(model, x)[1])(vectors))(X[:2])
+    np.testing.assert_allclose(found, vectors @ right.mT, atol=1e-8)
+
+
+def test_a_solver_runs_once_on_sharded_input():
+    model, mesh = Rod().wrapped("vjp"), jax.sharding.Mesh(np.array(jax.devices()[:2]), "lanes")
+    split = jax.device_put(X[:4], jax.NamedSharding(mesh, jax.P("lanes")))
+    right = [Rod().forward(x) for x in X[:4]]
+    np.testing.assert_array_equal(jax.jit(jax.vmap(model))(split), right)
+    np.testing.assert_array_equal(jax.pmap(model)(X[:2]), right[:2])
+    assert model.calls.forward == 4

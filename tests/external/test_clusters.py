@@ -4,7 +4,6 @@ import os
 import signal
 import threading
 from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import fem_darcy
 import fem_dask
@@ -101,49 +100,6 @@ def test_blocks_a_config_and_failures_on_the_server(url):
     assert "NaN" in solver.calls.first_failure
     assert np.isnan(solver([0.0, 1.0, 1.0])).all()
     assert solver.calls.failures == 2
-
-
-@contextmanager
-def behind_a_gateway(url, reply):
-    """A solver whose evaluations are answered by `reply`."""
-
-    class Gateway(BaseHTTPRequestHandler):
-        def do_POST(self):
-            self.rfile.read(int(self.headers["Content-Length"]))
-            if self.path == "/Evaluate":
-                return reply(self)
-            return answer(200, b'{"inputSizes": [8]}')(self)
-
-    solver = ExternalModel.from_umbridge(url, "adjoint")
-    with HTTPServer(("127.0.0.1", 0), Gateway) as gateway:
-        threading.Thread(target=gateway.serve_forever, daemon=True).start()
-        client = solver._solver.functions["forward"].__self__.client
-        client.url = f"http://127.0.0.1:{gateway.server_port}"
-        yield solver
-        gateway.shutdown()
-
-
-def answer(status, body=b""):
-    def reply(handler):
-        handler.send_response(status)
-        handler.end_headers()
-        handler.wfile.write(body)
-
-    return reply
-
-
-@pytest.mark.parametrize("reply", [lambda it: it.send_error(503), answer(502), answer(504)])
-def test_a_gateway_without_its_server_is_not_a_rejection(url, reply):
-    with behind_a_gateway(url, reply) as solver:
-        with pytest.raises(ConstraintError, match="no answer, after 3 retries"):
-            solver(np.zeros(8))
-        assert solver.calls.failures == 0
-
-
-def test_an_empty_reply_of_500_is_a_rejection(url):
-    with behind_a_gateway(url, answer(500)) as solver:
-        assert np.isnan(solver(np.zeros(8))).all()
-        assert solver.calls.rejections == 1
 
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP])
