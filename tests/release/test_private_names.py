@@ -9,6 +9,9 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
+from jax._src import callback, distributed
+from jax._src.lib import _jax
+from jax.experimental import io_callback
 from jax.interpreters.partial_eval import dce_jaxpr
 from numpyro import handlers, util
 from numpyro.contrib.control_flow import scan
@@ -108,6 +111,20 @@ def test_an_error_in_a_callback_is_recognised_and_logged_where_we_silence_it(cap
     assert "jax._src.callback" in [record.name for record in caplog.records]
     with pytest.raises(SolverThrew, match="on purpose"), catching_throws():
         solve(jnp.ones(1)).block_until_ready()
+
+
+def test_a_callback_has_an_effect_and_a_sharding_as_jax_gives_its_own():
+    """_util/callbacks.py"""
+    program = jax.make_jaxpr(lambda: io_callback(lambda: None, None))()
+    assert program.effects == {callback._IOEffect}
+    names = list(inspect.signature(callback._callback_op_sharding).parameters)
+    assert names == ["axis_context", "sharding", "avals_out"]
+
+
+def test_the_coordinator_keeps_values_for_other_processes():
+    """infer/distributed.py"""
+    assert distributed.global_state.client is None
+    assert {"key_value_set", "blocking_key_value_get"} <= set(dir(_jax.DistributedRuntimeClient))
 
 
 def test_the_tree_builder_takes_our_own_integrator():
