@@ -26,6 +26,7 @@ from numpyro_coarea.diagnostics.comparison.readings import Readings, readings_of
 from numpyro_coarea.errors import ConstraintError, warn
 
 _MAX_LEVERAGE = 0.4  # at a half, the weights' variance becomes infinite
+_SHORTEST_TAIL = 5  # draws
 _FEW = 8  # readings in a site
 _MAX_EXTRA = 8  # the whole model's evidence enters every ratio, so it gets more proposals
 
@@ -127,17 +128,21 @@ def _smoothed(readings: Readings) -> tuple[Any, np.ndarray, np.ndarray]:
     import xarray as xr
 
     values = np.nan_to_num(readings.log_likelihood)
-    # ArviZ fits no tail to a constant.
+    # ArviZ fits no tail to weights whose largest are tied, as those of a clipped reading are.
     jitter = 1e-6 * np.random.default_rng(0).standard_normal((len(values), 1))
-    values = values + jitter * (np.ptp(values, axis=0) < 1e-9)
+    values = values + jitter * (np.ptp(np.sort(values, axis=0)[:_SHORTEST_TAIL], axis=0) < 1e-9)
     group = xr.Dataset({"y": (("chain", "draw", "reading"), values[None])})
     groups: dict[str, Any] = {"posterior": group, "log_likelihood": group}
     is_early = az.__version__.startswith("0.")
     data = az.InferenceData(**groups) if is_early else xr.DataTree.from_dict(groups)
+    options = {"scale": "log"} if is_early else {}  # whatever the user's `stats.ic_scale`
     with warnings.catch_warnings(action="ignore"):  # of weights that are replaced, or warned of
-        result = az.loo(data, pointwise=True, reff=_effective_share(values.sum(axis=1)))
-    elpd = result.loo_i if is_early else result.elpd_i
-    return result, np.array(elpd, float), np.array(result.pareto_k, float)
+        result = az.loo(data, pointwise=True, reff=_effective_share(values.sum(axis=1)), **options)
+    elpd, pareto_k = result.loo_i if is_early else result.elpd_i, np.array(result.pareto_k, float)
+    # Where only a few weights rise above a tie there is no fit either. Then none may stand out.
+    is_even = softmax(-values, axis=0).max(axis=0) < len(values) ** -0.5 / 3
+    pareto_k = np.where(np.isfinite(pareto_k), pareto_k, np.where(is_even, 0, np.inf))
+    return result, np.array(elpd, float), pareto_k
 
 
 def _smoothed_variance(log_likelihood: np.ndarray) -> float:

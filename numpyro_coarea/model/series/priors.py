@@ -95,7 +95,8 @@ def _correlated(residual: Array, scale_tril: Array) -> Steps:
 
 
 def _state_space(fn: Any, value: Array) -> Steps:
-    first = jnp.broadcast_to(fn.initial_value[..., None, :], value[..., :1, :].shape)
+    initial = getattr(fn, "initial_value", jnp.zeros(1))  # NumPyro 0.19 always starts at zero
+    first = jnp.broadcast_to(initial[..., None, :], value[..., :1, :].shape)
     before = jnp.concatenate([first, value[..., :-1, :]], axis=-2)
     return _correlated(before @ fn.transition_matrix.T - value, fn.scale_tril[..., None, :, :])
 
