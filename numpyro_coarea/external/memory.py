@@ -37,6 +37,10 @@ class Memory:
     def is_old(self, key: bytes) -> bool:
         return key in self._entries and self.num_requests - self._entries[key].used > _RECENT
 
+    def age(self) -> None:
+        """All that it holds counts as old."""
+        self.num_requests += _RECENT + 1
+
     def keep(self, key: bytes, answer: Any) -> None:
         if key not in self._entries:
             self._entries[key] = _Entry(answer, self.num_requests)

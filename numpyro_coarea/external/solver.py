@@ -52,6 +52,10 @@ class Solver:
         answers = self._answers("jacobian", [(x,) for x in points])
         return [each if each.ndim else None for each in answers]
 
+    def forget(self) -> None:
+        with self._lock:
+            self._memory.clear()
+
     def __repr__(self) -> str:
         return self.calls.name
 
@@ -64,7 +68,7 @@ class Solver:
         self._begin()
 
     def _begin(self) -> None:
-        self._memory, self._lock, self._turn = Memory(), threading.Lock(), threading.Lock()
+        self._memory, self._lock = Memory(), threading.Lock()
         self._bars: list[Any] = []
 
     def _answers(self, kind: str, calls: Sequence[Arguments]) -> list[Any]:
@@ -89,9 +93,7 @@ class Solver:
             for bar in self._bars:
                 bar.update(number)
 
-        # XLA has threads of its own, and the user has not said that the solver can share.
-        with self._turn if self.workers.executor is None else nullcontext():
-            results = self.workers.run(self.functions[kind], calls, count)
+        results = self.workers.run(self.functions[kind], calls, count)
         return [
             self._checked(kind, call[0], each) for call, each in zip(calls, results, strict=True)
         ]
@@ -146,8 +148,7 @@ class Solver:
         (new,) = self._run("forward", [(points[key] * (1 + nudge),)])
         slack = _UNCHANGED * np.abs(np.nan_to_num(old)).max()
         if not np.allclose(new, old, rtol=0, atol=slack, equal_nan=True):
-            with self._lock:
-                self._memory.clear()
+            self.forget()
 
 
 @contextmanager
@@ -161,6 +162,8 @@ def setting_up(solvers: Sequence[Solver]) -> Iterator[None]:
         finally:
             for solver in solvers:
                 solver._bars.pop()
+                with solver._lock:  # the next set-up asks the same, perhaps of an edited solver
+                    solver._memory.age()
 
 
 def _long_axes(shape: tuple[int, ...]) -> tuple[int, ...]:

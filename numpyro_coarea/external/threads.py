@@ -14,12 +14,16 @@ from typing import Any
 
 # With their inboxes. The latest is last, so that calls in turn share one thread.
 _idle: list[tuple[threading.Thread, SimpleQueue]] = []
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_idle.clear)
+_turn, _own = threading.RLock(), threading.local()
 
 
-def on_lasting_thread(fn: Callable[[], Any]) -> Any:
-    return fn() if threading.current_thread() is threading.main_thread() else begin(fn).result()
+def in_turn(fn: Callable[[], Any]) -> Any:
+    """XLA has threads of its own, and any two solvers of a process may share work arrays."""
+    if hasattr(_own, "is_lasting"):  # a solver that calls another has its turn already
+        return fn()
+    with _turn:
+        is_main = threading.current_thread() is threading.main_thread()
+        return fn() if is_main else begin(fn).result()
 
 
 def begin(fn: Callable[[], Any]) -> futures.Future:
@@ -33,6 +37,7 @@ def begin(fn: Callable[[], Any]) -> futures.Future:
 
 
 def _serve(inbox: SimpleQueue) -> None:
+    _own.is_lasting = True
     for fn, future in iter(inbox.get, None):
         try:
             settle, outcome = future.set_result, fn()
@@ -40,6 +45,16 @@ def _serve(inbox: SimpleQueue) -> None:
             settle, outcome = future.set_exception, error
         _idle.append((threading.current_thread(), inbox))
         settle(outcome)
+
+
+def _forget_parent() -> None:
+    global _turn
+    _turn = threading.RLock()
+    _idle.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_parent)
 
 
 @atexit.register

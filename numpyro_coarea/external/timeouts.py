@@ -11,7 +11,7 @@ from typing import Any
 
 from numpyro_coarea.external.threads import begin
 
-_WAIT = 1.0  # seconds, after which another worker may take the call
+_WAIT = 0.1  # seconds, after which another worker may take the call
 
 _late: dict[futures.Future, tuple[str, float]] = {}  # with the solver's name and its timeout
 if hasattr(os, "register_at_fork"):

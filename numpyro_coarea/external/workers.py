@@ -22,7 +22,7 @@ import numpy as np
 
 from numpyro_coarea.errors import ConstraintError
 from numpyro_coarea.external.memory import is_sparse
-from numpyro_coarea.external.threads import on_lasting_thread
+from numpyro_coarea.external.threads import in_turn
 from numpyro_coarea.external.timeouts import StillRunning, within
 
 Arguments = tuple[np.ndarray, ...]
@@ -60,14 +60,17 @@ class Workers:
 
     def run(self, fn: Callable, calls: list[Arguments], on_answers: Callable[[int], None]) -> list:
         """Each call's result or `Failed`, in order. `on_answers` hears of them as they arrive."""
-        tasks, setbacks, since = dict(enumerate(self._tasks(calls))), 0, time.monotonic()
-        guard: Callable = (
-            operator.call if self.is_served else partial(within, self.timeout, self.name)
-        )
+        guard: Any = operator.call if self.is_served else partial(within, self.timeout, self.name)
+        tasks = dict(enumerate(self._tasks(calls)))
+        batch = partial(self._with_retries, partial(_run, fn, guard), tasks, on_answers)
+        return in_turn(batch) if calls and self.executor is None else batch()
+
+    def _with_retries(self, run: Callable, tasks: dict[int, list], on_answers: Callable) -> list:
+        setbacks, since = 0, time.monotonic()
         done: dict[int, list] = {}
         while tasks:
             try:
-                for index, answers in self._answers(partial(_run, fn, guard), tasks):
+                for index, answers in self._answers(run, tasks):
                     done[index], setbacks, since = answers, 0, time.monotonic()
                     on_answers(len(answers))
             except ConstraintError:
@@ -91,7 +94,7 @@ class Workers:
         """All that arrive, and then the error of one that did not."""
         if self.executor is None:
             for index, task in tasks.items():
-                yield index, on_lasting_thread(partial(run, task, ""))
+                yield index, run(task, "")
             return
         # Calls time themselves. This is for a cluster that has no worker left to do so.
         patience = self.timeout and 60 + 2 * self.timeout * max(map(len, tasks.values()))
@@ -119,6 +122,8 @@ class Workers:
         remedy = "Bring its server or workers back"
         if isinstance(error, StillRunning):
             remedy = "Wait for that call or restart its process, raise `timeout`"
+        elif "pickle" in str(error):
+            remedy = "Define its functions at the top level of a module that workers can import"
         elif isinstance(error, futures.BrokenExecutor) or "after shutdown" in str(error):
             remedy = "That pool cannot recover. Build a new pool and a new ExternalModel"
         return ConstraintError(
@@ -153,6 +158,16 @@ def _call(fn: Callable, arguments: Arguments) -> Any:
             or isinstance(error, (*_OF_THE_MACHINE, ConstraintError))
         ):
             raise
+        if any(isinstance(each, ConnectionError) for each in _causes(error)):
+            raise ConnectionError(f"{type(error).__name__}: {error}") from error
         frame = traceback.extract_tb(error.__traceback__)[-1]
         place = f"{Path(frame.filename).name}, line {frame.lineno}"
         return Failed(f"{type(error).__name__}: {str(error)[:300]} ({place})")
+
+
+def _causes(error: BaseException) -> list[BaseException]:
+    """Clients such as httpx wrap a lost connection in errors of their own."""
+    found = [error]
+    while (cause := found[-1].__cause__ or found[-1].__context__) and cause not in found:
+        found.append(cause)
+    return found

@@ -31,6 +31,12 @@ def counts(model):
     return model.calls.forward, model.calls.jacobian, model.calls.vjp, model.calls.jvp
 
 
+def wrapped_by_a_client(cause):
+    error = RuntimeError("no connection")
+    error.__cause__ = cause
+    return error
+
+
 def differenced(*args, **options):
     with pytest.warns(ConstraintWarning, match="finite differences"):
         return ExternalModel(*args, **options)
@@ -169,9 +175,12 @@ def test_mistakes_are_named(options, message):
 def test_check_finds_a_small_error_in_any_derivative(kind):
     right = getattr(Rod(), kind)
     assert Rod().wrapped(kind).check(X[0])[kind] < 1e-7
-    wrong = ExternalModel(Rod().forward, 3, **{kind: lambda *args: 1.01 * right(*args)})
+    factor = 1.01
+    wrong = ExternalModel(Rod().forward, 3, **{kind: lambda *args: factor * right(*args)})
     with pytest.raises(ConstraintError, match=f"`{kind}` differs"):
         wrong.check(X[0])
+    factor = 1
+    assert wrong.check(X[0])[kind] < 1e-7
 
 
 def test_an_error_of_the_solver_is_nan_and_is_not_differentiated(caplog):
@@ -195,6 +204,7 @@ def test_an_error_of_the_solver_is_nan_and_is_not_differentiated(caplog):
         ConnectionError("gone"),
         MemoryError(),
         EOFError(),
+        wrapped_by_a_client(ConnectionRefusedError()),
         http.client.IncompleteRead(b""),
         *(subprocess.CalledProcessError(status, "solver") for status in (-9, 137)),
     ],

@@ -18,9 +18,8 @@ from numpyro_coarea.external import ExternalModel, timeouts, workers
 
 
 @pytest.fixture(autouse=True)
-def _short_waits(monkeypatch):
+def _no_pauses(monkeypatch):
     monkeypatch.setattr(workers, "_FIRST_PAUSE", 0)
-    monkeypatch.setattr(timeouts, "_WAIT", 0.05)
 
 
 class Doubler:
@@ -98,8 +97,24 @@ def test_a_process_with_a_late_call_leaves_the_work_to_others_and_a_dead_one_is_
         model = wrapped(slow_once(tmp_path / "mark"), executor=pool, timeout=1, retries=20)
         assert_array_equal(jax.vmap(model)(np.arange(9.0)), 2 * np.arange(9))
         assert int((tmp_path / "mark").read_text()) != os.getpid()
+        with pytest.raises(ConstraintError, match="top level of a module"):
+            wrapped(lambda x: x, executor=pool, retries=0)(1.0)
         with pytest.raises(ConstraintError, match=r"BrokenProcessPool.*Build a new pool"):
             wrapped(dying, executor=pool)(1.0)
+
+
+def test_two_solvers_take_turns_under_parallel_chains_and_one_may_call_another():
+    meeting = threading.Barrier(2, timeout=0.2)
+
+    def forward(x):
+        with pytest.raises(threading.BrokenBarrierError):
+            meeting.wait()
+        return 2 * x
+
+    inner = wrapped(forward)
+    solvers = wrapped(forward), wrapped(lambda x: inner(x))
+    found = jax.pmap(lambda i: jax.lax.switch(i, solvers, 1.0 + i))(np.arange(2))
+    assert_array_equal(found, [2, 4])
 
 
 def test_a_pool_that_was_shut_down_is_named():

@@ -133,6 +133,11 @@ def test_an_outside_solver_is_asked_little_and_may_fail():
     Identity(model, (solver(1.0),), {}).require(stored, "file")
     with pytest.raises(ConstraintError, match="differ at site 'c'"):
         Identity(model, (solver(1.001),), {}).require(stored, "file")
+    edited = solver(factor := np.ones(1))  # which still remembers its answers at these points
+    stored = Identity(model, (edited,), {}).describe(draws, {"x": np.ones(2)})
+    factor *= 1.001
+    with pytest.raises(ConstraintError, match="differ at site 'c'"):
+        Identity(model, (edited,), {}).require(stored, "file")
 
 
 def test_a_checkpoint_is_refused_for_another_option_or_a_far_change(stored):
