@@ -8,9 +8,11 @@ import numpy as np
 from numpyro.infer import MCMC
 
 from numpyro_coarea.diagnostics import findings
+from numpyro_coarea.diagnostics.blocks import Block, path_to_block
 from numpyro_coarea.diagnostics.findings import Finding
 from numpyro_coarea.diagnostics.kinks import kinked_rows
 from numpyro_coarea.diagnostics.moves import Moves, moves_of
+from numpyro_coarea.diagnostics.rechecks import rechecked
 from numpyro_coarea.diagnostics.replay import Replay, SiteSummary, by_pieces, replay
 from numpyro_coarea.diagnostics.scout import unvisited_latent
 from numpyro_coarea.errors import ConstraintError
@@ -38,13 +40,15 @@ class Report:
         failures: the share of iterations after warm-up that ended early, by cause.
         r_hat: the largest rank-normalised split R-hat over the latents. Particles have none.
         ess: their smallest bulk effective sample size, or the effective number of ancestors.
-        coarea_spread: the ratio of the 95% to the 5% quantile of √det G within a chain.
+        coarea_spread: the ratio of the 95% to the 5% quantile of √det G within a chain. `Gibbs` does
+            not record it, so there it is NaN.
         moves: which moves the chains made and why, with the health of their `jumps`.
         is_sensitive: whether a loop magnifies rounding so much that running the model again at a
             draw misses the readings. `sites` then describes each chain's last draw, by pieces.
         calls: what each `ExternalModel` has been asked to do, this report's own calls included.
         is_scouted: False if no search was made for branches that the run may have missed.
-        pinned: the entries that the linear rows force onto a bound, such as "'flux'[3]".
+        pinned: the entries whose ends are equal, or that the linear rows force onto a bound, such
+            as "'flux'[3]".
     """
 
     findings: tuple[Finding, ...]
@@ -73,11 +77,11 @@ class Report:
             lines += textwrap.wrap(f"Pinned to a bound: {', '.join(self.pinned)}.", 96)
         shares = ", ".join(f"{cause} {share:.1%}" for cause, share in self.failures.items())
         r_hat = "" if np.isnan(self.r_hat) else f", largest R-hat {self.r_hat:.3f}"
-        lines += [
-            f"Effective sample size {self.ess:.0f}{r_hat}.",
-            f"The co-area factor varies {self.coarea_spread:.3g}-fold, which the draws allow for.",
-            f"Trajectories ended early: {shares}.",
-        ]
+        lines.append(f"Effective sample size {self.ess:.0f}{r_hat}.")
+        if not (is_block := np.isnan(self.coarea_spread)):
+            spread = f"{self.coarea_spread:.3g}-fold"
+            lines.append(f"The co-area factor varies {spread}, which the draws allow for.")
+        lines.append(f"Trajectories ended early: {shares}.")
         if self.failures["projection"] or self.failures["reverse"]:
             lines.append("Failed projections and reverse checks are part of a correct run.")
         if self.failures["non_finite"] > 0.01:
@@ -87,19 +91,21 @@ class Report:
         for calls in self.calls:
             lines += textwrap.wrap(_of_solver(calls), 96)
         if not self.is_scouted:
-            lines.append("No further branch was looked for. diagnose(mcmc, scout=True) does that.")
+            advice = "" if is_block else " diagnose(mcmc, scout=True) does that."
+            lines.append(f"No further branch was looked for.{advice}")
         if self.moves is not None:
             lines += ["", str(self.moves)]
         return "\n".join(lines)
 
 
 def diagnose(mcmc: MCMC | CoCoSMC, *, scout: bool | None = None) -> Report:
-    """Check a finished run of `CoCoS` or `CoCoSMC`.
+    """Check a finished run of `CoCoS`, of `CoCoSMC`, or of a `Gibbs` with CoCoS as a block.
 
     Args:
         mcmc: the run.
         scout: whether to look for branches that no chain visited, by fresh searches and short
-            chains. By default it does, unless the model calls an `ExternalModel`.
+            chains. By default it does, unless the model calls an `ExternalModel`. Under `Gibbs` it
+            looks only for discrete values that the chains could not reach.
 
     Returns:
         A `Report`, with `ok` and the `findings`. Print it to read it.
@@ -118,7 +124,9 @@ def diagnose(mcmc: MCMC | CoCoSMC, *, scout: bool | None = None) -> Report:
     """
     if isinstance(mcmc, CoCoSMC):
         return _diagnose_particles(mcmc)
-    return diagnose_chains(finished(mcmc, "diagnose", ", or a CoCoSMC"), scout)
+    if path := path_to_block(getattr(mcmc, "sampler", None)):
+        return _diagnose_block(run_of(mcmc), path)
+    return diagnose_chains(finished(mcmc, "diagnose", " or has it as a block, or a CoCoSMC"), scout)
 
 
 def diagnose_chains(run: Run, scout: bool | None) -> Report:
@@ -151,6 +159,7 @@ def diagnose_chains(run: Run, scout: bool | None) -> Report:
             *findings.off_surface(draws, prepared, tolerance),
             *findings.imprecise(draws, tolerance),
             *findings.cut_short(draws, counts),
+            *(rechecked(prepared, draws) if scout or not prepared.surface.is_costly else []),
         ]
         may_cross = prepared.polytope is None  # linear rows never do
         singular = findings.singular(draws, log_det) if unhealthy and may_cross else []
@@ -168,6 +177,30 @@ def diagnose_chains(run: Run, scout: bool | None) -> Report:
     return _with_set_up(replace(report, is_scouted=is_scouted), prepared)
 
 
+def _diagnose_block(run: Run, path: tuple[int, ...]) -> Report:
+    if run.state is None:
+        raise ConstraintError("There are no draws for `diagnose`. Call `mcmc.run` first.")
+    block = Block.of(run, path)
+    state, prepared, draws, whole = block.state, block.prepared, block.draws, block.with_others
+    tolerance, counts = float(np.max(state.point.tolerance)), np.atleast_2d(state.failure_counts).sum(axis=0)
+    scale = np.sqrt(np.atleast_2d(state.adapt_state.inverse_mass_matrix).max(axis=0))
+    r_hat, ess = _mixing(whole, np.pad(20 * tolerance * scale, (0, whole.table.num_latents - len(scale))))
+    failures, moves = _shares(counts), moves_of(state, block.kernel._options.proposal)
+    found = (
+        *block.trapped(),
+        *findings.off_surface(draws, prepared, tolerance),
+        *findings.imprecise(draws, tolerance),
+        *findings.cut_short(draws, counts),
+        *([] if prepared.surface.is_costly else rechecked(prepared, draws)),
+        *findings.stuck(draws, run.settings.thinning, failures),
+        *findings.divergent(draws, counts, moves, prepared, is_searched=False),
+        *findings.unmixed(whole, r_hat, ess),
+        *findings.unfitted(draws),
+    )
+    report = Report(found, draws.sites, failures, float(r_hat.max()), float(ess.min()), np.nan, moves)
+    return _with_set_up(replace(report, is_scouted=False), prepared)
+
+
 def _diagnose_particles(smc: CoCoSMC) -> Report:
     record, prepared = smc._finished(), smc._as_run().prepared
     draws = replay(prepared, smc.get_samples(group_by_chain=True))
@@ -176,6 +209,7 @@ def _diagnose_particles(smc: CoCoSMC) -> Report:
         *findings.unfitted(draws),
         *findings.cut_short(draws, record.failure_counts),
         *findings.degenerate(draws, record),
+        *([] if prepared.surface.is_costly else rechecked(prepared, draws)),
     ]
     failures, spread = _shares(record.failure_counts), _spread(record.half_log_det[None])
     report = Report(tuple(found), draws.sites, failures, np.nan, record.effective_ancestors, spread)
@@ -184,7 +218,8 @@ def _diagnose_particles(smc: CoCoSMC) -> Report:
 
 def _with_set_up(report: Report, prepared: Prepared) -> Report:
     calls = tuple(solver.calls for solver in prepared.solvers)
-    pinned = tuple(prepared.table.place_names([pin]) for pin in prepared.table.pins.entries)
+    held = sorted(prepared.table.pins.entries + prepared.table.pins.fixed)
+    pinned = tuple(prepared.table.place_names([pin]) for pin in held)
     found = (*findings.solver_failed(calls), *report.findings)
     return replace(report, findings=found, calls=calls, pinned=pinned)
 

@@ -15,8 +15,11 @@ import numpy as np
 from jax import Array, lax
 
 from numpyro_coarea._util.callbacks import on_host
+from numpyro_coarea._util.tracing import is_traced
+from numpyro_coarea.errors import ConstraintError
 from numpyro_coarea.infer.checks import crossing, redundancy, refusals
 from numpyro_coarea.infer.checks.measurements import Measurements, off_surface
+from numpyro_coarea.infer.checks.ties import Ties
 from numpyro_coarea.infer.options import Options
 from numpyro_coarea.infer.plan import Plan, Reason
 from numpyro_coarea.infer.planning.choice import BLOCK, Choice, fitter_for, require_chart_limits
@@ -27,18 +30,28 @@ from numpyro_coarea.infer.search.starts import FIXED_KEY, StartSearch, flat_para
 from numpyro_coarea.manifold.atlas import charts, fitting
 from numpyro_coarea.manifold.probes import Line, Reading
 from numpyro_coarea.manifold.start import Start
+from numpyro_coarea.model.pins import Pins
 from numpyro_coarea.model.program import trace_program
+from numpyro_coarea.model.restated import Restatement, equal_ends
+from numpyro_coarea.model.sides import with_split_ranges
 from numpyro_coarea.model.table import SiteTable
 
 _BATCHES = 8  # in every round of fitting, so that the model is compiled once
 
 
 def prepare(request: Request) -> Prepared:
-    table = SiteTable.of(request.model.first_trace(request.init_strategy))
+    ties = Ties(request.model, trace := request.model.first_trace(request.init_strategy))
+    request = replace(request, model=with_split_ranges(request.model, trace))
+    restatement = Restatement.of_constants(request.model) if request.reads_linear else Restatement()
+    request = replace(request, model=restatement.applied_to(request.model))
+    trace = request.model.first_trace(request.init_strategy)
+    table = replace(SiteTable.of(trace), pins=Pins(fixed=restatement.fixed))
     evaluator = replace(request, is_dense=True).evaluator(trace_program(request.model, table))
     refusals.require_freedom(table, request.allows_points, may_drop_rows=False)
     search = StartSearch(request.model, table, request.init_strategy)
     draws, given = search.prior_draws(FIXED_KEY), flat_params(table, request.init_params)
+    if found := {name: each for name, each in equal_ends(trace).items() if is_traced(each)}:
+        draws = on_host(_unless_equal, draws, draws, found)
 
     def find(scale: Array) -> Start:
         return search.find_in_one_round(FIXED_KEY, replace(evaluator.surface, scale=scale), given)
@@ -47,7 +60,8 @@ def prepare(request: Request) -> Prepared:
     scale = on_host(revised_scale, first, first, draws, start := find(first))
     start = lax.cond(jnp.any(scale != first), partial(find, scale), lambda: start)
 
-    def finite(start: Start) -> np.ndarray:
+    def finite(start: Start, *tied: np.ndarray) -> np.ndarray:
+        ties.refuse(np.any(tied, axis=0))
         refusals.require_finite(table, evaluator.solvers, start)
         return start.position
 
@@ -72,8 +86,9 @@ def prepare(request: Request) -> Prepared:
         refusals.require_regular(table, start, here, nearby)
         return start.position
 
+    tied = ties.found(), ties.found((start.position[: len(scale)] * scale)[None])
     # Each check hands on a value, so that JAX keeps it, and in order.
-    position = on_host(finite, start.position, start)
+    position = on_host(finite, start.position, start, *tied)
     measured = Measurements(evaluator.with_surface(scale=scale), position)
     lines = measured.lines(here := measured.reading())
     doubted = on_host(doubts, [np.False_] * 2, start, here, lines)
@@ -117,6 +132,16 @@ def choose(prepared: Prepared, options: Options, is_searched: bool) -> Choice:
     return Choice(
         Plan("nuts", is_batched=fitter.is_batched), surface.scale, atlas=atlas, block=BLOCK
     )
+
+
+def _unless_equal(draws: np.ndarray, found: dict[str, np.ndarray]) -> np.ndarray:
+    for name, is_equal in found.items():
+        for place in np.argwhere(is_equal):
+            raise ConstraintError(
+                f"Site '{name}'{place.tolist() or ''} has equal bounds, which cannot be held fixed "
+                "while an outer `jit` or `vmap` traces them. Keep the bounds out of its arguments."
+            )
+    return draws
 
 
 def _if_doubted(is_doubted: Array, measure: Callable[[], Array]) -> Array:

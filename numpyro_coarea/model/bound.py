@@ -20,6 +20,7 @@ from numpyro_coarea._util.staging import Staged, staged
 from numpyro_coarea.errors import ConstraintError
 from numpyro_coarea.model.enclosure import substitution_error, unweighted
 from numpyro_coarea.model.pins import Pins, pinned
+from numpyro_coarea.model.reversal import noting_reversal
 from numpyro_coarea.model.sites import TAG, Exact, unwrap
 from numpyro_coarea.model.throws import SolverThrew, catching_throws, throw_error
 from numpyro_coarea.model.traces import Message, Trace, draw_of, is_hard, is_latent, transform_of
@@ -46,7 +47,7 @@ class BoundModel:
         return replace(self, fn=handlers.reparam(full_precision(self.fn), config=_simulation))
 
     def with_pins(self, pins: Pins) -> "BoundModel":
-        return replace(self, fn=pinned(self.fn, pins)) if pins else self
+        return replace(self, fn=pinned(self.fn, pins))
 
     @property
     def identity(self) -> Hashable:
@@ -76,17 +77,22 @@ class BoundModel:
         return staged(partial(fn, self), *like)
 
     @full_precision
-    def trace(self, seed: Any = 0, fill: Callable = lambda site: None) -> Trace:
-        """Run it with NaN allowed through. Latents that `fill` gives no value are drawn."""
+    def trace(
+        self, seed: Any = 0, fill: Callable = lambda site: None, *, is_draw: bool = False
+    ) -> Trace:
+        """Run it with NaN allowed through. Latents that `fill` gives no value are drawn.
+
+        With `is_draw`, it gives whole sites as a trace holds them.
+        """
+        loops = noting_reversal(_reseed(self.fn, seed))
 
         def value_of(site: Message) -> Any:
             value = fill(site) if is_latent(site) else None
-            return (
-                jnp.asarray(value) if isinstance(value, list) else value
-            )  # as `init_to_value` may
+            value = jnp.asarray(value) if isinstance(value, list) else value  # from `init_to_value`
+            return value[::-1] if is_draw and loops.is_inside and value is not None else value
 
         with numpyro.validation_enabled(False):
-            filled = handlers.substitute(_reseed(self.fn, seed), substitute_fn=value_of)
+            filled = handlers.substitute(loops, substitute_fn=value_of)
             return handlers.trace(filled).get_trace(*self.args, **self.kwargs)
 
     def first_trace(self, strategy: Callable = init_to_uniform) -> Trace:
@@ -101,7 +107,7 @@ class BoundModel:
         raise throw_error("Before any constraint site", thrown) from thrown
 
     def trace_with(self, values: Mapping[str, Array]) -> Trace:
-        return self.trace(fill=lambda site: values.get(site["name"]))
+        return self.trace(fill=lambda site: values.get(site["name"]), is_draw=True)
 
     def trace_at(self, params: Mapping[str, Array]) -> Trace:
         """With the latents given by their unconstrained values."""

@@ -81,7 +81,7 @@ def inequality(name: str, value: Any, lower: Any = None, upper: Any = None) -> A
         name: the site's name.
         value: a differentiable function of the latent sites, of any shape.
         lower: a number or an array, which may depend on latents. None or −∞ is no bound.
-        upper: likewise. It must be above `lower`: equal ends are a `constraint`.
+        upper: likewise. It must not be below `lower`. An entry with equal ends is an equation.
 
     Returns:
         `value`.

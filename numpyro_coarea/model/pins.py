@@ -19,6 +19,7 @@ from numpyro.distributions import constraints
 from numpyro.distributions.transforms import Transform, biject_to
 from numpyro.primitives import Messenger
 
+from numpyro_coarea.model.ends import Ends, WithEnds, entrywise, log_share
 from numpyro_coarea.model.inequalities import Within
 from numpyro_coarea.model.sites import TAG, Exact, unwrap
 from numpyro_coarea.model.traces import Message, Trace, is_latent
@@ -35,15 +36,21 @@ class Pins:
     entries: tuple[Pin, ...] = ()
     meet_every_row: bool = False  # a surface needs a row, so it then gets one that always holds
     far_ends: tuple[Pin, ...] = ()
+    fixed: tuple[Pin, ...] = ()  # whose ends the model itself gives as equal
 
     def __bool__(self) -> bool:
+        """Whether the rows pin anything, so that the data have no density."""
         return bool(self.entries)
+
+    def row_of(self, pin: Pin) -> tuple[str, int]:
+        """The place of the equation that a pinned entry of an inequality becomes."""
+        return f"{pin.site} (pinned)", [e for e in self.entries if e.site == pin.site].index(pin)
 
 
 def box_of(support: Any) -> tuple[Any, Any] | None:
     """The lower and upper ends of a support that has nothing else to it."""
-    support = _entrywise(support)
-    kinds = constraints.interval, constraints.greater_than, constraints.less_than
+    support = entrywise(support)
+    kinds = constraints.interval, constraints.greater_than, constraints.less_than, Ends
     if support is not constraints.real and not isinstance(support, kinds):
         return None
     return getattr(support, "lower_bound", -np.inf), getattr(support, "upper_bound", np.inf)
@@ -59,8 +66,17 @@ def just_inside(bound: Any, is_upper: Any, steps: float = 1) -> Array:
 def log_density_of_pins(trace: Trace) -> Array:
     """The part of the prior's density that a draw from it does not account for."""
     fns = [site["fn"] for site in trace.values() if is_latent(site)]
-    parts = (fn.log_density_at_bounds() for fn in fns if isinstance(fn, _PinnedPrior))
+    parts = [fn.log_density_at_bounds() for fn in fns if isinstance(fn, _PinnedPrior)]
+    parts += [log_share(fn.prior if isinstance(fn, _PinnedPrior) else fn) for fn in fns]
     return sum(parts, jnp.zeros(()))
+
+
+def own_prior(fn: dist.Distribution) -> tuple[dist.Distribution, Any]:
+    """As `unwrap` gives it, before any entry was pinned or any end was moved."""
+    base, mask = unwrap(fn.prior if isinstance(fn, _PinnedPrior) else fn)
+    while isinstance(base, WithEnds):
+        base = base.prior
+    return base, mask
 
 
 def pinned(fn: Callable, pins: Pins) -> Callable:
@@ -123,7 +139,7 @@ class _PinnedPrior(dist.Distribution):
 
     @property
     def support(self) -> constraints.Constraint:  # type: ignore[override]
-        box = _PinnedBox(_entrywise(self.prior.support), self.is_pinned, self._bounds)
+        box = _PinnedBox(entrywise(self.prior.support), self.is_pinned, self._bounds)
         return constraints.independent(box, self.event_dim)
 
     @property
@@ -182,9 +198,3 @@ class _ToPinnedBox(Transform):
     @property
     def _free(self) -> Transform:
         return biject_to(self.support.box)
-
-
-def _entrywise(support: Any) -> Any:
-    while isinstance(support, constraints.independent):
-        support = support.base_constraint
-    return support

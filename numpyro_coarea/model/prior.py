@@ -13,8 +13,9 @@ from numpyro.infer import init_to_uniform
 from numpyro_coarea.errors import ConstraintError
 from numpyro_coarea.model import traces
 from numpyro_coarea.model.flat import FlatModel
+from numpyro_coarea.model.pins import own_prior
 from numpyro_coarea.model.rows import read_rows
-from numpyro_coarea.model.sites import is_scaled, unwrap
+from numpyro_coarea.model.sites import is_scaled
 
 
 class PriorDraw(NamedTuple):
@@ -57,7 +58,7 @@ def require_proper_prior(trace: traces.Trace, remedy: str, data: Collection[str]
     for name, site in trace.items():
         if not traces.is_latent(site) or name in data:
             continue
-        base, mask = unwrap(site["fn"])
+        base, mask = own_prior(site["fn"])
         causes = {
             "improper": isinstance(base, dist.ImproperUniform),
             "masked": not np.all(mask),

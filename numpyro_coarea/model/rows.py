@@ -158,9 +158,8 @@ def _check_bounds(name: str, fn: Within, mask: Any, shape: tuple[int, ...]) -> N
     lower, upper, is_used = (np.broadcast_to(a, shape) for a in (fn.lower, fn.upper, mask))
     faults = {
         "has no value between its bounds": (lower == np.inf) | (upper == -np.inf),
-        "has equal bounds, which is an equation. Mask that entry, and state it with `constraint`": (
-            lower == upper
-        ),
+        "has equal bounds, which cannot be read as an equation under `Gibbs`, or if latents may "
+        "move them apart. Mask that entry, and state it with `constraint`": lower == upper,
         "has a bound of NaN. Write no bound as an infinity, or mask that entry": (
             (np.isnan(lower) | np.isnan(upper)) & (not _has_nan(fn.loc))
         ),

@@ -15,6 +15,7 @@ from numpyro.infer.util import helpful_support_errors
 from numpyro_coarea._util.indices import Indices
 from numpyro_coarea.errors import ConstraintError
 from numpyro_coarea.model.enclosure import SUBSTITUTED, substitution_error
+from numpyro_coarea.model.ends import WithEnds
 from numpyro_coarea.model.pins import Pins, box_of
 from numpyro_coarea.model.rows import check_site, site_shape
 from numpyro_coarea.model.sites import TAG, equal_places, unwrap
@@ -22,6 +23,7 @@ from numpyro_coarea.model.traces import (
     Message,
     Trace,
     is_constraint,
+    is_factor,
     is_hard,
     is_inequality,
     is_latent,
@@ -39,6 +41,7 @@ class Site:
     used: Indices | None = None  # a hard site's flat entries that are neither masked nor redundant
     is_added: bool = False  # for a long series; the model does not have it
     is_inequality: bool = False
+    is_flat: bool = False  # a latent of real numbers with no prior, which therefore has no scale
 
     @property
     def size(self) -> int:
@@ -60,6 +63,7 @@ class SiteTable:
     lifted: tuple[Site, ...]  # noisy sites and inequalities
     dropped: tuple[DroppedRow, ...] = ()
     pins: Pins = field(default_factory=Pins)
+    has_factor: bool = False
 
     @classmethod
     def of(cls, trace: Trace) -> "SiteTable":
@@ -72,6 +76,7 @@ class SiteTable:
             latents=tuple(_latent(trace[name]) for name in sorted(trace) if is_latent(trace[name])),
             hard=tuple(_hard(site) for site in sites if is_hard(site)),
             lifted=tuple(_lifted(site) for site in sites if not is_hard(site)),
+            has_factor=any(map(is_factor, trace.values())),
         )
         if table.num_rows == 0:
             raise ConstraintError(
@@ -107,6 +112,10 @@ class SiteTable:
         """Which of the lifted rows are inequalities."""
         marks = np.array([site.is_inequality for site in self.lifted], bool)
         return np.repeat(marks, np.array([site.size for site in self.lifted], int))
+
+    @property
+    def is_flat(self) -> np.ndarray:
+        return np.repeat([s.is_flat for s in self.latents], [s.size for s in self.latents])
 
     @property
     def hard_places(self) -> list[tuple[str, int]]:
@@ -228,10 +237,12 @@ def _refuse_unsupported(trace: Trace) -> None:
                 "numpyro.deterministic."
             )
         ends = box_of(site["fn"].support)
-        if ends and len(places := equal_places(*ends)):
+        is_restated = isinstance(unwrap(site["fn"])[0], WithEnds)
+        if ends and not is_restated and len(places := equal_places(*ends)):
             raise ConstraintError(
-                f"The prior of '{name}'{places[0].tolist() or ''} has equal bounds, which is an "
-                "equation. Widen them and fix that entry with `constraint`, or take it out."
+                f"The prior of '{name}'{places[0].tolist() or ''} has equal bounds. Only CoCoS "
+                "and CoCoSMC hold such an entry fixed, outside `scan` and `Gibbs`, and if no "
+                "latent can move its ends apart. Take it out of the site, and use its value."
             )
         if site["infer"].get(TAG) == "lift":
             raise ConstraintError(
@@ -242,7 +253,16 @@ def _refuse_unsupported(trace: Trace) -> None:
 def _latent(site: Message) -> Site:
     with helpful_support_errors(site, raise_warnings=True):
         transform = transform_of(site)
-    return Site(site["name"], tuple(transform.inverse_shape(np.shape(site["value"]))))
+    shape = tuple(transform.inverse_shape(np.shape(site["value"])))
+    return Site(site["name"], shape, is_flat=_is_flat(site))
+
+
+def _is_flat(site: Message) -> bool:
+    prior, mask = unwrap(site["fn"])
+    support = prior.support
+    is_masked = isinstance(mask, np.ndarray | np.bool_) and not mask.any()
+    is_real = getattr(support, "base_constraint", support) is dist.constraints.real
+    return is_real and (is_masked or isinstance(prior, dist.ImproperUniform))
 
 
 def _lifted(site: Message) -> Site:

@@ -60,7 +60,6 @@ def test_the_handler_keeps_masks():
     ("bounds", "message"),
     [
         ((None, None), "'g' has no bound"),
-        (([0, 1, 0], 1), r"'g'\[1\] has equal bounds, which is an equation.*`constraint`"),
         (([0, 0, 2], 1), r"'g'\[2\]: `lower` is above `upper`"),
         (([0, np.nan, 0], 1), r"'g'\[1\] has a bound of NaN"),
         ((np.inf, None), "no value between its bounds"),
@@ -107,8 +106,10 @@ def apart_among_many():
     inequality("many", normal("z") ** 2, upper=np.arange(100.0, 1100))
 
 
-def flat_prior():
-    constraint("c", numpyro.sample("v", dist.Uniform(np.array([0, 1, 0]), 1)).sum(), obs=2.0)
+def closing_range():
+    """Its ends meet unless z is large, which no run of the model need show."""
+    upper = jnp.array([1, 0]) + jnp.maximum(normal("z") - 5, 0)
+    constraint("c", numpyro.sample("v", dist.Uniform(0, upper)).sum(), obs=0.5)
 
 
 def dead_end():
@@ -127,7 +128,7 @@ def rounding():
         [
             (over_budget, r"hold: the rows 'totals'\[1\]; the upper bounds of 'cap', 'v'\[1\]\. "),
             (apart, r"could not all be met.*: 'inside', 'beyond'\. "),
-            (flat_prior, r"'v'\[1\] has equal bounds"),
+            (closing_range, r"'v'\[1\] has equal bounds.*move its ends apart"),
             (dead_end, r"pin 'v'\[2\], 'v'\[3\] to one, where the prior's density is zero"),
             (rounding, r"inequality\(name, value, lower, upper\)"),
             (lambda: inequality("g", normal("x") > 0, 1), "True or False"),
@@ -155,7 +156,7 @@ def test_what_cannot_honour_it_refuses_it_by_name():
     ("value", "lower", "upper"),
     [
         (lambda x: jnp.maximum(x, 0), 0, 0.5),
-        (lambda x: jnp.maximum(x - 9, 0), 0, None),
+        (lambda x: jnp.maximum(x - 1, 0), 0, None),
         (jnp.round, None, 1),
     ],
 )

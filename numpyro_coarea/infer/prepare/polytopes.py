@@ -3,11 +3,12 @@
 import hashlib
 from collections.abc import Callable
 from contextlib import suppress
+from typing import NamedTuple
 
 import jax
 import numpy as np
 from jax import Array, lax
-from scipy.linalg import null_space
+from scipy import sparse
 
 from numpyro_coarea._util.compiling import quick_jit
 from numpyro_coarea._util.staging import call_staged
@@ -15,87 +16,162 @@ from numpyro_coarea.infer.prepare.region import Region
 from numpyro_coarea.manifold.polytope.billiard import Polytope
 from numpyro_coarea.manifold.polytope.box import Box
 from numpyro_coarea.manifold.polytope.rounding import fit_ellipsoid
-from numpyro_coarea.model.linear import LinearParts
+from numpyro_coarea.manifold.polytope.span import Span, row_lengths
+from numpyro_coarea.manifold.polytope.units import groups_of
+from numpyro_coarea.model.linear import MAX_ENTRIES, LinearParts
 from numpyro_coarea.model.prior import from_prior
 from numpyro_coarea.model.sites import unwrap
 from numpyro_coarea.model.table import SiteTable, split_sites
 from numpyro_coarea.model.traces import Trace, is_inequality, unconstrained
 
-MAX_LATENTS = 1024
-_MAX_OVERLAPS = 2048  # walls
-_MAX_ENTRIES = 500_000  # of the normals, if there are more walls than that
+MAX_DIMENSION = 1024
+_MAX_LATENTS = 4096
+_FEW_WALLS, _MAX_WALLS = 2048, 4096  # whose overlaps are kept at once, and if there is no other way
+_FEW_ENTRIES = 500_000  # of the normals, for a product at each reflection to be cheap
 _NUM_LINES = 16
 
 
-def polytope_of(region: Region, table: SiteTable, trace: Trace) -> Polytope | None:
-    """`table` and `trace` are the model's before anything was pinned."""
-    parts, (point, units, pinned, _) = region.parts, region.interior
-    if not parts.is_whole or region.pins.far_ends or point is None or len(point) > MAX_LATENTS:
-        return None
-    values, box = parts.flatten(trace), _box(parts)
-    dtype, rebuilt = values.dtype, quick_jit(Box.values)(box, table.flatten(unconstrained(trace)))
-    eps = np.finfo(dtype).eps
-    if not np.allclose(rebuilt, values, rtol=eps**0.5, atol=eps**0.5 * np.abs(values).max()):
-        return None  # a support has a transform of its own
+class Flat(NamedTuple):
+    """A model that is a polytope.
 
-    walls = parts.walls.toarray()
-    rows = np.vstack([parts.rows.toarray(), walls[pinned]])[:, :-1] * units
-    tangents = (
-        null_space(rows / _lengths(rows)[:, None], eps**0.7) if len(rows) else np.eye(len(units))
+    Attributes:
+        implied: the places of the hard rows that the others imply, with their tolerances.
+        sizes: each value's spread, or its unit if the rows leave it none.
+    """
+
+    polytope: Polytope
+    implied: dict[tuple[str, int], float]
+    sizes: np.ndarray
+
+
+def flat_of(region: Region, table: SiteTable, trace: Trace) -> Flat | None:
+    """`table` and `trace` are the model's before anything was pinned."""
+    parts, is_free, (point, units, _, _) = region.parts, region.is_free, region.interior
+    if not parts.is_whole or region.pins.far_ends or point is None:
+        return None
+    values, box, (equations, places) = parts.flatten(trace), _box(parts), _equations(region)
+    dtype, eps = values.dtype, np.finfo(values.dtype).eps
+    if _is_too_large(region, equations) or not _has_own_coordinates(box, values, table, trace):
+        return None
+    point = np.where(is_free, point, np.where(point - box.lower < box.upper - point, *box))
+    to_values = sparse.diags_array(units).tocsc()[:, np.flatnonzero(is_free)]
+    rows = sparse.csr_array(equations[:, :-1] @ to_values)
+    span = Span.of(rows, eps**0.7)
+    if not 0 < span.tangents.shape[1] <= MAX_DIMENSION:
+        return None
+
+    slopes, basis = parts.walls[:, :-1], to_values @ span.tangents
+    normals, rooms = slopes @ basis, parts.walls @ np.append(point, 1)
+    least = np.finfo(float).eps ** 0.7 * row_lengths(slopes @ to_values)
+    walls = np.setdiff1d(
+        np.flatnonzero(np.linalg.norm(normals, axis=1) > least), region.interior.pinned
     )
-    basis = units[:, None] * tangents
-    normals, rooms = walls[:, :-1] @ basis, walls @ np.append(point, 1)
-    can_run_out = np.linalg.norm(normals, axis=1) > eps**0.7 * _lengths(walls[:, :-1] * units)
-    normals, rooms = normals[can_run_out], rooms[can_run_out]
-    is_large = len(rooms) > _MAX_OVERLAPS
-    if not basis.size or (is_large and normals.size > _MAX_ENTRIES) or np.any(rooms <= 0):
+    if np.any(rooms[walls] <= 0) or len(walls) * basis.shape[1] > MAX_ENTRIES:
         return None
     if (quadratic := _quadratic(parts, point.astype(dtype), basis.astype(dtype))) is None:
         return None
     slope, curvature = quadratic
-    if (ellipsoid := fit_ellipsoid(normals, rooms, slope, curvature)) is None:
+    if (ellipsoid := fit_ellipsoid(normals[walls], rooms[walls], slope, curvature)) is None:
         return None
-    centre, axes = ellipsoid
-    normals = normals @ axes
+    # One refinement leaves each row the rounding of its own terms, however thin they are.
+    centre, axes = point + basis @ ellipsoid.centre, basis @ ellipsoid.axes
+    centre -= to_values @ (span.inverse @ (equations @ np.append(centre, 1)))
+    axes -= to_values @ (span.inverse @ (equations[:, :-1] @ axes))
+    normals, rooms = slopes[walls] @ axes, parts.walls[walls] @ np.append(centre, 1)
     lengths = np.linalg.norm(normals, axis=1)
     normals /= lengths[:, None]
+    has_overlaps = len(walls) <= _FEW_WALLS or normals.size > _FEW_ENTRIES
+    if has_overlaps and len(walls) > _FEW_WALLS:
+        kept = _telling(normals, rooms / lengths)
+        walls, normals, lengths = walls[kept], normals[kept], lengths[kept]
+    if np.any(rooms <= 0) or (has_overlaps and len(walls) > _MAX_WALLS):
+        return None
+
+    implied, weights = span.implied(rows)
+    spread = np.linalg.norm(axes, axis=1)
+    rounding = 64 * eps * np.abs(weights) @ (abs(equations) @ np.append(np.abs(centre) + spread, 1))
+    if np.any(np.abs(weights @ (equations @ np.append(centre, 1))) > rounding):
+        return None  # rows that contradict each other, which the checks of any surface will name
+    tolerances = rounding + 3 * eps**0.5 * (abs(equations[implied, :-1]) @ spread)
     polytope = Polytope(
         box=box,
-        is_free=region.is_free,
-        centre=point + basis @ centre,
-        axes=basis @ axes,
-        duals=np.linalg.solve(axes, tangents.T / units),
-        slope=(slope + curvature @ centre) @ axes,
-        curvature=axes.T @ curvature @ axes,
-        walls=_places_in_rooms(parts, table, trace)[can_run_out],
+        is_free=is_free,
+        centre=centre,
+        axes=axes,
+        duals=np.linalg.solve(ellipsoid.axes, span.tangents.T) @ to_values.T.power(-1.0),
+        slope=(slope + curvature @ ellipsoid.centre) @ ellipsoid.axes,
+        curvature=ellipsoid.axes.T @ curvature @ ellipsoid.axes,
+        walls=_places_in_rooms(parts, table, trace)[walls],
         normals=normals,
         lengths=lengths,
-        overlaps=None if is_large else normals @ normals.T,
+        overlaps=normals @ normals.T if has_overlaps else None,
     )
-    return jax.tree.map(lambda a: a.astype(dtype) if a.dtype.kind == "f" else a, polytope)
+    polytope = jax.tree.map(lambda a: a.astype(dtype) if a.dtype.kind == "f" else a, polytope)
+    sizes = np.where(spread > eps**0.7 * units, spread, np.maximum(np.abs(centre), units))
+    return Flat(
+        polytope, dict(zip((places[row] for row in implied), tolerances, strict=True)), sizes
+    )
 
 
 def walls_of(region: Region, polytope: Polytope) -> str:
     """If other data have the same, paths in this polytope are valid proposals for them too."""
-    slopes = (each[:, :-1].toarray() for each in (region.parts.rows, region.parts.walls))
-    arrays = *slopes, *polytope.box, polytope.walls, np.asarray(region.interior.pinned)
-    return hashlib.sha256(b"".join(each.tobytes() for each in arrays)).hexdigest()
+    digest = hashlib.sha256()
+    for slopes in (region.parts.rows[:, :-1], region.parts.walls[:, :-1]):
+        for start in range(0, slopes.shape[0], 256):
+            digest.update(slopes[start : start + 256].toarray().tobytes())
+    for each in (*polytope.box, polytope.walls, np.asarray(region.interior.pinned)):
+        digest.update(each.tobytes())
+    return digest.hexdigest()
 
 
-def _lengths(rows: np.ndarray) -> np.ndarray:
-    return np.maximum(np.linalg.norm(rows, axis=1), np.finfo(float).tiny)
+def _equations(region: Region) -> tuple[sparse.csr_array, list[tuple[str, int]]]:
+    """The hard rows of the pinned model, and their places."""
+    parts, rows = region.parts, np.flatnonzero(~region.is_met)
+    pins = set(region.pins.entries)
+    walls = [i for i, p in enumerate(parts.wall_places) if p in pins and p.site not in parts.shapes]
+    places = [parts.row_places[row] for row in rows]
+    places += [region.pins.row_of(parts.wall_places[wall]) for wall in walls]
+    return sparse.vstack(
+        [parts.rows[rows], parts.walls[np.array(walls, int)]], format="csr"
+    ), places
+
+
+def _is_too_large(region: Region, equations: sparse.csr_array) -> bool:
+    """Past a size, many separate groups of latents are better served by slacks."""
+    count, parts = int(region.is_free.sum()), region.parts
+    if count <= MAX_DIMENSION:
+        return equations.shape[0] > _MAX_LATENTS
+    labels = groups_of(sparse.vstack([equations, parts.walls], format="csr")[:, :-1])[1]
+    is_linked = 2 * np.bincount(labels[region.is_free]).max() > count
+    is_small = (
+        count - MAX_DIMENSION <= equations.shape[0]
+        and max(count, equations.shape[0]) <= _MAX_LATENTS
+    )
+    return not (is_linked and is_small)
+
+
+def _has_own_coordinates(box: Box, values: Array, table: SiteTable, trace: Trace) -> bool:
+    """False if a support has a transform of its own."""
+    rebuilt = quick_jit(Box.values)(box, table.flatten(unconstrained(trace)))
+    sizes = np.abs(np.nan_to_num([*box, values], posinf=0, neginf=0)).max(axis=0)
+    return bool(np.all(np.abs(rebuilt - values) <= np.finfo(values.dtype).eps ** 0.5 * sizes))
+
+
+def _telling(normals: np.ndarray, rooms: np.ndarray) -> np.ndarray:
+    """The walls within reach, and only the nearest of parallel ones. The model knows the rest."""
+    order = np.argsort(rooms, kind="stable")
+    order = order[rooms[order] < 2 * normals.shape[1]]  # John's bound on the radius, twice over
+    shadows = normals[order] @ np.random.default_rng(0).normal(size=(normals.shape[1], 2))
+    return np.sort(order[np.unique(shadows.round(7) + 0.0, axis=0, return_index=True)[1]])
 
 
 def _box(parts: LinearParts) -> Box:
-    size = parts.walls.shape[1] - 1
-    ends, columns = (
-        np.outer([-np.inf, np.inf], np.ones(size)),
-        split_sites(np.arange(size), parts.shapes),
-    )
-    for pin, constant in zip(parts.wall_places, parts.walls[:, [-1]].toarray().flat, strict=True):
-        if pin.site in columns:
-            end = constant if pin.is_upper else -constant
-            ends[int(pin.is_upper), columns[pin.site].flat[pin.entry]] = end
+    ends = np.outer([-np.inf, np.inf], np.ones(len(parts.spreads)))
+    constants = parts.walls[:, [-1]].toarray().ravel()
+    for wall, pin in enumerate(parts.wall_places):
+        if pin.site in parts.shapes:
+            end = constants[wall] if pin.is_upper else -constants[wall]
+            ends[int(pin.is_upper), parts.column_of(wall)] = end
     return Box(*ends)
 
 

@@ -5,34 +5,43 @@ from dataclasses import replace
 import jax
 import numpy as np
 
-from numpyro_coarea._util.compiling import quick_jit
 from numpyro_coarea._util.digests import Digest
 from numpyro_coarea.errors import ConstraintError, warn
+from numpyro_coarea.external.primitives import solvers_in
 from numpyro_coarea.external.solver import setting_up
 from numpyro_coarea.infer.checks import crossing, redundancy, refusals
+from numpyro_coarea.infer.checks.edges import require_off_the_edge
 from numpyro_coarea.infer.checks.measurements import Measurements, off_surface
-from numpyro_coarea.infer.checks.ties import require_no_ties
+from numpyro_coarea.infer.checks.ties import Ties
+from numpyro_coarea.infer.checks.tiny_noise import exact_readings
 from numpyro_coarea.infer.evaluator import Evaluator
-from numpyro_coarea.infer.prepare.polytopes import polytope_of, walls_of
+from numpyro_coarea.infer.prepare.far_ends import without_far_ends
+from numpyro_coarea.infer.prepare.flat_start import at_centre, centre_of
+from numpyro_coarea.infer.prepare.polytopes import Flat, flat_of, walls_of
 from numpyro_coarea.infer.prepare.prepared import Prepared
 from numpyro_coarea.infer.prepare.region import read_region
 from numpyro_coarea.infer.prepare.request import Request
 from numpyro_coarea.infer.prepare.series import PreparedSeries, cut_series
-from numpyro_coarea.infer.search.scales import first_scale, revised_scale
+from numpyro_coarea.infer.prepare.unbounded import require_bounded
+from numpyro_coarea.infer.search.open_scales import OpenScales
+from numpyro_coarea.infer.search.scales import first_scale
 from numpyro_coarea.infer.search.starts import FIXED_KEY, StartSearch, flat_params
 from numpyro_coarea.manifold import probes
-from numpyro_coarea.manifold.polytope.billiard import Polytope
-from numpyro_coarea.manifold.polytope.box import Box
 from numpyro_coarea.manifold.probes import Line, Reading
 from numpyro_coarea.manifold.start import Start
 from numpyro_coarea.manifold.surface import Surface
 from numpyro_coarea.model.bound import BoundModel
+from numpyro_coarea.model.exact import with_exact_readings
+from numpyro_coarea.model.pins import Pins
 from numpyro_coarea.model.program import Program, trace_program
+from numpyro_coarea.model.restated import Restatement
+from numpyro_coarea.model.sides import with_split_ranges
 from numpyro_coarea.model.table import SiteTable
 from numpyro_coarea.model.throws import SolverThrew, catching_throws, throw_error
 from numpyro_coarea.model.traces import Trace
 
 _MAX_ATTEMPTS = 48
+_MAX_SEARCHES = 4  # each at the scales that the last one showed
 
 
 def prepare(request: Request, last: Prepared | None = None) -> Prepared:
@@ -41,10 +50,15 @@ def prepare(request: Request, last: Prepared | None = None) -> Prepared:
     `last` is returned if it is of the same program on the very same arguments.
     """
     trace = request.model.first_trace(request.init_strategy)
-    program = trace_program(request.model, SiteTable.of(trace))
+    restatement = Restatement.of(request.model, trace) if request.reads_linear else Restatement()
+    if restatement:
+        request = replace(request, model=restatement.applied_to(request.model))
+        trace = request.model.first_trace(request.init_strategy)
+    table = replace(SiteTable.of(trace), pins=Pins(fixed=restatement.fixed))
+    program = trace_program(request.model, table)
     # A program does not show what its callbacks do, but its values may.
     values = [site["fn"] for site in trace.values() if site["type"] == "sample"]
-    identity = Digest(program.identity, jax.tree.leaves(values), request.model.identity)
+    identity = Digest(program.identity, jax.tree.leaves(values), request.model.identity, request.splits_ranges)
     if last is not None and last.identity == identity:
         return last
     try:
@@ -52,6 +66,10 @@ def prepare(request: Request, last: Prepared | None = None) -> Prepared:
             prepared = replace(_within_region(request, program, trace), identity=identity)
     except SolverThrew as error:
         raise throw_error(program.table.site_names(), error) from error
+    is_searched = request.init_params is None and prepared.search.is_default
+    positions = prepared.survey.positions() if is_searched and not prepared.solvers else ()
+    if message := prepared.unequally_implied(positions):
+        raise ConstraintError(f"{message} {redundancy.KEEP_ONE}")
     if (table := prepared.table).dropped:
         warn(
             f"Dropping the redundant rows {table.place_names(table.dropped)}: each is constant or "
@@ -67,26 +85,64 @@ def unit_surface(model: BoundModel) -> Surface:
     return replace(surface, scale=np.ones_like(surface.scale))
 
 
+def nearest_start(request: Request) -> tuple[np.ndarray, bool]:
+    """Latents on the surface or at the nearest miss, and which, with no further check."""
+    table = SiteTable.of(request.model.first_trace(request.init_strategy))
+    evaluator, search = _evaluator(request, trace_program(request.model, table))
+    surface, start = _search(request, evaluator, search, search.prior_draws(FIXED_KEY), [])
+    return start.position[: table.num_latents] * surface.scale, bool(start.potential < np.inf)
+
+
 def _within_region(request: Request, program: Program, trace: Trace) -> Prepared:
     table = program.table
     region = read_region(request.model, table, trace) if request.reads_linear else None
-    if region and region.pins:
+    if region and (model := without_far_ends(region, trace)) is not request.model:
+        request, table = _restated(request, table, model)
+        trace = request.model.first_trace(request.init_strategy)
+        return _within_region(request, trace_program(request.model, table), trace)
+    if request.reads_linear:
+        require_bounded(request.model, table, trace)
+    is_plain = not solvers_in(program.density.code.jaxpr)
+    flat = flat_of(region, table, trace) if region and is_plain else None
+    if region and (region.pins or region.pins.meet_every_row):
         request = replace(request, model=request.model.with_pins(region.pins))
-        pinned = region.pinned_table(request.model.first_trace(request.init_strategy))
-        program = trace_program(request.model, pinned)
+        table = SiteTable.of(request.model.first_trace(request.init_strategy))
+        table = replace(table, pins=region.pins)
+    if table.pins:
         warn(
-            f"The linear rows and bounds pin {pinned.place_names(pinned.pins.entries)}: each "
+            f"The linear rows and bounds pin {table.place_names(table.pins.entries)}: each "
             "can take no value but its bound, and is fixed there."
         )
+    if dropped := (region.met_rows if region else {}) | (flat.implied if flat else {}):
+        rows = {place: row for row, place in enumerate(table.hard_places)}
+        table = table.without_rows({rows[place]: each for place, each in dropped.items()})
+    trace = request.model.first_trace(request.init_strategy) if table.pins else trace
+    is_whole = region and region.parts.is_whole
+    ties = Ties(request.model, {} if is_whole else trace)
+    if request.splits_ranges and not flat:
+        request, table = _restated(request, table, with_split_ranges(request.model, trace))
+    program = program if table is program.table else trace_program(request.model, table)
     evaluator, search = _evaluator(request, program)
-    polytope = polytope_of(region, table, trace) if region and not evaluator.solvers else None
     with setting_up(evaluator.solvers):
-        is_curved = request.reads_linear and not (region and region.parts.is_whole)
-        if is_curved and program.table.is_slack.any():
-            require_no_ties(request.model)
-        prepared = _examine(_starting_in(polytope, request, search), evaluator, search)
+        ties.require_none()
+        is_settled = table.num_rows and not evaluator.table.is_series
+        prepared = at_centre(flat, request, evaluator, search) if flat and is_settled else None
+        prepared = prepared or _examine(_starting_in(flat, request, search), evaluator, search)
+        ties.require_none(prepared.own_latents[None])
+    polytope = flat.polytope if flat else None
     walls = walls_of(region, polytope) if region and polytope else ""
-    return replace(prepared, request=request, polytope=polytope, walls=walls)
+    request = replace(request, model=prepared.model)
+    return replace(prepared, request=request, polytope=polytope, walls=walls, ties=ties)
+
+
+def _restated(request: Request, table: SiteTable, model: BoundModel) -> tuple[Request, SiteTable]:
+    """For the same latents under other constraint sites."""
+    if model is request.model:
+        return request, table
+    new = SiteTable.of(model.first_trace(request.init_strategy))
+    old = {site.name: site for site in table.hard}
+    hard = tuple(old.get(site.name, site) for site in new.hard)
+    return replace(request, model=model), replace(table.own, hard=hard, lifted=new.lifted)
 
 
 def _evaluator(request: Request, program: Program) -> tuple[Evaluator, StartSearch]:
@@ -96,23 +152,30 @@ def _evaluator(request: Request, program: Program) -> tuple[Evaluator, StartSear
     )
 
 
-def _starting_in(polytope: Polytope | None, request: Request, search: StartSearch) -> Request:
+def _starting_in(flat: Flat | None, request: Request, search: StartSearch) -> Request:
     """A polytope's centre needs no search."""
-    if polytope is None or request.init_params is not None or not search.is_default:
+    if flat is None or request.init_params is not None or not search.is_default:
         return request
-    centre = quick_jit(Box.coordinates)(polytope.box, polytope.centre)
-    return replace(
-        request, init_params=search.table.unflatten(np.where(polytope.is_free, centre, 0))
-    )
+    return replace(request, init_params=search.table.unflatten(centre_of(flat)))
 
 
 def _examine(request: Request, evaluator: Evaluator, search: StartSearch) -> Prepared:
+    draws = search.prior_draws(FIXED_KEY)
+    evaluator, start = _finite_start(request, evaluator, search, draws)
+    try:
+        return _checked(request, evaluator, search, start, draws)
+    except ConstraintError:
+        require_off_the_edge(Measurements(evaluator, start.position), draws)
+        raise
+
+
+def _checked(
+    request: Request, evaluator: Evaluator, search: StartSearch, start: Start, draws: np.ndarray
+) -> Prepared:
     def again(request: Request, table: SiteTable) -> Prepared:
         return _examine(request, *_evaluator(request, trace_program(request.model, table.own)))
 
-    table, draws = evaluator.table, search.prior_draws(FIXED_KEY)
-    evaluator, start = _finite_start(request, evaluator, search, draws)
-    measured = Measurements(evaluator, start.position)
+    table, measured = evaluator.table, Measurements(evaluator, start.position)
     here = measured.reading()
     lines = measured.lines(here, may_spare=evaluator.surface.is_costly)
     if crossing.is_doubtful(table, start, lines):
@@ -130,6 +193,11 @@ def _examine(request: Request, evaluator: Evaluator, search: StartSearch) -> Pre
     if other := _better_derivative(measured, lines):
         return _examine(request, other, search)
     kept = evaluator = evaluator.with_surface(rounding=refusals.rounding_of(table, lines))
+    if exact := exact_readings(Measurements(evaluator, start.position), start):
+        try:
+            return again(*_restated(request, table, with_exact_readings(request.model, exact)))
+        except ConstraintError as error:
+            raise refusals.of_exact_readings(exact, error, start.position.dtype) from error
 
     if table.num_hard and redundancy.may_lack_rank(evaluator.is_dense, start, here):
         if not evaluator.is_dense:
@@ -148,23 +216,32 @@ def _finite_start(
     request: Request, evaluator: Evaluator, search: StartSearch, draws: np.ndarray
 ) -> tuple[Evaluator, Start]:
     """A point on the surface, or else the nearest finite miss, and the scale that it is in."""
-    table, given = evaluator.table, flat_params(search.table, request.init_params)
+    table = evaluator.table
     throws: list[SolverThrew] = []
-
-    def find(scale: np.ndarray) -> Start:
-        surface = replace(evaluator.surface, scale=scale)
-        return search.find(FIXED_KEY, surface, given, _MAX_ATTEMPTS, throws)
-
-    first = first_scale(table, draws)
-    scale = revised_scale(first, draws, start := find(first))
-    start = start if np.array_equal(scale, first) else find(scale)
+    surface, start = _search(request, evaluator, search, draws, throws)
     if throws and not np.isfinite(start.potential):
         raise throws[0]
     if throws:
         message = f"{throw_error(table.site_names(), throws[0])} Until then, a throw "
         warn(message + "during sampling will end the run.")
     refusals.require_finite(table, evaluator.solvers, start)
-    return evaluator.with_surface(scale=scale), start
+    return evaluator.with_surface(scale=surface.scale), start
+
+
+def _search(
+    request: Request, evaluator: Evaluator, search: StartSearch, draws: np.ndarray, throws: list
+) -> tuple[Surface, Start]:
+    table, given = evaluator.table, flat_params(search.table, request.init_params)
+    surface = replace(evaluator.surface, scale=first_scale(table, draws))
+    unsettled = OpenScales.of(table, surface.scale, draws)
+    scale = unsettled.before_search(surface, draws) if given is None else surface.scale
+    for _ in range(_MAX_SEARCHES):
+        surface = replace(surface, scale=scale)
+        start = search.find(FIXED_KEY, surface, given, _MAX_ATTEMPTS, throws)
+        scale = unsettled.after_search(surface, draws, start)
+        if np.array_equal(scale, surface.scale):
+            break
+    return surface, start
 
 
 def _better_derivative(measured: Measurements, lines: list[Line]) -> Evaluator | None:

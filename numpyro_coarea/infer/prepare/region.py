@@ -1,6 +1,6 @@
 """What a model's linear rows and bounds leave open: nothing, a face, or a region with room."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,7 +10,7 @@ from numpyro_coarea.manifold.polytope.interior import Interior, find_interior
 from numpyro_coarea.model.bound import BoundModel
 from numpyro_coarea.model.linear import LinearParts, crossed_bounds, far_ends, read_linear
 from numpyro_coarea.model.pins import Pin, Pins, box_of, just_inside
-from numpyro_coarea.model.table import SiteTable, split_sites
+from numpyro_coarea.model.table import SiteTable
 from numpyro_coarea.model.traces import Message, Trace
 
 
@@ -22,16 +22,14 @@ class Region:
     is_free: np.ndarray  # which of the latents' values are not pinned
     is_met: np.ndarray  # which of the linear rows read pinned latents alone
 
-    def pinned_table(self, trace: Trace) -> SiteTable:
-        """That of the pinned model, less the rows that read pinned latents alone."""
-        table, rows = replace(SiteTable.of(trace), pins=self.pins), self.parts.rows
-        if self.interior.point is None:
-            return table
+    @property
+    def met_rows(self) -> dict[tuple[str, int], float]:
+        """Their places, and how far from zero rounding may leave each."""
+        if (point := self.interior.point) is None:
+            return {}
         eps = jnp.finfo(jnp.result_type(float)).eps
-        rounding = 64 * eps * (abs(rows) @ np.abs(np.append(self.interior.point, 1)))
-        index = {place: row for row, place in enumerate(table.hard_places)}
-        places, met = self.parts.row_places, np.flatnonzero(self.is_met)
-        return table.without_rows({index[places[i]]: rounding[i] for i in met})
+        rounding = 64 * eps * (abs(self.parts.rows) @ np.abs(np.append(point, 1)))
+        return {self.parts.row_places[row]: rounding[row] for row in np.flatnonzero(self.is_met)}
 
 
 def read_region(model: BoundModel, table: SiteTable, trace: Trace) -> Region | None:
@@ -44,29 +42,30 @@ def read_region(model: BoundModel, table: SiteTable, trace: Trace) -> Region | N
     if (parts := read_linear(model, table, trace)) is None or not parts.wall_places:
         return None
     eps = float(jnp.finfo(jnp.result_type(float)).eps)
-    interior = find_interior(parts.rows, parts.walls, eps)
+    interior = find_interior(parts.rows, parts.walls, eps, parts.spreads)
     if interior.conflict is not None:
         raise _empty(table, parts, *interior.conflict)
-    found = [parts.wall_places[wall] for wall in interior.pinned]
+    fixed = {pin[:2] for pin in table.pins.fixed}
+    found = [pin for wall in interior.pinned if (pin := parts.wall_places[wall])[:2] not in fixed]
     opposite = set(far_ends(model, trace, set(found)))
     # Where fixed ends are both pinned, one says it all.
     entries = tuple({pin if pin in opposite else pin[:2]: pin for pin in sorted(found)}.values())
-    if not (is_free := _is_free(parts, entries)).any():
+    held = tuple(sorted(entries + table.pins.fixed))
+    if not (is_free := _is_free(parts, held)).any():
         raise ConstraintError(
             f"{table.site_names()}: no feasible point was found inside the bounds. The rows pin "
-            f"every latent to one, {table.place_names(entries)}, so nothing is left to sample."
+            f"every latent to one, {table.place_names(held)}, so nothing is left to sample."
         )
     for name in parts.shapes:
         _require_density(table, trace[name], [pin for pin in entries if pin.site == name])
-    is_met = abs(parts.rows[:, :-1]) @ is_free == 0
-    meet_every_row = bool(entries and is_met.sum() == table.num_rows)
-    pins = Pins(entries, meet_every_row, far_ends=tuple(sorted(opposite - set(found))))
+    is_met = (abs(parts.rows[:, :-1]) @ is_free == 0) & bool(held)
+    meet_every_row = bool(held and is_met.sum() == table.num_rows)
+    pins = Pins(entries, meet_every_row, tuple(sorted(opposite - set(found))), table.pins.fixed)
     return Region(parts, interior, pins, is_free, is_met)
 
 
 def _is_free(parts: LinearParts, pins: tuple[Pin, ...]) -> np.ndarray:
-    is_free = np.ones(parts.walls.shape[1] - 1, bool)
-    columns = split_sites(np.arange(len(is_free)), parts.shapes)
+    is_free, columns = np.ones(len(parts.spreads), bool), parts.columns
     is_free[[columns[p.site].flat[p.entry] for p in pins if p.site in columns]] = False
     return is_free
 

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from numpyro_coarea._util.noise import normals_and_uniforms
-from numpyro_coarea._util.trees import choose, select
+from numpyro_coarea._util.trees import select
 from numpyro_coarea.manifold.failures import Failure, first_failure
 from numpyro_coarea.manifold.polytope.box import Box
 from numpyro_coarea.manifold.projection import return_tolerance
@@ -81,8 +81,7 @@ class Billiard(Transition):
 
         moved = shape.box.coordinates(values + shape.axes @ end.move)
         moved = jnp.where(shape.is_free, moved, latents)
-        position = jnp.where(only_evaluate, point.position, surface.lift(moved))
-        new = surface.point(position, with_force=False)
+        new = _carried(surface, point, surface.lift(moved))
         slack = jnp.finfo(latents.dtype).eps ** 0.25 * (1 + end.rooms)
         misses = jnp.abs(shape.rooms(surface, moved) - end.rooms) > slack
         distance = jnp.linalg.norm(new.factor.correction(new.residual))
@@ -98,12 +97,27 @@ class Billiard(Transition):
 
         error = potential(new) - potential(point) - _height(shape, force, end.move)
         acceptance = accept_probability(error, failure)
-        accept = (noise.uniforms[0, 2] < acceptance) & jnp.any(end.move != 0)
-        point, quality = choose(accept | only_evaluate, new, point), qualities.mean()
+        accept = (noise.uniforms[0, 2] < acceptance) & jnp.any(end.move != 0) & ~only_evaluate
+        light = select(accept, new._replace(factor=None), point._replace(factor=None))
+        point, quality = light._replace(factor=point.factor), qualities.mean()
+        evaluate = partial(surface.point, point.position, with_force=False)
+        point = lax.cond(only_evaluate, evaluate, lambda: point)
         energy = point.potential + end.momentum @ end.momentum / 2
         counts = jnp.int32(num_steps.sum()), jnp.int32(1)
-        momentum = jnp.pad(end.momentum, (0, len(position) - len(force)))
+        momentum = jnp.pad(end.momentum, (0, len(point.position) - len(force)))
         return point, Info(acceptance * quality, quality, energy, failure, *counts, momentum)
+
+
+def _carried(surface: Surface, point: Point, position: Array) -> Point:
+    """A flat surface needs its factor only to measure distances, so any point's will do."""
+    plain, _ = surface.plain_potential(position)
+    return point._replace(
+        position=position,
+        potential=plain + (point.potential - point.plain_potential),
+        guide=plain,
+        residual=surface.residual(position),
+        plain_potential=plain,
+    )
 
 
 class _Path(NamedTuple):
