@@ -13,6 +13,11 @@ _PLAIN_CALLS = {
 }
 _CALLS = {**_PLAIN_CALLS, **dict.fromkeys(("custom_jvp_call", "custom_vjp_call"), "call_jaxpr")}
 _STEPS = ("floor", "ceil", "round", "sign", "rem", "stop_gradient")
+_KINKS = (
+    *("abs", "clamp", "max", "min", "reduce_max", "reduce_min", "cummax", "cummin", "sort"),
+    *("scatter-max", "scatter-min", "reduce_window_max", "reduce_window_min", "top_k"),
+    *("while", "pure_callback", "io_callback", "ffi_call"),  # unread
+)
 
 
 class Closed(NamedTuple):
@@ -135,12 +140,17 @@ def dependent_outputs(program: Any, inputs: Sequence[bool]) -> list[bool]:
     return among(opened(program)[0].outvars, dependent_atoms(program, inputs))
 
 
-def stepped_outputs(program: Any, inputs: Sequence[bool]) -> list[bool]:
+def piecewise_outputs(program: Any, inputs: Sequence[bool]) -> list[bool]:
+    """Which may follow the marked inputs by one formula here and by another there."""
+    return stepped_outputs(program, inputs, _STEPS + _KINKS)
+
+
+def stepped_outputs(program: Any, inputs: Sequence[bool], kinds: tuple = _STEPS) -> list[bool]:
     """Which may follow the marked inputs in a way that no derivative shows, as x > 0 does."""
     jaxpr, moving = opened(program)[0], dependent_atoms(program, inputs)
     stepped: set[Var] = set()
     for equation in jaxpr.eqns:
-        if any(moves := among(equation.invars, moving)) and _has_step(equation, moves):
+        if any(moves := among(equation.invars, moving)) and _has_step(equation, moves, kinds):
             stepped |= set(equation.outvars)
         elif any(operands := among(equation.invars, stepped)):
             stepped |= set(compress(equation.outvars, _through(equation, operands)))
@@ -168,18 +178,19 @@ def settled_marks(body: Any, inputs: Sequence[bool], carry: slice) -> list[bool]
         marks[carry] = grown
 
 
-def _has_step(equation: JaxprEqn, moves: list[bool]) -> bool:
+def _has_step(equation: JaxprEqn, moves: list[bool], kinds: tuple) -> bool:
     name = equation.primitive.name
     if (program := called(equation)) is not None:
-        return any(stepped_outputs(program, moves))
+        return any(stepped_outputs(program, moves, kinds))
     if name == "scan":
         body = equation.params["jaxpr"]
-        return any(stepped_outputs(body, settled_marks(body, moves, carried(equation))))
+        return any(stepped_outputs(body, settled_marks(body, moves, carried(equation)), kinds))
     if name == "cond":
-        return any(any(stepped_outputs(each, moves[1:])) for each in equation.params["branches"])
-    kinds = (getattr(atom.aval, "dtype", float) for atom in equation.outvars)
-    is_discrete = not all(jax.numpy.issubdtype(kind, jax.numpy.inexact) for kind in kinds)
-    return is_discrete or name in _STEPS
+        branches = equation.params["branches"]
+        return any(any(stepped_outputs(each, moves[1:], kinds)) for each in branches)
+    types = (getattr(atom.aval, "dtype", float) for atom in equation.outvars)
+    is_discrete = not all(jax.numpy.issubdtype(kind, jax.numpy.inexact) for kind in types)
+    return is_discrete or name in kinds
 
 
 def _through(equation: JaxprEqn, operands: list[bool]) -> list[bool]:

@@ -13,6 +13,7 @@ from scipy import stats
 from numpyro_coarea._util.staging import call_staged
 from numpyro_coarea.errors import ConstraintError
 from numpyro_coarea.infer.chain.state import CoCoSState, CutLatents
+from numpyro_coarea.infer.gibbs.blocks import with_values
 from numpyro_coarea.infer.prepare.prepared import Prepared
 from numpyro_coarea.infer.prepare.series import PreparedSeries
 from numpyro_coarea.model.rows import read_rows
@@ -57,15 +58,16 @@ class Replay:
     broken: list[str]  # the inequalities that fail by more than a projection's error
 
 
-def replay(prepared: Prepared, samples: Mapping[str, Array]) -> Replay:
-    """`samples` are grouped by chain."""
+def replay(prepared: Prepared, samples: Mapping[str, Array], others: tuple = ()) -> Replay:
+    """`samples` are grouped by chain. `others` are the sites of other blocks of `Gibbs`."""
     table = prepared.table.own.with_all_rows()
-    names = [site.name for site in table.latents]
+    names = [*(site.name for site in table.latents), *others]
     if missing := [name for name in names if name not in samples]:
         raise ConstraintError(f"`diagnose` needs the draws of {missing}. Run again, keeping them.")
 
     def evaluate(draw: dict[str, Array]) -> tuple[Array, dict[str, Any]]:
-        trace = prepared.model.trace_with(draw)
+        given = {name: draw[name] for name in others}
+        trace = (with_values(prepared.model, given) if others else prepared.model).trace_with(draw)
         rows = {s.name: read_rows(trace[s.name]) for s in table.hard + table.lifted}
         return table.flatten(unconstrained(trace)), rows
 

@@ -40,8 +40,8 @@ class Report:
         failures: the share of iterations after warm-up that ended early, by cause.
         r_hat: the largest rank-normalised split R-hat over the latents. Particles have none.
         ess: their smallest bulk effective sample size, or the effective number of ancestors.
-        coarea_spread: the ratio of the 95% to the 5% quantile of √det G within a chain. `Gibbs` does
-            not record it, so there it is NaN.
+        coarea_spread: the ratio of the 95% to the 5% quantile of √det G within a chain.
+            `Gibbs` does not record it, so there it is NaN.
         moves: which moves the chains made and why, with the health of their `jumps`.
         is_sensitive: whether a loop magnifies rounding so much that running the model again at a
             draw misses the readings. `sites` then describes each chain's last draw, by pieces.
@@ -163,7 +163,8 @@ def diagnose_chains(run: Run, scout: bool | None) -> Report:
         ]
         may_cross = prepared.polytope is None  # linear rows never do
         singular = findings.singular(draws, log_det) if unhealthy and may_cross else []
-        if is_scouted and not unhealthy and not faults:
+        is_convex = state.plan.is_billiard and not scout  # so it has one branch
+        if is_scouted and not (unhealthy or faults or is_convex):
             latent = unvisited_latent(run, draws, resolution, ess.min())
             unhealthy = findings.unvisited(draws, latent)
         rows = kinked_rows(prepared, _stillest(draws)) if unhealthy else np.zeros(0)
@@ -182,9 +183,14 @@ def _diagnose_block(run: Run, path: tuple[int, ...]) -> Report:
         raise ConstraintError("There are no draws for `diagnose`. Call `mcmc.run` first.")
     block = Block.of(run, path)
     state, prepared, draws, whole = block.state, block.prepared, block.draws, block.with_others
-    tolerance, counts = float(np.max(state.point.tolerance)), np.atleast_2d(state.failure_counts).sum(axis=0)
+    tolerance, counts = (
+        float(np.max(state.point.tolerance)),
+        np.atleast_2d(state.failure_counts).sum(axis=0),
+    )
     scale = np.sqrt(np.atleast_2d(state.adapt_state.inverse_mass_matrix).max(axis=0))
-    r_hat, ess = _mixing(whole, np.pad(20 * tolerance * scale, (0, whole.table.num_latents - len(scale))))
+    r_hat, ess = _mixing(
+        whole, np.pad(20 * tolerance * scale, (0, whole.table.num_latents - len(scale)))
+    )
     failures, moves = _shares(counts), moves_of(state, block.kernel._options.proposal)
     found = (
         *block.trapped(),
@@ -197,7 +203,9 @@ def _diagnose_block(run: Run, path: tuple[int, ...]) -> Report:
         *findings.unmixed(whole, r_hat, ess),
         *findings.unfitted(draws),
     )
-    report = Report(found, draws.sites, failures, float(r_hat.max()), float(ess.min()), np.nan, moves)
+    report = Report(
+        found, draws.sites, failures, float(r_hat.max()), float(ess.min()), np.nan, moves
+    )
     return _with_set_up(replace(report, is_scouted=False), prepared)
 
 

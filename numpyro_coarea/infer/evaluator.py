@@ -22,6 +22,8 @@ from numpyro_coarea.manifold.surface import AnyArray, Surface
 from numpyro_coarea.model.program import Program
 from numpyro_coarea.model.table import SiteTable
 
+_FEW_HARD = 4  # rows, whose determinant cannot mislead a descent by much
+
 
 @dataclass(frozen=True, eq=False)
 class Evaluator:
@@ -100,6 +102,7 @@ def bare_surface(program: Program, dense_mass: bool | Blocks | None = None) -> S
         layout=DenseLayout(table.num_rows, table.num_latents),
         num_lifted=table.num_lifted,
         slacks=Slacks.of(table.is_slack, dimension) if table.is_slack.any() else None,
+        may_cancel_log_det=table.has_factor and table.num_hard > _FEW_HARD and not table.is_series,
         mixing=full_mixing(table, given_blocks(table, dense_mass)),
     )
 

@@ -18,9 +18,11 @@ from numpyro.util import is_prng_key
 from numpyro_coarea._util.tracing import is_traced
 from numpyro_coarea.errors import ConstraintError, ConstraintWarning, warn
 from numpyro_coarea.external.solver import setting_up
-from numpyro_coarea.infer import gibbs, traced
+from numpyro_coarea.infer import traced
 from numpyro_coarea.infer.chain.state import CoCoSState
 from numpyro_coarea.infer.checks.refusals import precision_hint
+from numpyro_coarea.infer.gibbs.blocks import own_values
+from numpyro_coarea.infer.gibbs.starts import prepare_block
 from numpyro_coarea.infer.loops import LoopGuard
 from numpyro_coarea.infer.mass import parsed_dense_mass
 from numpyro_coarea.infer.options import DEFAULT_DEPTH, Options
@@ -34,6 +36,7 @@ from numpyro_coarea.infer.search.starts import flat_params, words_of
 from numpyro_coarea.manifold.surface import AnyArray, Surface
 from numpyro_coarea.model.bound import BoundModel
 from numpyro_coarea.model.program import Program
+from numpyro_coarea.model.sides import UPPER_END
 
 FROZEN_AFTER = 100  # iterations without a move
 _REBUILT = "_prepared", "_choices", "_loops"  # after unpickling
@@ -149,12 +152,10 @@ class CoCoS(MCMCKernel):
         batch = () if is_prng_key(rng_key) else (len(rng_key),)
         request = self._request(model_args, model_kwargs)
         if self._is_block:  # `Gibbs` passes draws of the prior, which are no start
-            is_dense, init_params = gibbs.examine_block(request.model, init_params or ()), None
-            request = replace(request, is_dense=is_dense)
-            if not is_traced((whole := gibbs.without_blocks(request.model)).leaves):
-                gibbs.require_no_ties_in(whole)
-        first = jax.tree.map(lambda leaf: leaf[0], init_params) if batch else init_params
-        prepared = self._prepare(replace(request, init_params=first))
+            prepared, init_params = prepare_block(request, init_params or (), self._prepare), None
+        else:
+            first = jax.tree.map(lambda leaf: leaf[0], init_params) if batch else init_params
+            prepared = self._prepare(replace(request, init_params=first))
         self._loops.check(request.model, prepared)
         given = flat_params(prepared.table.own, init_params, batch)
         is_searched = init_params is None and prepared.search.is_default
@@ -191,7 +192,7 @@ class CoCoS(MCMCKernel):
         return block
 
     def get_constrain_fn(self, model_args: tuple, model_kwargs: dict | None) -> Callable:
-        return partial(gibbs.own_values, self._request(model_args, model_kwargs).model)
+        return partial(own_values, self._request(model_args, model_kwargs).model)
 
     def postprocess_fn(self, model_args: tuple, model_kwargs: dict | None) -> Callable:
         model = self._request(model_args, model_kwargs).model
@@ -256,13 +257,32 @@ class CoCoS(MCMCKernel):
         self._choices = self._choices if self._prepared is last else {}
         return self._prepared
 
-    def _sampler(self, args: tuple, kwargs: dict | None) -> Sampler:
+    def _sampler(
+        self, args: tuple, kwargs: dict | None, state: CoCoSState | None = None
+    ) -> Sampler:
         """That of a finished run. It is prepared again, quietly, if the run was stored."""
         request, prepared = self._request(args, kwargs), self._prepared
         if prepared is None or prepared.model.identity != request.model.identity:
-            with warnings.catch_warnings(action="ignore", category=ConstraintWarning):
-                prepared = self._prepare(replace(request, init_params=self._init_params))
-        return Sampler(prepared, self._options, self._surface)
+            prepared = self._prepare_again(request)
+        return Sampler(self._as_stored(prepared, request, state), self._options, self._surface)
+
+    def _prepare_again(self, request: Request) -> Prepared:
+        with warnings.catch_warnings(action="ignore", category=ConstraintWarning):
+            return self._prepare(replace(request, init_params=self._init_params))
+
+    def _as_stored(
+        self, prepared: Prepared, request: Request, state: CoCoSState | None
+    ) -> Prepared:
+        """A chain that an earlier release stored has one slack for every range."""
+        table = prepared.table
+        num_split = sum(site.size for site in table.lifted if site.name.endswith(UPPER_END))
+        if state is None or not num_split:
+            return prepared
+        num_rows = table.num_rows - sum(
+            s.size for s in table.lifted if s.name in state.plan.unlifted
+        )
+        is_whole = state.rounding.shape[-1] == num_rows - num_split
+        return self._prepare_again(replace(request, splits_ranges=False)) if is_whole else prepared
 
     def _surface(self, prepared: Prepared) -> Surface:
         """The law to sample. The baselines change it."""
@@ -304,6 +324,7 @@ class CoCoS(MCMCKernel):
         model, marks = request.model, list(map(is_traced, request.model.leaves))
         if model.identity != prepared.model.identity and not (self._is_block or any(marks)):
             prepared = self._prepare(request)  # its structure may be another
+        prepared = self._as_stored(prepared, request, state)
         sampler = Sampler(prepared, self._options, self._surface)
         is_other = model.identity != prepared.model.identity
         program = sampler.program_for(state, model) if is_other else None

@@ -69,7 +69,7 @@ class Run:
 
     @cached_property
     def sampler(self) -> Sampler:
-        return self.kernel._sampler(self.args, self.kwargs)  # type: ignore[attr-defined]
+        return self.kernel._sampler(self.args, self.kwargs, self.state)  # type: ignore[attr-defined]
 
     @property
     def prepared(self) -> Prepared:

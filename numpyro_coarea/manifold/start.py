@@ -1,5 +1,6 @@
 """The search for a start: reach the surface, then move along it to where the mass is."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -119,6 +120,35 @@ class _Descent(NamedTuple):
     turns: Array | int
 
 
+class Linearized(NamedTuple):
+    residual: Array
+    sizes: Array  # each row's largest slope
+    correction: Callable[[Array], Array]
+    tangent: Callable[[Array], Array]
+    half_log_det: Array
+
+
+def linearized(surface: Surface, position: Array, damping: Array | float) -> Linearized:
+    """Damping is noise on the hard rows, so the same factors serve, whatever the rank."""
+    size, num_hard = surface.num_latents, surface.num_hard
+    residual, entries, noise = surface.linearize(position)
+    sizes = jnp.maximum(surface.layout.row_sizes(entries), jnp.pad(noise, (num_hard, 0)))
+    sizes = jnp.where(sizes > 0, sizes, 1e-6 * jnp.abs(residual) + (residual == 0))
+    factor = surface.layout.factorize(entries, jnp.append(damping * sizes[:num_hard], noise))
+
+    def undamped(move: Array) -> Array:
+        return jnp.concatenate([move[:size], move[size + num_hard :]])
+
+    def correction(residual: Array) -> Array:
+        return undamped(factor.correction(residual))
+
+    def tangent(vector: Array) -> Array:
+        parts = vector[:size], jnp.zeros(num_hard, vector.dtype), vector[size:]
+        return undamped(factor.tangent(jnp.concatenate(parts)))
+
+    return Linearized(residual, sizes, correction, tangent, factor.half_log_det)
+
+
 class _Restoration(NamedTuple):
     position: Array
     residual: Array
@@ -163,27 +193,14 @@ def restore(surface: Surface, position: Array, budget: Array | int) -> tuple[Sta
         grown, shrunk = jnp.maximum(state.radius, 2 * share * length), share * length / 3
         radius = jnp.where(is_better, grown, shrunk)
 
-        residual, entries, noise = surface.linearize(position)
-        sizes = jnp.maximum(surface.layout.row_sizes(entries), jnp.pad(noise, (num_hard, 0)))
-        sizes = jnp.where(sizes > 0, sizes, 1e-6 * jnp.abs(residual) + (residual == 0))
-        # Damping is noise on the hard rows, so the same factors serve, whatever the rank.
-        slack = jnp.concatenate([damping * sizes[:num_hard], noise])
-        factor = surface.layout.factorize(entries, slack)
+        rows = linearized(surface, position, damping)
         guide, gradient, plain = surface.first_order_guide(position)
-        padded = jnp.concatenate(
-            [gradient[:size], jnp.zeros_like(slack[:num_hard]), gradient[size:]]
-        )
-        step, slope = (
-            jnp.concatenate([move[:size], move[size + num_hard :]])
-            for move in (factor.correction(residual), factor.tangent(padded))
-        )
-        potential = plain + factor.half_log_det
         return _Restoration(
-            position, residual, 1 / sizes, step, slope, guide, potential, radius, damping,
+            position, rows.residual, 1 / rows.sizes, rows.correction(rows.residual),
+            rows.tangent(gradient), guide, plain + rows.half_log_det, radius, damping,
             state.turns + 1,
         )  # fmt: skip
 
-    size, num_hard = surface.num_latents, surface.num_hard
     zero, ones = jnp.zeros_like(position), jnp.ones_like(surface.rounding)
     none = jnp.array(jnp.inf, position.dtype)
     is_finite = jnp.isfinite(jnp.sum(surface.residual(position)))
@@ -199,4 +216,10 @@ def restore(surface: Surface, position: Array, budget: Array | int) -> tuple[Sta
     miss = jnp.nan_to_num(distance(end), nan=jnp.inf, posinf=jnp.inf)
     potential = jnp.where(has_arrived, end.potential, none)
     start = Start(end.position, end.residual, miss, potential, end.position, has_arrived)
-    return start, jnp.where(has_arrived, end.guide, none), end.slope
+    guide, slope = end.guide, end.slope
+    if surface.may_cancel_log_det and surface.modes.curvature:
+        point = surface.point(end.position)  # which redundant rows leave without a factor
+        guide, slope = select(
+            point.is_finite, (point.guide, point.tangent_gradient), (guide, slope)
+        )
+    return start, jnp.where(has_arrived, guide, none), slope

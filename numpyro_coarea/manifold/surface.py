@@ -70,6 +70,8 @@ class Surface:
         is_costly: whether the model calls a solver outside JAX, so that every call counts.
         has_workers: whether such calls may be made in batches, which an executor can share out.
         slacks: the lifted rows that are inequalities, if there are any.
+        may_cancel_log_det: whether U may hold a determinant of the rows, as the residual form of a
+            PDE does. A descent that left out ½ log det G would then follow that alone.
     """
 
     potential_fn: Callable[[Array, Array], tuple[Array, Array]]
@@ -86,6 +88,7 @@ class Surface:
     is_costly: bool = field(default=False, metadata={"static": True})
     has_workers: bool = field(default=False, metadata={"static": True})
     slacks: Slacks | None = None
+    may_cancel_log_det: bool = field(default=False, metadata={"static": True})
 
     @property
     def num_latents(self) -> int:

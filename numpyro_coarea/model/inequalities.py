@@ -2,6 +2,7 @@
 
 from typing import Any, ClassVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
@@ -9,9 +10,10 @@ from jax import Array
 from numpyro.distributions import constraints
 
 from numpyro_coarea.errors import ConstraintError
-from numpyro_coarea.model.sites import as_floats, fits, require_fit
+from numpyro_coarea.model.sites import as_floats, fits, is_in_gibbs, require_fit
 
 BOUNDED = "bounded"  # the tag of a deterministic site that was given bounds
+BROKEN = 1e20  # nats, which no probability survives
 
 
 class Within(dist.Distribution):
@@ -21,9 +23,10 @@ class Within(dist.Distribution):
         ("loc", "lower", "upper"), constraints.real
     )
     support = constraints.real
+    pytree_aux_fields = ("is_in_gibbs",)
 
     def __init__(self, loc: Array, lower: Any, upper: Any) -> None:
-        self.loc, self.lower, self.upper = loc, lower, upper
+        self.loc, self.lower, self.upper, self.is_in_gibbs = loc, lower, upper, is_in_gibbs()
         super().__init__(jnp.shape(loc), validate_args=False)
 
     @classmethod
@@ -54,7 +57,9 @@ class Within(dist.Distribution):
     def log_prob(self, value: Array, intermediates: Any = None) -> Array:
         holds = (self.lower <= self.loc) & (self.loc <= self.upper)
         shape = jnp.broadcast_shapes(holds.shape, jnp.shape(value))
-        return jnp.broadcast_to(jnp.where(holds, 0.0, -jnp.inf), shape)
+        excess = jnp.maximum(self.lower - self.loc, self.loc - self.upper)
+        broken = _way_back(excess) if self.is_in_gibbs else -jnp.inf
+        return jnp.broadcast_to(jnp.where(holds, 0.0, broken), shape)
 
     def as_rows(self, mask: Any) -> tuple[Array, Array]:
         """r and w such that it reads 0 < −r < w. An entry that demands nothing always holds."""
@@ -66,3 +71,15 @@ class Within(dist.Distribution):
         residual = jnp.where(is_open_below, self.loc - upper, lower - self.loc)
         width = jnp.where(is_open_below | is_open_above, jnp.inf, upper - lower)
         return jnp.where(is_used, residual, -0.5), jnp.where(is_used, width, 1)
+
+
+@jax.custom_jvp
+def _way_back(excess: Array) -> Array:
+    """A discrete block of Gibbs never leaves a log density of −∞, but it climbs out of this one."""
+    return -BROKEN * (1000 + jnp.log(excess))
+
+
+@_way_back.defjvp
+def _wall(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    """A block that takes gradients looks for a start until the density is finite."""
+    return jnp.full_like(primals[0], -jnp.inf), jnp.zeros_like(tangents[0])

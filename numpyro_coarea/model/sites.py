@@ -98,7 +98,7 @@ def distribution(site: str, value: Any, obs: Any, noise: Any) -> tuple[dist.Dist
         obs = obs.__array_namespace__().broadcast_to(obs, shape)
     value = jnp.broadcast_to(value, shape)
     if noise is None:
-        return Exact(value, site, _is_in_gibbs()), obs
+        return Exact(value, site, is_in_gibbs()), obs
     require_fit(site, "noise", noise.shape, shape)
     # Unvalidated, because NaN from a solver is a rejected step and not an error.
     return dist.Normal(value, noise, validate_args=False), obs
@@ -125,6 +125,11 @@ def equal_places(lower: Any, upper: Any) -> np.ndarray:
     return np.argwhere(False if is_traced((lower, upper)) else np.equal(lower, upper))
 
 
+def known(array: Any, otherwise: Any) -> np.ndarray:
+    """In NumPy, with a stand-in if it is traced."""
+    return np.asarray(otherwise if is_traced(array) else array)
+
+
 def require_mask_fits(site: str, mask: Any, shape: tuple[int, ...]) -> None:
     """A mask that broadcast the site would bring hidden readings back as other entries."""
     if not fits(tuple(dropwhile(lambda size: size == 1, np.shape(mask))), shape):
@@ -134,7 +139,7 @@ def require_mask_fits(site: str, mask: Any, shape: tuple[int, ...]) -> None:
         )
 
 
-def _is_in_gibbs() -> bool:
+def is_in_gibbs() -> bool:
     """NumPyro's `Gibbs` holds the other blocks' sites by two handlers on one dict."""
     return any(
         isinstance(outer, condition) and isinstance(inner, substitute) and outer.data is inner.data

@@ -10,6 +10,7 @@ from numpyro.distributions.transforms import Transform, biject_to
 
 from numpyro_coarea.errors import ConstraintError
 from numpyro_coarea.model.inequalities import BOUNDED, Within
+from numpyro_coarea.model.reversal import in_running_order
 from numpyro_coarea.model.sites import TAG, Exact, unwrap
 
 Message = dict[str, Any]
@@ -47,7 +48,8 @@ def transform_of(site: Message) -> Transform:
 
 def unconstrained(trace: Trace) -> dict[str, Array]:
     sites = filter(is_latent, trace.values())
-    return {s["name"]: transform_of(s).inv(jnp.asarray(s["value"])).astype(float) for s in sites}
+    found = ((s, transform_of(s).inv(jnp.asarray(s["value"])).astype(float)) for s in sites)
+    return {site["name"]: in_running_order(site, each) for site, each in found}
 
 
 def draw_of(trace: Trace) -> dict[str, Array]:
@@ -63,7 +65,8 @@ def log_prior(trace: Trace, params: Mapping[str, Array]) -> Array:
     """The density of `params`, which are the trace's latents unconstrained."""
     total = jnp.zeros(())
     for site in filter(is_latent, trace.values()):
-        stretch = transform_of(site).log_abs_det_jacobian(params[site["name"]], site["value"])
+        own = in_running_order(site, params[site["name"]])
+        stretch = transform_of(site).log_abs_det_jacobian(own, site["value"])
         total += log_density(site) + jnp.sum(stretch)
     return total
 

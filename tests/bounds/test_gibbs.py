@@ -1,5 +1,7 @@
 """CoCoS as a block of NumPyro's `Gibbs`, beside discrete latents."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,9 +10,9 @@ import numpyro.distributions as dist
 import pytest
 from numpyro.infer import NUTS
 from scipy import stats
-from support import assert_mean, chains_of, draws_of, normal, with_bar
+from support import assert_mean, chains_of, draws_of, normal, slow_but, with_bar
 
-from numpyro_coarea import CoCoS, ConstraintError, constraint, inequality
+from numpyro_coarea import CoCoS, CoCoSMC, ConstraintError, constraint, diagnose, inequality
 
 pytest.importorskip("numpyro.infer.gibbs", reason="NumPyro has Gibbs from 0.22")
 Gibbs, DiscreteGibbs = numpyro.infer.Gibbs, numpyro.infer.DiscreteGibbs
@@ -118,3 +120,104 @@ def test_data_that_are_changed_in_place_are_noticed():
     for y[0] in (2, 5):
         mcmc.run(jax.random.key(0), y)
         np.testing.assert_allclose(draws_of(mcmc)["x"].sum(-1), y[0], atol=1e-8)
+
+
+def with_switches(model, names, is_first=True, seed=0, init_params=None, **options):
+    blocks = [(CoCoS(model), None), (DiscreteGibbs(model), names)]
+    mcmc = chains_of(Gibbs(blocks[:: 1 if is_first else -1]), warmup=300, draws=3000, **options)
+    mcmc.run(jax.random.key(seed), init_params=init_params)
+    return mcmc
+
+
+def one_of_two(noise=0.01):
+    j = numpyro.sample("j", dist.Bernoulli(logits=normal("x")))
+    constraint("c", j + numpyro.sample("k", dist.Bernoulli(0.5)), obs=1.0, noise=noise)
+
+
+def made_up_for():
+    constraint("c", normal("x") + coin(), obs=0.5, noise=0.01)
+
+
+def two_windows():
+    inequality("c", normal("x", scale=2.0) + 2 * coin(), 0.9, 1.1)
+
+
+def either_sign():
+    inequality("c", (2 * coin() - 1) * normal("x"), lower=0.5)
+
+
+def a_subset_sum():
+    k = numpyro.sample("k", dist.Bernoulli(0.5).expand([8]))
+    constraint("c", k @ np.arange(3.0, 11) + 1e-3 * normal("x"), obs=24.0, noise=0.05)
+
+
+@pytest.mark.parametrize(
+    "model", slow_but([0], [one_of_two, made_up_for, two_windows, either_sign, a_subset_sum])
+)
+def test_discrete_latents_that_no_single_change_can_move_are_refused(model):
+    names = ["j", "k"] if model is one_of_two else ["k"]
+    with pytest.raises(ConstraintError, match=r"'[jk]'.* is a discrete latent that Gibbs cannot"):
+        with_switches(model, names)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model", "sites", "exact"),
+    [
+        (one_of_two, [{"j": 1, "k": 0}, {"j": 0, "k": 1}], 0.5),
+        (in_a_hard_row, [{"k": 1}, {"k": 0}], 1 / (1 + 7 / 3 * np.exp(-3 / 4))),
+    ],
+)
+def test_the_advice_to_weigh_the_values_by_their_evidence(model, sites, exact):
+    runs = [CoCoSMC(numpyro.handlers.condition(model, each), progress_bar=False) for each in sites]
+    for smc in runs:
+        smc.run(jax.random.key(0))
+    odds, error = runs[0].log_evidence - runs[1].log_evidence, max(s.log_evidence_se for s in runs)
+    assert odds == pytest.approx(np.log(exact / (1 - exact)), abs=4 * 2**0.5 * error)
+
+
+def needs_switches(count=1):
+    k = numpyro.sample("k", dist.Bernoulli(0.05).expand([count]))
+    inequality("c", numpyro.sample("x", dist.Uniform()) + 2 * k.sum(), lower=2 * count + 0.5)
+
+
+@pytest.mark.parametrize(
+    ("count", "is_first", "chains"), slow_but([0], [(1, True, 1), (6, False, 1), (2, True, 2)])
+)
+def test_the_search_for_a_start_moves_the_discrete_latents(count, is_first, chains):
+    model = partial(needs_switches, count)
+    mcmc = with_switches(model, ["k"], is_first, chains=chains, chain_method="parallel")
+    assert np.all(draws_of(mcmc)["k"] == 1)
+    assert_mean(draws_of(mcmc)["x"], 0.75)
+    assert (report := diagnose(mcmc)).ok, report
+    assert report.sites["c"].margin > 0
+
+
+@pytest.mark.slow
+def test_readings_that_settle_their_labels_are_no_trap():
+    def model():
+        k, means = numpyro.sample("k", dist.Bernoulli(0.5).expand([6])), np.array([-5.0, 5.0])
+        constraint("c", (means + normal("x", 2) / 4)[k], obs=np.repeat(means, 3), noise=0.25)
+
+    mcmc = with_switches(model, ["k"])
+    assert np.all(draws_of(mcmc)["k"] == np.repeat([0, 1], 3))
+    assert_mean(draws_of(mcmc)["x"] ** 2, 1 / 4)
+
+
+@pytest.mark.slow
+def test_diagnose_finds_a_discrete_latent_that_its_prior_traps():
+    def model():
+        x = normal("x", 2, loc=jnp.array([10.0, -10.0]) * coin())
+        constraint("sum", x.sum(), obs=0.0)
+
+    assert [each.kind for each in diagnose(with_switches(model, ["k"])).findings] == ["discrete"]
+
+
+@pytest.mark.slow
+def test_diagnose_finds_another_block_that_a_precise_row_holds_back():
+    def model():
+        constraint("c", normal("x") + normal("y"), obs=1.0, noise=1e-3)
+
+    mcmc = chains_of(Gibbs([(CoCoS(model), ["x"]), (NUTS(model), ["y"])]), draws=500, warmup=100)
+    mcmc.run(jax.random.key(0))
+    assert "ess" in [each.kind for each in diagnose(mcmc).findings]

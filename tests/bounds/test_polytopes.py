@@ -232,12 +232,11 @@ def test_a_run_resumes_on_the_polytope_of_other_traced_data():
 @pytest.mark.parametrize("side", [1, -1])
 def test_a_pinned_entry_keeps_its_latent_end(side):
     def model():
-        # The free entry's end is fixed, since trajectories diverge where its range can close.
-        cap, v = jnp.append(normal("cap", 2, loc=0.5), 1.0), normal("v", 3)
+        cap, v = normal("cap", 3, loc=0.5), normal("v", 3)
         inequality("range", side * v, *((0, cap) if side > 0 else (-cap, 0)))
         constraint("dead end", v[0] + v[1])
 
-    cap = pinned_run(("'range'[0]", "'range'[1]"), model)["cap"]
+    cap = pinned_run(("'range'[0]", "'range'[1]"), model)["cap"][..., :2]
     above_zero = stats.truncnorm(-0.5, np.inf, 0.5)
     assert cap.min() > 0
     assert_moments(cap, above_zero.mean(), above_zero.std())

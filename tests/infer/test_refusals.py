@@ -281,6 +281,22 @@ def test_a_row_that_is_finite_only_in_a_narrow_slab_is_not_taken_for_flat():
     assert state.z["x"][0] == pytest.approx(0)
 
 
+ON_THE_EDGE = {
+    "min": (dist.Uniform(0, 10).expand([2]), jnp.min, 0),
+    "max": (dist.Uniform(0, 10).expand([2]), jnp.max, 10),
+    "product": (dist.HalfNormal(1e-9).expand([2]), jnp.prod, 0),
+    "squares": (dist.Dirichlet(np.ones(4)), lambda v: v[1] ** 2 + v[2] ** 2, 0),
+    "corner": (dist.Beta(2, 2).expand([3]), lambda v: v[0] * v[1], 1),
+}
+
+
+@pytest.mark.parametrize("case", slow_but([0], ON_THE_EDGE))
+def test_a_surface_on_the_edge_of_the_supports(case):
+    prior, row, obs = ON_THE_EDGE[case]
+    with pytest.raises(ConstraintError, match=r"the surface lies on their edge.*only where 'v'"):
+        start(lambda: constraint("c", row(numpyro.sample("v", prior)), obs=obs))
+
+
 def test_nuts_refuses_a_hard_site():
     with pytest.raises(ConstraintError, match=r"'c' is a hard constraint.*CoCoS"):
         MCMC(NUTS(curve), num_warmup=1, num_samples=1).run(jax.random.key(0))

@@ -12,6 +12,7 @@ import numpyro.distributions as dist
 from numpyro.contrib.control_flow import scan
 from numpyro.infer import MCMC, NUTS
 
+import numpyro_coarea
 from numpyro_coarea import CoCoS, baselines, constraint, pde
 
 FOLDER = Path(__file__).with_name("010b5de")
@@ -70,6 +71,13 @@ def simplex():
     constraint("c", numpyro.sample("v", dist.Uniform().expand([3]).to_event()).sum(), obs=1.0)
 
 
+def ranges():
+    """A range with a latent end had one slack, and now has two."""
+    x = normal("x", 3)
+    constraint("c", x[1] - x[2])
+    numpyro_coarea.inequality("b", x[0], 0, jnp.exp(x[1]))
+
+
 def noisy(y=1.0):
     constraint("c", normal("x", 2).sum(), obs=y, noise=0.5)
 
@@ -85,6 +93,7 @@ def series():
 # The kernel of each stored run, and its arguments for `MCMC`.
 KERNELS = {
     "jumps": (lambda: CoCoS(curve), {"num_chains": 2, "chain_method": "vectorized"}),
+    "ranges": (lambda: CoCoS(ranges), {}),
     "sequential": (
         lambda: CoCoS(walled, proposal="hmc", dense_mass=True),
         {"num_chains": 2, "chain_method": "sequential"},

@@ -43,10 +43,11 @@ class Measurements:
             normal = xp.nan_to_num(here.normal / xp.abs(here.normal).max())
         directions = [normal, 3 * self.position, *map(self._direction, (1, 2, 3))]
         batches = [self.position + stencil(direction) for direction in directions]
-        size = len(batches[0])
-        batches.append(self._positions(prior_draws, size))
-        missing = np.full((size, self.evaluator.surface.num_rows), np.nan, self.position.dtype)
-        return xp.concatenate(each(partial(_or, missing, self.evaluator.rows), xp.stack(batches)))
+        batches.append(self._positions(prior_draws, len(batches[0])))
+        return xp.concatenate(each(self._rows_or_nan, xp.stack(batches)))
+
+    def residuals_at_draws(self, prior_draws: AnyArray) -> AnyArray:
+        return self._rows_or_nan(self._positions(prior_draws, len(stencil(self._direction()))))
 
     def hard_jacobians_elsewhere(self, prior_draws: AnyArray) -> AnyArray:
         """Dense, at five points off the surface. Each is NaN if the model fails there."""
@@ -62,6 +63,10 @@ class Measurements:
 
         return each(partial(_or, missing, jacobian), xp.stack(points))
 
+    def _rows_or_nan(self, positions: AnyArray) -> AnyArray:
+        shape = len(positions), self.evaluator.surface.num_rows
+        return _or(np.full(shape, np.nan, self.position.dtype), self.evaluator.rows, positions)
+
     def _direction(self, seed: int = 0) -> np.ndarray:
         return generic_direction(len(self.position), seed).astype(self.position.dtype)
 
@@ -72,9 +77,12 @@ class Measurements:
 
 
 def off_surface(start: Start, here: Reading) -> np.ndarray:
-    """A position a few tolerances along the normal, where a regular Jacobian is much the same."""
+    """A position a few tolerances along the normal, where a regular Jacobian is much the same.
+
+    Where the rows are dependent their weakest normal may be a tangent, so it leans a little aside.
+    """
     with np.errstate(invalid="ignore"):
-        normal = here.normal / np.abs(here.normal).max()
+        normal = here.normal / np.abs(here.normal).max() + generic_direction(len(here.normal)) / 30
         offset = np.minimum(30 * np.maximum(here.resolution, start.distance), 0.3) * normal
     offset = offset if np.isfinite(offset).all() else 1e-3 * generic_direction(len(normal))
     return (start.position + offset).astype(start.position.dtype)

@@ -5,6 +5,8 @@ is constant along the surface. So the rest can go without changing the law, thou
 hold: the cosine of an angle says which of the two angles with its sine is meant.
 """
 
+from itertools import compress
+
 import numpy as np
 from scipy.linalg import qr, svdvals
 
@@ -15,6 +17,8 @@ from numpyro_coarea.manifold.surface import AnyArray
 from numpyro_coarea.model.table import SiteTable
 
 _ROUNDED = 1e-5  # of a row's slope, as in a pose that was stored in float32
+_UNLIKE, _TINY = 0.02, np.finfo(float).tiny
+KEEP_ONE = "Keep only rows that are independent, or give the site `noise`."
 
 
 def may_lack_rank(is_dense: bool, start: Start, here: Reading) -> bool:
@@ -33,10 +37,12 @@ def redundant_rows(
     if len(usable) < 2 or not np.isfinite(jacobians[0]).all():
         return {}  # dependence on the surface alone does not make a row redundant
     eps = np.finfo(here.residual.dtype).eps
-    dropped = _fixed_combinations(table, usable, here.residual, rounding)
+    # Near the surface, since at a draw of the prior a slope may be larger by any factor.
+    sizes, even = np.abs(usable[:2]).max(axis=(0, 2)), usable * _column_weights(usable, eps)
+    dropped = _fixed_combinations(table, even, sizes, here.residual, rounding)
     left = np.delete(np.arange(table.num_hard), dropped)
-    dropped += left[_functions_of_others(usable[:, left], eps)].tolist()
-    sizes = np.median(np.abs(usable).max(axis=2), axis=0)
+    dropped += left[_functions_of_others(even[:, left], eps)].tolist()
+    dropped = _always_implied(even, dropped, eps)
     return {row: float(30 * rounding[row] + 3 * eps**0.5 * sizes[row]) for row in sorted(dropped)}
 
 
@@ -59,17 +65,72 @@ def with_misfits(table: SiteTable, here: Reading, dropped: dict[int, float]) -> 
     return dict(zip(rows, (tolerances + 2 * misfits).tolist(), strict=True))
 
 
+def unequally_implied(all_rows: SiteTable, kept: SiteTable, jacobians: list[np.ndarray]) -> str:
+    """Why not, unless the dropped rows follow from the kept ones alike at all these points.
+
+    Otherwise the weights of those parts of the surface would depend on which rows are kept.
+    """
+    tolerances, places = {row[:2]: row.tolerance for row in kept.dropped}, all_rows.hard_places
+    rows = np.flatnonzero([place in tolerances for place in places])
+    usable = np.array([each[: len(places)] for each in jacobians if np.isfinite(each).all()], float)
+    if len(usable) < 2:
+        return ""
+    others = np.delete(usable, rows, axis=1)
+    others /= np.maximum(np.abs(others[0]).max(axis=1, keepdims=True), _TINY)
+    weights = np.linalg.lstsq(others[0].T, usable[0, rows].T)[0].T
+    misses = np.abs(usable[:, rows] - weights @ others).max(axis=2)
+    # A row may be stationary on the surface, and its tolerance holds its slope nearby.
+    nearby = (
+        np.array([tolerances[places[row]] for row in rows])
+        / np.finfo(jacobians[0].dtype).eps ** 0.5
+    )
+    is_unlike = misses > _UNLIKE * ((np.abs(weights) @ np.abs(others)).max(axis=2) + nearby / 12)
+    if not is_unlike.any():
+        return ""
+    return (
+        f"Row {all_rows.row_names(rows[is_unlike.any(axis=0)])} follows from the other hard rows, "
+        "but with another slope on different parts of the surface, whose weights therefore depend "
+        "on which rows are kept."
+    )
+
+
+def _column_weights(jacobians: np.ndarray, eps: float) -> np.ndarray:
+    """Rows may differ only in latents with small slopes. But one of rounding alone stays small."""
+    shares = np.abs(jacobians) / np.maximum(
+        np.abs(jacobians).max(axis=(0, 2), keepdims=True), _TINY
+    )
+    return 1 / np.maximum(shares.max(axis=(0, 1)), eps**0.18)
+
+
+def _always_implied(jacobians: np.ndarray, dropped: list[int], eps: float) -> list[int]:
+    """Those that lie in the others' span in each Jacobian, however small they are in that one."""
+    is_implied, usual = (
+        np.ones(len(dropped), bool),
+        np.median(np.abs(jacobians).max(axis=2), axis=0),
+    )
+    for each in jacobians if dropped else ():
+        basis, rows = np.linalg.qr(np.delete(each, dropped, axis=0).T)[0], each[dropped]
+        left = np.abs(rows - rows @ basis @ basis.T).max(axis=1)
+        is_implied &= left <= eps**0.3 * np.abs(rows).max(axis=1) + eps**0.7 * usual[dropped]
+    return list(compress(dropped, is_implied))
+
+
 def _fixed_combinations(
-    table: SiteTable, jacobians: np.ndarray, residual: np.ndarray, rounding: AnyArray
+    table: SiteTable,
+    jacobians: np.ndarray,
+    sizes: np.ndarray,
+    residual: np.ndarray,
+    rounding: AnyArray,
 ) -> list[int]:
     """Rows that are one combination of earlier ones in every Jacobian."""
     size, eps = table.num_hard, np.finfo(residual.dtype).eps
-    rows = np.hstack([each / max(np.abs(each).max(), np.finfo(float).tiny) for each in jacobians])
+    growths = (np.abs(jacobians).max(axis=2) / np.maximum(sizes, _TINY)).max(axis=1)
+    rows = np.hstack(list(jacobians / np.maximum(growths, _TINY)[:, None, None]))
     combinations = dependence(rows, eps**0.7)
     for row, weights in combinations.items():
         terms = np.append(-weights * residual[:size], residual[row])
         noise = rounding[row] + np.abs(weights) @ rounding[:size]
-        slack = 30 * noise + eps**0.5 * np.abs(terms).sum() + 1e-9 * np.abs(jacobians[0, row]).max()
+        slack = 30 * noise + eps**0.5 * np.abs(terms).sum() + 1e-9 * sizes[row]
         if abs(terms.sum()) > slack:
             raise ConstraintError(
                 f"Rows {table.row_names([*np.flatnonzero(weights), row])} are contradictory: "

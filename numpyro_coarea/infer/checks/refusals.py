@@ -16,6 +16,7 @@ from numpyro_coarea.model.table import SiteTable
 
 # Relative errors of the Jacobian: adaptive solvers at loose tolerances reach the first.
 DOUBTFUL_SLOPE, WRONG_SLOPE = 2e-3, 3e-2
+MEND_JACOBIAN = "Check any custom derivative or stop_gradient, or tighten the solver's tolerances."
 
 
 def require_representable(table: SiteTable, scale: np.ndarray, dtype: np.dtype) -> None:
@@ -55,16 +56,19 @@ def rounding_of(table: SiteTable, lines: list[Line], advice: str = "") -> np.nda
 
 
 def require_right_jacobian(table: SiteTable, errors: np.ndarray, advice: str = "") -> None:
-    worst = int(np.argmax(errors))
-    message = (
-        f"Row {table.row_names([worst])}: the Jacobian differs from a finite difference by "
-        f"{errors[worst]:.1%}. It is part of the density, so its error biases the posterior. Check "
-        f"any custom derivative or stop_gradient, or tighten the solver's tolerances.{advice}"
-    )
-    if errors[worst] > WRONG_SLOPE:
+    message = f"{wrong_jacobian(table, errors)} {MEND_JACOBIAN}{advice}"
+    if errors.max() > WRONG_SLOPE:
         raise ConstraintError(message)
-    if errors[worst] > DOUBTFUL_SLOPE:
+    if errors.max() > DOUBTFUL_SLOPE:
         warn(message)
+
+
+def wrong_jacobian(table: SiteTable, errors: np.ndarray, where: str = "") -> str:
+    return (
+        f"Row {table.row_names([int(np.argmax(errors))])}: the Jacobian differs from a finite "
+        f"difference by {errors.max():.1%}{where}. It is part of the density, so its error biases "
+        "the posterior."
+    )
 
 
 def require_no_redundancy(table: SiteTable, redundant: Collection[int]) -> None:
@@ -151,6 +155,17 @@ def require_regular(table: SiteTable, start: Start, here: Reading, nearby: Readi
             "subtract large offsets from the latents and the rows, remove rows that nearly repeat "
             "others, tighten the solver's tolerances, or use a larger `noise`."
         )
+
+
+def of_exact_readings(
+    sites: Collection[str], error: ConstraintError, dtype: Any
+) -> ConstraintError:
+    cause = str(error).replace("the site `noise`", "the site a larger `noise`")
+    hint = "" if "enable_x64" in cause else precision_hint(dtype)
+    return ConstraintError(
+        f"The noise of {', '.join(map(repr, sites))} is below the rounding in {dtype}, so those "
+        f"readings are exact. {cause}{hint}"
+    )
 
 
 def precision_hint(dtype: Any = float) -> str:

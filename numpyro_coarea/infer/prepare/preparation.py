@@ -1,6 +1,7 @@
 """A model and its data, turned into a surface that has been checked. NumPy on an `Evaluator`."""
 
 from dataclasses import replace
+from functools import partial
 
 import jax
 import numpy as np
@@ -21,9 +22,10 @@ from numpyro_coarea.infer.prepare.polytopes import Flat, flat_of, walls_of
 from numpyro_coarea.infer.prepare.prepared import Prepared
 from numpyro_coarea.infer.prepare.region import read_region
 from numpyro_coarea.infer.prepare.request import Request
-from numpyro_coarea.infer.prepare.series import PreparedSeries, cut_series
+from numpyro_coarea.infer.prepare.series import PreparedSeries, cut_series, meets_a_threshold
 from numpyro_coarea.infer.prepare.unbounded import require_bounded
 from numpyro_coarea.infer.search.open_scales import OpenScales
+from numpyro_coarea.infer.search.path_starts import PathSearch
 from numpyro_coarea.infer.search.scales import first_scale
 from numpyro_coarea.infer.search.starts import FIXED_KEY, StartSearch, flat_params
 from numpyro_coarea.manifold import probes
@@ -58,7 +60,9 @@ def prepare(request: Request, last: Prepared | None = None) -> Prepared:
     program = trace_program(request.model, table)
     # A program does not show what its callbacks do, but its values may.
     values = [site["fn"] for site in trace.values() if site["type"] == "sample"]
-    identity = Digest(program.identity, jax.tree.leaves(values), request.model.identity, request.splits_ranges)
+    identity = Digest(
+        program.identity, jax.tree.leaves(values), request.model.identity, request.splits_ranges
+    )
     if last is not None and last.identity == identity:
         return last
     try:
@@ -176,6 +180,10 @@ def _checked(
         return _examine(request, *_evaluator(request, trace_program(request.model, table.own)))
 
     table, measured = evaluator.table, Measurements(evaluator, start.position)
+    if isinstance(search, PathSearch) and meets_a_threshold(
+        search, partial(search.latents_near, evaluator.surface, start.position)
+    ):
+        return again(replace(request, may_cut=False), table)
     here = measured.reading()
     lines = measured.lines(here, may_spare=evaluator.surface.is_costly)
     if crossing.is_doubtful(table, start, lines):

@@ -1,5 +1,6 @@
 """A surface that has been checked, and a point on it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -9,6 +10,8 @@ from numpyro_coarea._util.compiling import quick_jit
 from numpyro_coarea._util.digests import Digest, are_alike, portable_digest
 from numpyro_coarea._util.jaxprs import Closed
 from numpyro_coarea.external.solver import Solver
+from numpyro_coarea.infer.checks import redundancy
+from numpyro_coarea.infer.checks.ties import Ties
 from numpyro_coarea.infer.evaluator import Evaluator
 from numpyro_coarea.infer.prepare.request import Request
 from numpyro_coarea.infer.search.starts import StartSearch
@@ -29,6 +32,7 @@ class Prepared:
         all_rows: with every row that is not constant, which a search needs to find the surface.
         walls: a hash of the polytope's slopes, its pins and the latents' own ends.
         identity: of the model as the user gave it, with its arguments.
+        ties: the search for values that rest on a bound, to be made again at the draws.
     """
 
     request: Request
@@ -39,6 +43,7 @@ class Prepared:
     polytope: Polytope | None = None
     walls: str = ""
     identity: Digest | None = None
+    ties: Ties | None = None
 
     @property
     def model(self) -> BoundModel:
@@ -61,6 +66,12 @@ class Prepared:
     def first_scale(self) -> AnyArray:
         """That of a chain, until warm-up learns a better one."""
         return self.surface.scale
+
+    @property
+    def own_latents(self) -> AnyArray:
+        """The model's, at the start."""
+        size = self.table.own.num_latents
+        return self.start[:size] * self.surface.scale[:size]
 
     @cached_property
     def survey(self) -> Survey:
@@ -94,6 +105,13 @@ class Prepared:
         """A position, from the latents of a draw."""
         scale = self.surface.scale
         return np.pad(latents / scale, (0, self.surface.num_lifted)).astype(scale.dtype)
+
+    def unequally_implied(self, positions: Iterable[np.ndarray]) -> str:
+        """Why the redundant rows may not be dropped, if these points of the surface show it."""
+        if self.all_rows.table.num_hard == self.table.num_hard:
+            return ""
+        jacobians = [self.all_rows.probe(position).entries for position in positions]
+        return redundancy.unequally_implied(self.all_rows.table, self.table, jacobians)
 
     def row_sizes_at(self, latents: np.ndarray, spread: np.ndarray) -> np.ndarray:
         """The slopes of all the rows, for moves that are at least as large as `spread`."""

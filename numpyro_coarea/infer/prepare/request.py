@@ -22,6 +22,7 @@ class Request:
     allows_points: bool = False  # whether a surface of isolated points will do
     may_cut: bool = False  # whether long series may get coordinates and rows of their own
     reads_linear: bool = False  # whether linear rows may pin latents, and make a polytope
+    splits_ranges: bool = True  # whether the ends of a range may get a slack each
     is_dense: bool = False  # whether the Jacobian's pattern is unknown, or may change
 
     def evaluator(self, program: Program) -> Evaluator:

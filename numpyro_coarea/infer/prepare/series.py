@@ -1,5 +1,6 @@
 """A model with long series: whether to cut it, and what is then different about it."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
 
@@ -41,15 +42,23 @@ def cut_series(request: Request, table: SiteTable) -> tuple[Evaluator, PathSearc
     if not (is_cheaper or series.stepwise):
         return None
     search = PathSearch(series, request.init_strategy)
-    with suppress(SolverThrew), catching_throws():
-        if jumps_with_rounding(series, search.some_latents()):
-            warn(
-                f"{table.site_names()}: a loop's state meets a threshold exactly, as a clock or an "
-                "empty store does, so the loop cannot be cut into pieces. It is sampled whole, "
-                "which is slow if it is long. Carry a clock apart from the array of the state."
-            )
-            return None
+    if meets_a_threshold(search, search.some_latents):
+        return None
     return evaluator_of(series.program, (layout,), request.prefer_forward), search
+
+
+def meets_a_threshold(search: PathSearch, points: Callable[[], np.ndarray]) -> bool:
+    """At eight values of the model's own latents. It warns if so."""
+    with suppress(SolverThrew), catching_throws():
+        if jumps_with_rounding(search.series, points()):
+            warn(
+                f"{search.table.site_names()}: a loop's state meets a threshold exactly, as a "
+                "clock or an empty store does, so the loop cannot be cut into pieces. It is "
+                "sampled whole, which is slow if it is long. Carry a clock apart from the array of "
+                "the state."
+            )
+            return True
+    return False
 
 
 class PreparedSeries(Prepared):

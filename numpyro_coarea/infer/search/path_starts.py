@@ -61,6 +61,12 @@ class PathSearch(StartSearch):
         kinds = fetch(self._draw_held(FIXED_KEY, np.int32(0)))
         return np.concatenate([each[:4, : self.table.num_latents] for each in kinds])
 
+    def latents_near(self, surface: Surface, position: np.ndarray) -> np.ndarray:
+        """As many, about a position."""
+        size = self.table.num_latents
+        near = position[:size] + 1e-3 * np.random.default_rng(0).normal(size=(8, size))
+        return (near * surface.scale[:size]).astype(position.dtype)
+
     def attempts(self, surface: Surface, turn: Any, make: Any = None) -> Start:
         """Until the deepest bottom has been met twice."""
         name, make = (turn, surface.scale.tobytes()), make or partial(attempt, [])

@@ -13,7 +13,7 @@ from numpyro_coarea.manifold.start import Start
 from numpyro_coarea.model.series.cutting import MIN_STEPS
 from numpyro_coarea.model.table import SiteTable
 
-_FAR_OFF = 64  # warm-up soon makes up a smaller factor
+FAR_OFF = 64  # warm-up soon makes up a smaller factor
 
 
 def first_scale(table: SiteTable, prior_draws: np.ndarray) -> np.ndarray:
@@ -60,9 +60,9 @@ def revised_scale(scale: np.ndarray, prior_draws: np.ndarray, start: Start) -> n
     """
     bulk = _bulk(prior_draws)
     spread, size = _spread(*bulk), np.abs(start.position[: len(scale)]) * scale.astype(float)
-    ceiling = np.where(size > _FAR_OFF * np.abs(bulk).max(axis=0), np.maximum(spread, 1), spread)
+    ceiling = np.where(size > FAR_OFF * np.abs(bulk).max(axis=0), np.maximum(spread, 1), spread)
     wide = np.minimum(np.minimum(ceiling, size), np.sqrt(np.finfo(scale.dtype).max) / 2)
-    is_needed = np.isfinite(start.potential) & (wide > _FAR_OFF * scale)
+    is_needed = np.isfinite(start.potential) & (wide > FAR_OFF * scale)
     return np.where(is_needed, _power_of_two(wide), scale).astype(scale.dtype)
 
 

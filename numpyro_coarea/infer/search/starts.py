@@ -1,6 +1,7 @@
 """Where searches for a start begin, and which of their results a chain takes."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -14,6 +15,7 @@ from numpyro_coarea._util.compiling import quick_jit
 from numpyro_coarea._util.staging import Staged
 from numpyro_coarea._util.tracing import array_module, each, fetch
 from numpyro_coarea.errors import ConstraintError
+from numpyro_coarea.infer.search.scales import FAR_OFF
 from numpyro_coarea.manifold.start import Start, choose, search
 from numpyro_coarea.manifold.surface import AnyArray, Surface
 from numpyro_coarea.model.bound import BoundModel
@@ -32,6 +34,7 @@ _PLAIN_ROUNDS, _COSTLY_ROUNDS = 6, 3
 _CANDIDATES = 16  # in an attempt, which uses the first at which the model is finite
 _RADII = (1.0, 0.1, 4.0, 0.01, 30.0)  # of later rounds, relative to NumPyro's box
 _NEAR = 0.3  # of the prior's spread: projections from there take the fewest Jacobians
+_FEW_STATES, _HELD = 4, 2.0**-14  # a latent at this share of its scale hardly moves
 _JITTERS = np.array([0, 1e-3, 1e-2, 0.05, 0.15, 0.5, 1, 2])  # around a start that the user chose
 
 
@@ -77,22 +80,26 @@ class StartSearch:
         `make` is for compiled code, which makes only the plain rounds.
         """
         drawn, box = fetch(self._draw_prior(FIXED_KEY, array_module(turn).int32(turn)))
+        drawn, box = self._in_units(surface.scale, drawn, box)
         if make is None and turn >= _PLAIN_ROUNDS:
             centre = np.nanmedian(drawn, axis=(0, 1))
             box = centre + 2 * (drawn - centre)
         candidates = _in_turn(box, drawn) / surface.scale
         if surface.has_workers:
             return fetch(quick_jit(_side_by_side)(surface, candidates))
-        return each(partial(make or partial(attempt, []), surface, True), candidates)
+        return each(
+            partial(self._states_first(make or partial(attempt, [])), surface, True), candidates
+        )
 
     def _rounds(
         self, key: AnyArray, surface: Surface, given: Any, make: Attempt, count: int
     ) -> Iterator[Start]:
         """Batches of attempts, each made only once it is asked for."""
-        is_free, draw = self._is_free(given), self._draw_chosen
+        is_free, draw, make = self._is_free(given), self._draw_chosen, self._states_first(make)
         for turn in range(_COSTLY_ROUNDS if surface.is_costly else count):
             drawn, box = fetch(draw(key, np.int32(turn)))
             box = box * _RADII[turn % len(_RADII)]
+            drawn, box = self._in_units(surface.scale, drawn, box) if is_free else (drawn, box)
             if is_free and surface.is_costly and turn == 0:
                 centre = array_module(drawn).nanmedian(drawn, axis=(0, 1))
                 box, drawn = _NEAR * box, centre + _NEAR * (drawn - centre)
@@ -103,6 +110,32 @@ class StartSearch:
                 candidates = (drawn if given is None else given) / surface.scale + jitter
             for batch in candidates[:, None] if surface.is_costly else [candidates]:
                 yield each(partial(make, surface, is_free and not surface.is_costly), batch)
+
+    def _states_first(self, make: Attempt) -> Attempt:
+        """Flat states are solved for with all else held, or their misfit would lead that astray."""
+        is_flat = self.table.is_flat
+
+        def make_both(surface: Surface, descend: bool, candidates: Any) -> Start:
+            shrink = np.where(is_flat, 1, _HELD).astype(candidates.dtype)
+            solved = make(
+                replace(surface, scale=surface.scale * shrink), False, candidates / shrink
+            )
+            latents = (solved.position[: len(shrink)] * shrink)[None]
+            return make(
+                surface, descend, array_module(latents).concatenate([latents, candidates[1:]])
+            )
+
+        return (
+            make_both
+            if _FEW_STATES < is_flat.sum() <= self.table.num_rows and not is_flat.all()
+            else make
+        )
+
+    def _in_units(self, scale: AnyArray, drawn: AnyArray, box: AnyArray) -> tuple[Any, Any]:
+        """NumPyro's box has units of one, which may be far from a latent's own."""
+        xp, is_flat = array_module((scale, drawn)), self.table.is_flat
+        units = xp.where(scale < 1 / FAR_OFF, scale, xp.maximum(1, scale / FAR_OFF))
+        return xp.where(is_flat, units * drawn, drawn), units * box
 
     def _is_free(self, given: Any) -> bool:
         return self.is_default and given is None

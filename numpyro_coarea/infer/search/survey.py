@@ -1,5 +1,6 @@
 """The basins of a surface, from as many rounds of attempts as each question calls for."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -70,6 +71,10 @@ class Survey:
             heavy = [each for each in self.basins if shortfall(each, self.basins) < 3]
             return np.concatenate([basin.starts for basin in heavy])[:4]
         return self._lowest(self._attempts(2).position)[:4]
+
+    def positions(self) -> Iterator[np.ndarray]:
+        """Where the first attempts met the surface. They are made only once one is asked for."""
+        yield from self._lowest(self._attempts(2).position)
 
     def rivals(self, has_jumps: bool) -> tuple[Start, list[Basin]]:
         """The attempts that a run has used and 16 more, with their basins."""

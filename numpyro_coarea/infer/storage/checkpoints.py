@@ -147,7 +147,7 @@ class _Checkpoint:
         states, fields = jax.device_put(stored["states"]), stored["fields"]
         if isinstance(kernel, CoCoS):  # its charts need no fitting again
             kernel._restore(self._start)
-            self.solvers = run.prepared.solvers
+            self.solvers = kernel._sampler(run.args, run.kwargs, states[0]).prepared.solvers
             if self._model and "readings" in stored and fields and is_raw:
                 kept = replace(run, fields=fields, state=states[0])
                 if version1.has_other_potential(self._model.model, kept):

@@ -15,24 +15,25 @@ from numpyro.infer import init_to_sample
 
 from numpyro_coarea._util.jaxprs import dependent_outputs
 from numpyro_coarea.errors import ConstraintError
-from numpyro_coarea.infer.checks.ties import require_no_ties
 from numpyro_coarea.model.bound import BoundModel
 from numpyro_coarea.model.rows import read_rows
 from numpyro_coarea.model.traces import (
     Message,
     is_constraint,
     is_hard,
-    is_inequality,
     is_latent,
     transform_of,
 )
 
+BY_EVIDENCE = (
+    "Fix the discrete latents at each of their values with numpyro.handlers.condition, run "
+    "CoCoSMC, and weigh the runs by their evidence."
+)
 
-def examine_block(model: BoundModel, owned: Collection[str]) -> bool:
-    """Refuse a block that would be wrong. Whether other blocks' sites enter its lifted rows."""
-    from numpyro.infer.gibbs import GIBBS_SITES_KWARG  # NumPyro has it from 0.22, with `Gibbs`
 
-    others, trace = model.kwargs.get(GIBBS_SITES_KWARG, {}), model.first_trace()
+def entering_sites(model: BoundModel, owned: Collection[str]) -> set[str]:
+    """Those of other blocks that enter the lifted rows. Any that move the surface are refused."""
+    others, trace = other_values(model), model.first_trace()
     own = {name: site["value"] for name, site in trace.items() if is_latent(site)}
     if stray := sorted(set(owned) - own.keys()):
         raise ConstraintError(
@@ -42,30 +43,26 @@ def examine_block(model: BoundModel, owned: Collection[str]) -> bool:
     names = [name for name, site in trace.items() if is_latent(site) or is_constraint(site)]
 
     def parts(others: dict[str, Any]) -> list[Array]:
-        there = replace(model, kwargs={**model.kwargs, GIBBS_SITES_KWARG: others}).trace_with(own)
+        there = with_values(model, others).trace_with(own)
         return [_part(there[name]) for name in names]
 
-    program, enters_lifted = jax.make_jaxpr(parts)(others), False
+    program, entering = jax.make_jaxpr(parts)(others), set()
     for other in sorted(others):
         marks = dependent_outputs(program, [name == other for name in sorted(others)])
         for name in (name for name, is_entered in zip(names, marks, strict=True) if is_entered):
             if name in own or is_hard(trace[name]):
-                raise _entered(other, name, is_support=name in own)
-            enters_lifted = True
-    return enters_lifted
+                raise _entered(trace[other], name, is_support=name in own)
+            entering.add(other)
+    return entering
 
 
-def without_blocks(model: BoundModel) -> BoundModel:
-    """With the other blocks' sites latent again."""
-    from numpyro.infer.gibbs import GIBBS_SITES_KWARG
-
-    return replace(model, kwargs={**model.kwargs, GIBBS_SITES_KWARG: {}})
+def other_values(model: BoundModel) -> dict[str, Any]:
+    return model.kwargs.get(_keyword(), {})
 
 
-def require_no_ties_in(whole: BoundModel) -> None:
-    with jax.core.eval_context():  # the chains' keys may be traced
-        if any(map(is_inequality, whole.first_trace().values())):
-            require_no_ties(whole)
+def with_values(model: BoundModel, others: dict[str, Any]) -> BoundModel:
+    """Other blocks' sites that are left out are latent again."""
+    return replace(model, kwargs={**model.kwargs, _keyword(): others})
 
 
 def own_values(model: BoundModel, params: Mapping[str, Array]) -> dict[str, Array]:
@@ -79,18 +76,22 @@ def own_values(model: BoundModel, params: Mapping[str, Array]) -> dict[str, Arra
     return {name: trace[name]["value"] for name in params}
 
 
+def _keyword() -> str:
+    from numpyro.infer.gibbs import GIBBS_SITES_KWARG  # NumPyro has it from 0.22, with `Gibbs`
+
+    return GIBBS_SITES_KWARG
+
+
 def _part(site: Message) -> Array:
     """A number that depends on all that the site's rows or support do."""
     leaves = site["fn"].support if is_latent(site) else read_rows(site)[:2]
     return sum((jnp.sum(jnp.asarray(leaf)) for leaf in jax.tree.leaves(leaves)), jnp.zeros(()))
 
 
-def _entered(other: str, name: str, is_support: bool) -> ConstraintError:
+def _entered(other: Message, name: str, is_support: bool) -> ConstraintError:
     part = "the support of" if is_support else "the hard site"
-    advice = "State that bound with `inequality`" if is_support else "Give that site `noise`"
+    advice = BY_EVIDENCE if other["fn"].support.is_discrete else "Move it into CoCoS's block."
     return ConstraintError(
-        f"Site '{other}' belongs to another block of Gibbs, and enters {part} '{name}', so that "
-        f"block would move the surface under the chain and the draws would be wrong. {advice}, or "
-        f"move '{other}' into CoCoS's block. If it is discrete, run CoCoSMC for each of its values "
-        "and weigh them by their evidence."
+        f"Site '{other['name']}' belongs to another block of Gibbs, and enters {part} '{name}', so "
+        f"that block would move the surface under the chain and the draws would be wrong. {advice}"
     )

@@ -1,0 +1,69 @@
+"""What set-up judged at a few points, judged again where the draws lie."""
+
+from contextlib import suppress
+
+import numpy as np
+
+from numpyro_coarea.diagnostics.findings import Finding
+from numpyro_coarea.diagnostics.replay import Replay
+from numpyro_coarea.infer.checks import redundancy, refusals, ties
+from numpyro_coarea.infer.checks.measurements import Measurements
+from numpyro_coarea.infer.prepare.prepared import Prepared
+from numpyro_coarea.infer.prepare.series import PreparedSeries
+from numpyro_coarea.manifold.probes import slope_errors
+from numpyro_coarea.model.series.rounding import jumps_with_rounding
+from numpyro_coarea.model.throws import SolverThrew, catching_throws
+
+_NUM_DRAWS = 8
+
+
+def rechecked(prepared: Prepared, draws: Replay) -> list[Finding]:
+    if prepared.polytope is not None:  # all of it was read from the program
+        return []
+    latents, found = _far_apart(np.concatenate(draws.latents)).astype(prepared.start.dtype), []
+    for check in (_tied, _wrongly_differentiated, _unequally_implied, _at_a_threshold):
+        with suppress(SolverThrew), catching_throws():
+            found += check(prepared, latents)
+    return found
+
+
+def _far_apart(latents: np.ndarray) -> np.ndarray:
+    """Each is the farthest from those before, so that a small part of the posterior gets one."""
+    points = latents[:: max(len(latents) // 1000, 1)]
+    scores = (points - points.mean(axis=0)) / (points.std(axis=0) + np.finfo(float).tiny)
+    chosen, gaps = [0], np.full(len(points), np.inf)
+    while len(chosen) < _NUM_DRAWS:
+        gaps = np.minimum(gaps, np.linalg.norm(scores - scores[chosen[-1]], axis=1))
+        chosen.append(int(gaps.argmax()))
+    return points[chosen]
+
+
+def _tied(prepared: Prepared, latents: np.ndarray) -> list[Finding]:
+    if prepared.ties is None or not (is_tied := prepared.ties.found(latents)).any():
+        return []
+    return [Finding("tie", prepared.ties.message(is_tied), ties.ADVICE)]
+
+
+def _wrongly_differentiated(prepared: Prepared, latents: np.ndarray) -> list[Finding]:
+    measured = (Measurements(prepared.all_rows, prepared.position_near(at)) for at in latents)
+    errors = np.max([slope_errors(m.lines(m.reading(), may_spare=True)) for m in measured], axis=0)
+    if errors.max() <= refusals.WRONG_SLOPE:
+        return []
+    message = refusals.wrong_jacobian(prepared.all_rows.table, errors, " at some draws")
+    return [Finding("derivative", message, refusals.MEND_JACOBIAN)]
+
+
+def _unequally_implied(prepared: Prepared, latents: np.ndarray) -> list[Finding]:
+    message = prepared.unequally_implied(map(prepared.position_near, latents))
+    return [Finding("redundant", message, redundancy.KEEP_ONE)] if message else []
+
+
+def _at_a_threshold(prepared: Prepared, latents: np.ndarray) -> list[Finding]:
+    is_cut = isinstance(prepared, PreparedSeries)
+    if not (is_cut and jumps_with_rounding(prepared.search.series, latents)):  # type: ignore[attr-defined]
+        return []
+    message = (
+        f"{prepared.table.site_names()}: at the draws a loop's state meets a threshold exactly, as "
+        "an empty store does, so rounding decides what its pieces do."
+    )
+    return [Finding("threshold", message, "Move the threshold a little: `store > 1e-6`.")]

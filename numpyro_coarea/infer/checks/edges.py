@@ -1,0 +1,42 @@
+"""Whether a search failed because the rows hold only where latents reach their supports' edge.
+
+The coordinates of such latents run off without end, while their values and the rows come to rest.
+"""
+
+from functools import partial
+
+import numpy as np
+from jax import Array, lax
+
+from numpyro_coarea._util.staging import call_staged
+from numpyro_coarea.errors import ConstraintError
+from numpyro_coarea.infer.checks.measurements import Measurements
+
+_AT_REST = 1e-4  # of the way from a usual value
+
+
+def require_off_the_edge(measured: Measurements, prior_draws: np.ndarray) -> None:
+    evaluator, position = measured.evaluator, measured.position
+    table, surface, model = evaluator.table.own, evaluator.surface, evaluator.program.model
+    draws = prior_draws.reshape(-1, surface.num_latents)
+    usual, latents = np.nanmedian(draws, axis=0), position[: surface.num_latents] * surface.scale
+    here, elsewhere = np.abs(measured.reading().residual), measured.residuals_at_draws(prior_draws)
+    if not np.all(here <= _AT_REST * np.median(np.nan_to_num(np.abs(elsewhere)), axis=0)):
+        return
+    points = np.stack([usual, latents, 2 * latents - usual])[:, : table.num_latents]
+
+    def values(at: Array) -> dict[str, Array]:
+        trace = model.trace_at(params := table.unflatten(at))
+        return {name: trace[name]["value"] for name in params}
+
+    places = []
+    for name, (first, last, beyond) in call_staged(partial(lax.map, values), points).items():
+        with np.errstate(invalid="ignore"):
+            is_at_rest = np.abs(beyond - last) < _AT_REST * np.abs(last - first)
+        places += [f"'{name}'{place.tolist() or ''}" for place in np.argwhere(is_at_rest)]
+    if places:
+        raise ConstraintError(
+            f"{table.site_names()}: no feasible point was found inside the priors' supports, since "
+            f"the surface lies on their edge: the rows hold only where {', '.join(places[:20])} "
+            "reaches an end. Fix such latents at that end, or give the site `noise`."
+        )

@@ -1,0 +1,1 @@
+"""CoCoS as a block of NumPyro's `Gibbs`."""

@@ -1,0 +1,68 @@
+"""Ranges whose two ends get a slack each.
+
+One slack serves a range of fixed width. If the width can close, that slack leads down a funnel, and
+if the lower end is far off, as −10²⁰ is, a slack that is measured from it rounds the value away.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+from numpyro.primitives import Messenger
+
+from numpyro_coarea._util.tracing import array_module
+from numpyro_coarea.model.bound import BoundModel
+from numpyro_coarea.model.inequalities import Within
+from numpyro_coarea.model.restated import keeps_width
+from numpyro_coarea.model.sites import TAG, known, unwrap
+from numpyro_coarea.model.traces import Message, Trace, is_inequality
+
+UPPER_END = " (upper end)"  # after a site's name
+
+
+def with_split_ranges(model: BoundModel, trace: Trace) -> BoundModel:
+    """The same object, if no range needs it."""
+    found = {name: _to_split(model, trace, name) for name in trace if is_inequality(trace[name])}
+    if not (entries := {name: each for name, each in found.items() if each.any()}):
+        return model
+
+    def split(*args: Any, **kwargs: Any) -> Any:
+        with (handler := _splitting(entries)):
+            result = model.fn(*args, **kwargs)
+        for name, fn in handler.upper_ends.items():
+            numpyro.sample(name + UPPER_END, fn, obs=np.ones(fn.shape()), infer={TAG: True})
+        return result
+
+    return replace(model, fn=split)
+
+
+def _to_split(model: BoundModel, trace: Trace, name: str) -> np.ndarray:
+    bound, is_used = unwrap(trace[name]["fn"])
+    lower, upper, value = (known(each, 0.0) for each in (bound.lower, bound.upper, bound.loc))
+    is_range = np.isfinite(lower) & np.isfinite(upper) & known(is_used, True)
+    if not np.any(is_range):
+        return np.zeros((), bool)
+    is_far = np.finfo(bound.loc.dtype).eps ** 0.5 * -lower > np.fmax(np.abs(upper), np.abs(value))
+    may_close = np.logical_not(keeps_width(model, trace, name))
+    return np.broadcast_to(is_range & (is_far | may_close), trace[name]["fn"].shape())
+
+
+class _splitting(Messenger):
+    def __init__(self, entries: Mapping[str, np.ndarray]) -> None:
+        super().__init__()
+        self._entries = entries
+        self.upper_ends: dict[str, Any] = {}
+
+    def process_message(self, msg: Message) -> None:
+        if msg["type"] != "sample" or (is_split := self._entries.get(msg["name"])) is None:
+            return
+        bound, mask = unwrap(msg["fn"])
+        parts = bound.loc, bound.lower, bound.upper, mask
+        value, lower, upper, mask = (array_module(a).broadcast_to(a, is_split.shape) for a in parts)
+        none = np.full(is_split.sum(), -np.inf, value.dtype)
+        far_side = Within(value[is_split], none, upper[is_split])
+        self.upper_ends[msg["name"]] = far_side.mask(mask[is_split])
+        msg["fn"] = Within(value, lower, jnp.where(is_split, np.inf, upper)).mask(mask)
