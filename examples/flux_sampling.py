@@ -16,8 +16,9 @@ from numpyro.infer import MCMC
 from numpyro_coarea import CoCoS, constraint, diagnose, diagnostics
 
 
-def core_network() -> cobra.Model:
-    return cobra.io.read_sbml_model(str(files("cobra.data") / "textbook.xml.gz"))
+def shipped_network(name: str = "textbook") -> cobra.Model:
+    """The core, or with "iJO1366" the whole genome's."""
+    return cobra.io.read_sbml_model(str(files("cobra.data") / f"{name}.xml.gz"))
 
 
 def arrays_of(network: cobra.Model) -> tuple[np.ndarray, ...]:
@@ -32,7 +33,7 @@ def model(stoichiometry: np.ndarray, lower: np.ndarray, upper: np.ndarray) -> No
 
 
 def main(output: Path = Path("output")) -> MCMC:
-    network = core_network()
+    network = shipped_network()
     mcmc = MCMC(CoCoS(model), num_warmup=200, num_samples=4000)
     mcmc.run(jax.random.key(0), *arrays_of(network))
     print(diagnose(mcmc))

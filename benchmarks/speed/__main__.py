@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from benchmarks.speed import bounds, external, first_run, peers, report, scaling, series
+from benchmarks.speed import bounds, external, first_run, genome, peers, report, scaling, series
 
 STUDIES = {
     study.__name__: study
@@ -23,6 +23,7 @@ STUDIES = {
         external.finite_elements,
         bounds.wall,
         bounds.fluxes,
+        genome.genome,
         bounds.table,
         first_run.first,
     )

@@ -43,7 +43,7 @@ def fluxes(seeds: Sequence[int]) -> Iterator[Measurement]:
 
     from examples import flux_sampling
 
-    network = flux_sampling.core_network()
+    network = flux_sampling.shipped_network()
     stoichiometry, lower, upper = arrays = flux_sampling.arrays_of(network)
     with warnings.catch_warnings(action="ignore", category=ConstraintWarning):
         timer = Timer(CoCoS(flux_sampling.model), arrays)

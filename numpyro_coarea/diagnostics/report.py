@@ -161,13 +161,13 @@ def diagnose_chains(run: Run, scout: bool | None) -> Report:
             *findings.cut_short(draws, counts),
             *(rechecked(prepared, draws) if scout or not prepared.surface.is_costly else []),
         ]
-        may_cross = prepared.polytope is None  # linear rows never do
-        singular = findings.singular(draws, log_det) if unhealthy and may_cross else []
+        is_curved = prepared.polytope is None  # linear rows neither cross nor have kinks
+        singular = findings.singular(draws, log_det) if unhealthy and is_curved else []
         is_convex = state.plan.is_billiard and not scout  # so it has one branch
         if is_scouted and not (unhealthy or faults or is_convex):
             latent = unvisited_latent(run, draws, resolution, ess.min())
             unhealthy = findings.unvisited(draws, latent)
-        rows = kinked_rows(prepared, _stillest(draws)) if unhealthy else np.zeros(0)
+        rows = kinked_rows(prepared, _stillest(draws)) if unhealthy and is_curved else np.zeros(0)
         # Causes before symptoms: the data may fit on another branch.
         found = [*faults, *findings.kinked(prepared, rows), *singular, *unhealthy]
         found = sorted([*found, *findings.unfitted(draws)], key=lambda f: f.kind != "branches")

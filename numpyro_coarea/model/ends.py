@@ -55,6 +55,9 @@ class WithEnds(dist.Distribution):
     """
 
     pytree_data_fields = ("prior", "is_fixed", "moved")
+    prior: dist.Distribution
+    is_fixed: Any
+    moved: Any
 
     def __init__(self, prior: dist.Distribution, is_fixed: Any, moved: Any) -> None:
         if isinstance(prior, WithEnds):
@@ -75,7 +78,8 @@ class WithEnds(dist.Distribution):
     @property
     def support(self) -> constraints.Constraint:  # type: ignore[override]
         ends = zip(self.own_ends, self.moved, strict=True)
-        return Ends(*(jnp.where(jnp.isnan(new), own, new) for own, new in ends), self.is_fixed)
+        lower, upper = (jnp.where(jnp.isnan(new), own, new) for own, new in ends)
+        return Ends(lower, upper, self.is_fixed)
 
     def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Array:
         lower, upper = self.drawn_ends

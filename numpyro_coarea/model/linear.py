@@ -151,7 +151,7 @@ def _has_latent_ends(model: BoundModel, trace: Trace, name: str) -> bool:
 
 def _spreads(site: Message) -> np.ndarray:
     """A uniform prior's ends are among the walls, which allow for their being far."""
-    (prior, mask), spreads = own_prior(site["fn"]), np.nan
+    (prior, mask), spreads = own_prior(site["fn"]), np.array(np.nan)
     if not isinstance(prior, dist.Uniform):
         with suppress(NotImplementedError, AttributeError):
             spreads = np.sqrt(np.where(mask, np.asarray(prior.variance, float), np.nan))

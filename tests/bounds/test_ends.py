@@ -148,6 +148,16 @@ def test_a_far_end_of_a_latent_that_follows_from_an_unbounded_one():
 
 
 @pytest.mark.slow
+def test_a_far_end_of_latents_that_a_reading_confines():
+    def model():
+        x = numpyro.sample("x", dist.Uniform(-1e20, 1e20).expand([2]))
+        constraint("same", x[0] - x[1])
+        constraint("read", x[0], obs=3.0, noise=0.1)
+
+    assert_moments(draws_of(run(model))["x"], 3, 0.1)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("lower", [0, -1e22])
 def test_a_wide_prior_that_the_rows_do_not_narrow_is_kept(lower):
     def model():
@@ -198,9 +208,29 @@ def contrasts_alone():
     numpyro.sample("y", dist.Normal(jnp.array([[1, -1, 0], [0, 0, 1]]) @ f), obs=np.ones(2))
 
 
+def ordered():
+    f = flat("f", 3, dist.constraints.ordered_vector)
+    constraint("c", f[0] + f[1])
+    inequality("cap", f[1], upper=1)
+
+
+def unread_rate():
+    f = flat("f", 3)
+    constraint("c", f[0] * f[1], obs=1.0)
+    numpyro.sample("counts", dist.Poisson(f[:2]), obs=np.array([1, 2]))
+
+
+def unread_child():
+    y = numpyro.sample("y", dist.Normal(flat("f", 2, dist.constraints.real)))
+    constraint("c", y[0] - normal("x"))
+
+
 @pytest.mark.parametrize(
     ("model", "names"),
     [
+        (ordered, r"'f'\[2\]"),
+        (unread_rate, r"'f'\[2\]"),
+        (unread_child, r"'f'\[1\]"),
         (cycle, r"'f'\[0\], 'f'\[1\]"),
         (beside_a_curve, r"'f'\[2\]"),
         (contrasts_alone, r"'f'\[0\], 'f'\[1\]"),
@@ -230,6 +260,7 @@ class Hidden(dist.Distribution):
         lambda f: numpyro.sample("y", dist.Normal(f[0] + f[1]), obs=1.0),
         lambda f: numpyro.sample("y", dist.Poisson(f[0]), obs=3),
         lambda f: numpyro.sample("y", Hidden(f[0]), obs=3.0),
+        lambda f: inequality("cap", numpyro.sample("z", dist.Normal(f[0])), upper=1),
         lambda f: numpyro.factor("decay", -f[1]),
         lambda f: numpyro.factor("wall", jnp.where(f[0] > 50, -jnp.inf, 0)),
         lambda f: inequality("cap", f[0], upper=normal("z") ** 2),

@@ -42,7 +42,7 @@ def test_the_core_model_as_shipped_has_hopsys_means(tmp_path):
     assert report.ok, report
     assert len(report.pinned) == 8
 
-    stoichiometry, lower, upper = example.arrays_of(example.core_network())
+    stoichiometry, lower, upper = example.arrays_of(example.shipped_network())
     problem = hopsy.Problem(np.vstack([np.eye(95), -np.eye(95)]), np.r_[upper, -lower])
     problem = hopsy.round(hopsy.add_equality_constraints(problem, stoichiometry, np.zeros(72)))
     proposal, centre = (

@@ -117,6 +117,40 @@ def test_a_thin_simplex_is_not_pinned(total):
     assert_moments(draws_of(mcmc)["v"] / total, exact.mean(), exact.std())
 
 
+@pytest.mark.parametrize("unit", slow_but([0], [1e10, 1e-10]))
+def test_a_small_slope_on_large_latents_pins_nothing(unit):
+    def model():
+        x = numpyro.sample("x", dist.Uniform())
+        y = numpyro.sample("y", dist.HalfNormal(unit).expand([2]))
+        constraint("c", x + (y[0] - y[1]) / unit, obs=1.0)
+
+    x = np.linspace(0, 1, 2001)
+    density = stats.norm.pdf(gap := (1 - x) / 2**0.5) * stats.norm.sf(gap)
+    mcmc = run(model)
+    assert diagnose(mcmc).pinned == ()
+    assert_mean(draws_of(mcmc)["x"], np.average(x, weights=density), unlike=0.5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(3))
+def test_the_law_does_not_depend_on_the_units(seed):
+    """A dead end, a row that two others imply, three shares, and a normal cut at its mean."""
+    units, by_row = 10 ** np.random.default_rng(seed).uniform(-12, 12, (2, 7))
+    rows = np.array([[1, 1, 0, 0, 0], [0, 1, 1, 1, 1], [1, 2, 1, 1, 1]])
+
+    def model():
+        v = numpyro.sample("v", dist.Uniform(0, 2 * units[:5])) / units[:5]
+        z = numpyro.sample("z", dist.Normal(0, units[5:])) / units[5:]
+        constraint("c", by_row[:3] * (rows @ v), obs=by_row[:3] * [0, 1, 1])
+        constraint("same", by_row[3] * (z[0] - z[1]))
+        inequality("above", by_row[4] * (z[0] + v[0]), lower=0)
+
+    draws = pinned_run(("'v'[0]", "'v'[1]"), model)
+    share, half = stats.beta(1, 2), stats.halfnorm(0, 0.5**0.5)
+    assert_moments(draws["v"][..., 2:] / units[2:5], share.mean(), share.std())
+    assert_moments(draws["z"] / units[5:], half.mean(), half.std())
+
+
 @pytest.mark.slow
 def test_a_row_that_is_linear_only_in_pieces_pins_nothing():
     def model():

@@ -4,12 +4,15 @@ A coordinate that is measured from one would round its value away. An end is far
 sizes in the rows that it is linked to, and what is done about it changes coordinates but no law.
 """
 
+from dataclasses import replace
+
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 from scipy import sparse
 
 from numpyro_coarea._util.progress import set_up_bar
+from numpyro_coarea.infer.prepare.polytopes import Flat
 from numpyro_coarea.infer.prepare.region import Region
 from numpyro_coarea.infer.prepare.unbounded import unconfined
 from numpyro_coarea.manifold.polytope.extent import distances, reach
@@ -24,11 +27,14 @@ from numpyro_coarea.model.traces import Trace
 _MUCH_NEARER = 1e3
 
 
-def without_far_ends(region: Region, trace: Trace) -> BoundModel:
+def without_far_ends(region: Region, flat: Flat | None, trace: Trace) -> BoundModel:
     """The same object, if no far end is in the way."""
     parts, model = region.parts, region.parts.model
     if region.interior.point is None:
         return model
+    if flat and flat.polytope.curvature.any():  # a likelihood may confine what the rows do not
+        units = np.minimum(region.interior.units, flat.sizes)
+        region = replace(region, interior=region.interior._replace(units=units))
     far = float(jnp.finfo(jnp.result_type(float)).eps) ** -0.6
     gaps = distances(parts.walls, region.interior)
     if nearer := _nearer_ends(region, trace, gaps, far):
@@ -44,7 +50,7 @@ def _nearer_ends(region: Region, trace: Trace, gaps: np.ndarray, far: float) -> 
     assert interior.point is not None
     uniform = [n for n in parts.shapes if isinstance(own_prior(trace[n]["fn"])[0], dist.Uniform)]
     moved, lost = np.full((2, len(interior.point)), np.nan), np.zeros((2, len(interior.point)))
-    walls = [i for i in np.flatnonzero(gaps > far) if parts.wall_places[i].site in uniform]
+    walls = [int(i) for i in np.flatnonzero(gaps > far) if parts.wall_places[i].site in uniform]
     walls = [wall for wall in walls if region.is_free[parts.column_of(wall)]]
     with set_up_bar("finding the reach of the rows", len(walls)) as bar:
         for wall in walls:

@@ -107,7 +107,8 @@ def flat_of(region: Region, table: SiteTable, trace: Trace) -> Flat | None:
         overlaps=normals @ normals.T if has_overlaps else None,
     )
     polytope = jax.tree.map(lambda a: a.astype(dtype) if a.dtype.kind == "f" else a, polytope)
-    sizes = np.where(spread > eps**0.7 * units, spread, np.maximum(np.abs(centre), units))
+    can_move = np.linalg.norm(basis, axis=1) > eps**0.7 * units
+    sizes = np.where(can_move, spread, np.maximum(np.abs(centre), units))
     return Flat(
         polytope, dict(zip((places[row] for row in implied), tolerances, strict=True)), sizes
     )

@@ -100,14 +100,14 @@ def nearest_start(request: Request) -> tuple[np.ndarray, bool]:
 def _within_region(request: Request, program: Program, trace: Trace) -> Prepared:
     table = program.table
     region = read_region(request.model, table, trace) if request.reads_linear else None
-    if region and (model := without_far_ends(region, trace)) is not request.model:
-        request, table = _restated(request, table, model)
-        trace = request.model.first_trace(request.init_strategy)
-        return _within_region(request, trace_program(request.model, table), trace)
     if request.reads_linear:
         require_bounded(request.model, table, trace)
     is_plain = not solvers_in(program.density.code.jaxpr)
     flat = flat_of(region, table, trace) if region and is_plain else None
+    if region and (model := without_far_ends(region, flat, trace)) is not request.model:
+        request, table = _restated(request, table, model)
+        trace = request.model.first_trace(request.init_strategy)
+        return _within_region(request, trace_program(request.model, table), trace)
     if region and (region.pins or region.pins.meet_every_row):
         request = replace(request, model=request.model.with_pins(region.pins))
         table = SiteTable.of(request.model.first_trace(request.init_strategy))

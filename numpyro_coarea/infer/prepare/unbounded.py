@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 from jax import Array
+from numpyro.distributions import constraints
 from scipy import sparse
 
 from numpyro_coarea._util.jaxprs import dependent_outputs, equations, stepped_outputs
@@ -21,6 +22,7 @@ from numpyro_coarea.manifold.jacobian.sparsity import sparsity_pattern
 from numpyro_coarea.manifold.polytope.extent import endless
 from numpyro_coarea.model import traces
 from numpyro_coarea.model.bound import BoundModel
+from numpyro_coarea.model.ends import entrywise
 from numpyro_coarea.model.linear import (
     MAX_ENTRIES,
     affine_maps,
@@ -36,8 +38,10 @@ from numpyro_coarea.model.traces import Message, Trace
 
 Values = dict[str, Array]
 
-# Their parameters are all that their density reads, which a user's own class need not ensure.
-_PLAIN = (dist.Normal, dist.StudentT, dist.Cauchy, dist.Laplace, dist.LogNormal, dist.Logistic)
+_SHIFTING = (dist.Normal, dist.StudentT, dist.Cauchy, dist.Laplace, dist.Logistic)
+_ORDERED = (constraints.ordered_vector, constraints.positive_ordered_vector)
+# Their leaves are all that their density reads, which a user's own class need not ensure.
+_PLAIN_MODULES = (dist.Normal.__module__, dist.Poisson.__module__)
 
 
 def require_bounded(model: BoundModel, table: SiteTable, trace: Trace) -> None:
@@ -58,67 +62,100 @@ def unconfined(
         return []
     shapes = {name: each.shape for name, each in is_flat.items()}
     values = {name: jnp.asarray(trace[name]["value"], float) for name in shapes}
-    sites = {name: site for name, site in trace.items() if site["type"] == "sample"}
-    sides = [side for s in sites.values() if traces.is_inequality(s) for side in sides_of(s)]
+    at = _flattened(values, shapes)
 
     def parts(values: Values) -> list[Array]:
-        """What must not fall along a ray, and then what must not change."""
         there = model.trace_with(values)
-        rooms = [read_part(there[s.site], s.is_upper).ravel()[s.entries] for s in sides]
-        rest = (part for name, site in sites.items() for part in _parts(there[name], site))
-        return rooms + [jnp.ravel(jnp.asarray(part, float)) for part in rest]
+        found = [*_rooms(there, trace), *(p for n in trace for p in _parts(there[n], trace[n]))]
+        return [jnp.ravel(jnp.asarray(each, float)) for each in found]
 
     def linear_parts(own: Array) -> list[Array]:
-        found = parts(split_sites(at.at[flat].set(own), shapes))
+        found = parts(split_sites(at.at[moving].set(own), shapes))
         return [found[index] for index in linear]
 
     try:
-        linear, is_read = _structure(parts, values, is_flat)
-        at, flat = (
-            _flattened(values, shapes),
-            np.flatnonzero(_flattened(is_flat, shapes) & ~is_read),
-        )
-        found = affine_maps(linear_parts, at[flat]) if linear and len(flat) else []
+        may_move = _with_followers(model, trace, values, is_flat)
+        linear, is_read = _structure(parts, values, may_move)
+        moving = np.flatnonzero(_flattened(may_move, shapes) & ~is_read)
+        found = affine_maps(linear_parts, at[moving]) if linear and len(moving) else []
     except Exception:  # without a forward derivative nothing can be shown
         return []
-    maps = {index: each for index, each in zip(linear, found, strict=False) if each is not None}
-    if not len(flat) or len(maps) < len(linear):
+    slopes = {i: each[:, :-1] for i, each in zip(linear, found, strict=False) if each is not None}
+    if not len(moving) or len(slopes) < len(linear):
         return []
-    own = (
-        box_walls(trace[name], side, shapes) for name in shapes for side in sides_of(trace[name])
-    )
-    walls = [each[:, flat] for each in own] + [m[:, :-1] for i, m in maps.items() if i < len(sides)]
-    rows = [each[:, :-1] for index, each in maps.items() if index >= len(sides)]
-    none = sparse.csr_array((0, len(flat)))
-    loose = flat[endless(*(sparse.vstack([none, *each], format="csr") for each in (rows, walls)))]
+    count, none = len(_rooms(trace, trace)), sparse.csr_array((0, len(moving)))
+    boxes = (box_walls(trace[n], side, shapes) for n in shapes for side in sides_of(trace[n]))
+    walls = [
+        none,
+        *(each[:, moving] for each in boxes),
+        *(s for i, s in slopes.items() if i < count),
+    ]
+    rows = [none, *(each for index, each in slopes.items() if index >= count)]
+    loose = moving[endless(*(sparse.vstack(each, format="csr") for each in (rows, walls)))]
     is_loose = split_sites(np.isin(np.arange(len(at)), loose), shapes)
-    return [(name, int(i)) for name, each in is_loose.items() for i in np.flatnonzero(each)]
+    return [(n, int(i)) for n in shapes for i in np.flatnonzero(is_loose[n] & is_flat[n])]
 
 
 def _is_flat(site: Message) -> np.ndarray:
-    prior, mask = own_prior(site["fn"])
+    (prior, mask), support = own_prior(site["fn"]), site["fn"].support
     is_flat = np.logical_or(isinstance(prior, dist.ImproperUniform), np.logical_not(mask))
-    is_plain = box_of(site["fn"].support) is not None and "_control_flow_done" not in site
+    is_known = box_of(support) is not None or entrywise(support) in _ORDERED
     lower, upper = ends_of(site)
-    is_open = ~(np.isfinite(lower) & np.isfinite(upper))
-    return np.broadcast_to(is_flat & is_open & is_plain, np.shape(site["value"]))
+    is_open = ~(np.isfinite(lower) & np.isfinite(upper)) & ("_control_flow_done" not in site)
+    return np.broadcast_to(is_flat & is_open & is_known, np.shape(site["value"]))
+
+
+def _with_followers(
+    model: BoundModel, trace: Trace, values: Values, is_flat: Mapping[str, np.ndarray]
+) -> dict[str, np.ndarray]:
+    """A latent that is centred on a flat one can move along with it."""
+    shifting = [name for name in trace if name in values and _is_shifting(trace[name])]
+
+    def centres(values: Values) -> list[Array]:
+        there = model.trace_with(values)
+        return [jnp.asarray(unwrap(there[name]["fn"])[0].loc) for name in shifting]
+
+    may_move = dict(is_flat)
+    program = jax.make_jaxpr(centres)(values) if shifting else None
+    for index, name in enumerate(shifting):
+        marks = [bool(may_move[other].any()) for other in sorted(values)]
+        may_move[name] = may_move[name] | dependent_outputs(program, marks)[index]
+    return may_move
+
+
+def _is_shifting(site: Message) -> bool:
+    return type(unwrap(site["fn"])[0]) in _SHIFTING
+
+
+def _rooms(run: Trace, first: Trace) -> list[Any]:
+    """What must not fall along a ray, but for a box's own. `first` is a run that is not traced."""
+    found = []
+    for name, site in first.items():
+        if traces.is_inequality(site):
+            found += [read_part(run[name], s.is_upper).ravel()[s.entries] for s in sides_of(site)]
+        elif traces.is_latent(site) and (support := entrywise(site["fn"].support)) in _ORDERED:
+            zero = 0.0 if support is constraints.positive_ordered_vector else None
+            found.append(jnp.diff(run[name]["value"], prepend=zero))
+    return found
 
 
 def _parts(site: Message, first: Message) -> list[Any]:
-    """All that its density depends on. `first` is the same site in a run that is not traced."""
-    (base, mask), scale = unwrap(site["fn"]), [] if site["scale"] is None else [site["scale"]]
-    if traces.is_inequality(site):
+    """All that its density depends on, which must not change along a ray."""
+    if site["type"] != "sample" or traces.is_inequality(site):
         return []
     if traces.is_hard(site):
         return [read_part(site, None)]
-    parts = [mask, *scale, *jax.tree.leaves(site["fn"].support if traces.is_latent(site) else ())]
+    (base, mask), is_latent = unwrap(site["fn"]), traces.is_latent(site)
+    parts = jax.tree.leaves((mask, site["scale"], site["fn"].support if is_latent else None))
     is_level = isinstance(own_prior(site["fn"])[0], dist.ImproperUniform | dist.Uniform)
-    if not np.any(unwrap(first["fn"])[1]) or (is_level and traces.is_latent(site)):
+    if not np.any(unwrap(first["fn"])[1]) or (is_level and is_latent):
         return parts
-    if type(base) in _PLAIN:
-        parameters = [getattr(base, name) for name in base.arg_constraints]
-        return [*parts, *(jnp.where(mask, each, 0) for each in (*parameters, site["value"]))]
-    return [*parts, site["fn"].log_prob(site["value"])]
+    if type(base).__module__ not in _PLAIN_MODULES or base.event_dim:
+        return [*parts, site["fn"].log_prob(site["value"])]
+    read = [site["value"], *jax.tree.leaves(base)]
+    if _is_shifting(site):
+        read = [site["value"] - base.loc, base.scale, getattr(base, "df", 0)]
+    return [*parts, *(each if mask is True else jnp.where(mask, each, 0) for each in read)]
 
 
 def _structure(
@@ -158,8 +195,8 @@ def _structure(
             steps = reads & ~is_linear
         else:
             is_read[links.nonzero()[1]] = True
-    for name, is_stepped in zip(moving, steps.any(axis=1), strict=True):
-        split_sites(is_read, shapes)[name] |= is_stepped
+    for name, is_stepped in zip(moving, steps, strict=True):
+        split_sites(is_read, shapes)[name] |= is_stepped.any()
     return np.flatnonzero(reads.any(axis=0) & is_linear).tolist(), is_read
 
 

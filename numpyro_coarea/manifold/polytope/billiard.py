@@ -23,7 +23,7 @@ from numpyro_coarea.manifold.transitions import Info, Noise, Transition, Tuning,
 
 LENGTH = 3.0  # the mean of a path, in radii of the polytope
 _MAX_STEPS = 1024
-_NUM_PATHS, _MANY_DIMENSIONS = 4, 256  # past which one path costs more than the model's verdict
+_NUM_PATHS = 4  # for each verdict of the model
 
 
 class Polytope(NamedTuple):
@@ -65,9 +65,8 @@ class Billiard(Transition):
     with_force: ClassVar[bool] = False
 
     def draw(self, key: Array, point: Point) -> Noise:
-        size = len(self.polytope.slope)
-        count = _NUM_PATHS if size <= _MANY_DIMENSIONS else 1
-        return Noise(*normals_and_uniforms(key, size, 3, point.position.dtype, (count,)))
+        size, dtype = len(self.polytope.slope), point.position.dtype
+        return Noise(*normals_and_uniforms(key, size, 3, dtype, (_NUM_PATHS,)))
 
     def move(
         self, noise: Noise, surface: Surface, point: Point, tuning: Tuning, only_evaluate: Array
@@ -98,8 +97,7 @@ class Billiard(Transition):
         error = potential(new) - potential(point) - _height(shape, force, end.move)
         acceptance = accept_probability(error, failure)
         accept = (noise.uniforms[0, 2] < acceptance) & jnp.any(end.move != 0) & ~only_evaluate
-        light = select(accept, new._replace(factor=None), point._replace(factor=None))
-        point, quality = light._replace(factor=point.factor), qualities.mean()
+        point, quality = select(accept, new, point), qualities.mean()
         evaluate = partial(surface.point, point.position, with_force=False)
         point = lax.cond(only_evaluate, evaluate, lambda: point)
         energy = point.potential + end.momentum @ end.momentum / 2
