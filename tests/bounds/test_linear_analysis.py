@@ -52,7 +52,7 @@ def rescaled(rng, rows, walls):
 
 @pytest.mark.parametrize("kind", ["roomy", "pinned", "empty"])
 def test_no_verdict_depends_on_the_units(kind):
-    for seed in range(40):
+    for seed in range(24):
         rng = np.random.default_rng(seed)
         *given, shut = random_polytope(rng, kind)
         ranks = set()

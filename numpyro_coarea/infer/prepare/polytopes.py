@@ -88,11 +88,12 @@ def flat_of(region: Region, table: SiteTable, trace: Trace) -> Flat | None:
         return None
 
     implied, weights = span.implied(rows)
-    spread = np.linalg.norm(axes, axis=1)
-    rounding = 64 * eps * np.abs(weights) @ (abs(equations) @ np.append(np.abs(centre) + spread, 1))
+    can_move = np.linalg.norm(basis, axis=1) > eps**0.7 * units
+    sizes = np.where(can_move, np.linalg.norm(axes, axis=1), np.maximum(np.abs(centre), units))
+    rounding = 64 * eps * np.abs(weights) @ (abs(equations) @ np.append(np.abs(centre) + sizes, 1))
     if np.any(np.abs(weights @ (equations @ np.append(centre, 1))) > rounding):
         return None  # rows that contradict each other, which the checks of any surface will name
-    tolerances = rounding + 3 * eps**0.5 * (abs(equations[implied, :-1]) @ spread)
+    tolerances = rounding + 3 * eps**0.5 * np.abs(weights) @ (abs(equations[:, :-1]) @ sizes)
     polytope = Polytope(
         box=box,
         is_free=is_free,
@@ -107,8 +108,6 @@ def flat_of(region: Region, table: SiteTable, trace: Trace) -> Flat | None:
         overlaps=normals @ normals.T if has_overlaps else None,
     )
     polytope = jax.tree.map(lambda a: a.astype(dtype) if a.dtype.kind == "f" else a, polytope)
-    can_move = np.linalg.norm(basis, axis=1) > eps**0.7 * units
-    sizes = np.where(can_move, spread, np.maximum(np.abs(centre), units))
     return Flat(
         polytope, dict(zip((places[row] for row in implied), tolerances, strict=True)), sizes
     )
