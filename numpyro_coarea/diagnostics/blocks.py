@@ -12,7 +12,8 @@ from numpyro_coarea.diagnostics.findings import Finding
 from numpyro_coarea.diagnostics.replay import Replay, replay
 from numpyro_coarea.errors import ConstraintWarning
 from numpyro_coarea.infer.gibbs.blocks import BY_EVIDENCE, entering_sites, with_values
-from numpyro_coarea.infer.gibbs.switches import Joint, Switches, Traps
+from numpyro_coarea.infer.gibbs.switches import Joint, Switches
+from numpyro_coarea.infer.gibbs.traps import Traps
 from numpyro_coarea.infer.kernel import CoCoS
 from numpyro_coarea.infer.prepare.preparation import prepare
 from numpyro_coarea.infer.prepare.prepared import Prepared
@@ -76,9 +77,8 @@ class Block:
         if (switches := Switches.of(self.prepared.model, self.others)) is None:
             return []
         values, traps = switches.flatten(self.others), Traps(switches, self.prepared)
-        is_taken = np.transpose(
-            [(values == v).any(axis=(0, 1)) for v in range(switches.counts.max())]
-        )
         last = Joint(values[-1, -1], self.draws.latents[-1, -1].astype(self.prepared.start.dtype))
-        trap = traps.found(last, is_taken)
-        return [Finding("discrete", traps.message(*trap), BY_EVIDENCE)] if trap else []
+        # Each half of it has draws of every chain.
+        own = traps.explore(last)._replace(path=np.concatenate(values.swapaxes(0, 1)), end=last)
+        message = traps.found(own, traps.rivals(last))
+        return [Finding("discrete", message, BY_EVIDENCE)] if message else []

@@ -134,6 +134,7 @@ def linearized(surface: Surface, position: Array, damping: Array | float) -> Lin
     residual, entries, noise = surface.linearize(position)
     sizes = jnp.maximum(surface.layout.row_sizes(entries), jnp.pad(noise, (num_hard, 0)))
     sizes = jnp.where(sizes > 0, sizes, 1e-6 * jnp.abs(residual) + (residual == 0))
+    noise = jnp.maximum(noise, jnp.finfo(sizes.dtype).eps ** 0.85 * sizes[num_hard:])  # likewise
     factor = surface.layout.factorize(entries, jnp.append(damping * sizes[:num_hard], noise))
 
     def undamped(move: Array) -> Array:

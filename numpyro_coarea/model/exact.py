@@ -41,13 +41,12 @@ class _hardening(Messenger):
     def process_message(self, msg: Message) -> None:
         if msg["type"] != "sample" or (is_exact := self._entries.get(msg["name"])) is None:
             return
-        rows = read_rows(msg)
+        rows, (base, mask) = read_rows(msg), unwrap(msg["fn"])
         if rows.log_jacobian.ndim or known(rows.log_jacobian, 1) != 0:
             self.log_jacobians.append(jnp.where(is_exact, rows.log_jacobian, 0).sum())
         hard = Exact(rows.residual, msg["name"]).mask(is_exact)
-        if np.all(is_exact | ~known(rows.mask, np.True_)):
+        if np.all(is_exact | ~known(mask, np.True_)):
             msg.update(fn=hard, value=np.zeros(is_exact.shape), infer={**msg["infer"], TAG: True})
         else:
             self.twins[f"{msg['name']} (exact)"] = hard
-            base, mask = unwrap(msg["fn"])
             msg["fn"] = base.expand(is_exact.shape).mask(mask & ~is_exact)

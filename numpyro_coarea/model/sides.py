@@ -4,11 +4,10 @@ One slack serves a range of fixed width. If the width can close, that slack lead
 if the lower end is far off, as −10²⁰ is, a slack that is measured from it rounds the value away.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 import numpyro
 from numpyro.primitives import Messenger
@@ -23,9 +22,15 @@ from numpyro_coarea.model.traces import Message, Trace, is_inequality
 UPPER_END = " (upper end)"  # after a site's name
 
 
-def with_split_ranges(model: BoundModel, trace: Trace) -> BoundModel:
-    """The same object, if no range needs it."""
-    found = {name: _to_split(model, trace, name) for name in trace if is_inequality(trace[name])}
+def with_split_ranges(model: BoundModel, trace: Trace, moving: Collection[str] = ()) -> BoundModel:
+    """The same object, if no range needs it. The ends of `moving` sites may be others later."""
+    names = [name for name, site in trace.items() if is_inequality(site)]
+    found = {
+        name: np.ones(trace[name]["fn"].shape(), bool)
+        if name in moving
+        else _to_split(model, trace, name)
+        for name in names
+    }
     if not (entries := {name: each for name, each in found.items() if each.any()}):
         return model
 
@@ -40,8 +45,9 @@ def with_split_ranges(model: BoundModel, trace: Trace) -> BoundModel:
 
 
 def _to_split(model: BoundModel, trace: Trace, name: str) -> np.ndarray:
+    """An end that is traced may be far."""
     bound, is_used = unwrap(trace[name]["fn"])
-    lower, upper, value = (known(each, 0.0) for each in (bound.lower, bound.upper, bound.loc))
+    lower, upper, value = known(bound.lower, -1e30), known(bound.upper, 0.0), known(bound.loc, 0.0)
     is_range = np.isfinite(lower) & np.isfinite(upper) & known(is_used, True)
     if not np.any(is_range):
         return np.zeros((), bool)
@@ -65,4 +71,5 @@ class _splitting(Messenger):
         none = np.full(is_split.sum(), -np.inf, value.dtype)
         far_side = Within(value[is_split], none, upper[is_split])
         self.upper_ends[msg["name"]] = far_side.mask(mask[is_split])
-        msg["fn"] = Within(value, lower, jnp.where(is_split, np.inf, upper)).mask(mask)
+        upper = array_module(upper).where(is_split, np.inf, upper)
+        msg["fn"] = Within(value, lower, upper).mask(mask)

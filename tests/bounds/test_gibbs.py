@@ -151,11 +151,24 @@ def a_subset_sum():
     constraint("c", k @ np.arange(3.0, 11) + 1e-3 * normal("x"), obs=24.0, noise=0.05)
 
 
-@pytest.mark.parametrize(
-    "model", slow_but([0], [one_of_two, made_up_for, two_windows, either_sign, a_subset_sum])
-)
+def magnetised():
+    """Every spin takes both values, but their sum cannot pass through zero."""
+    spins = 2 * numpyro.sample("k", dist.Bernoulli(0.5).expand([6])) - 1
+    inequality("c", (spins.sum() + 0.1 * normal("x")) ** 2, lower=1)
+
+
+def among_settled_labels():
+    labels = numpyro.sample("k", dist.Bernoulli(0.5).expand([40]))
+    constraint("labels", 10.0 * labels, obs=10.0 * (np.arange(40) % 2), noise=0.5)
+    constraint("c", normal("x") + numpyro.sample("j", dist.Bernoulli(0.5)), obs=0.5, noise=0.01)
+
+
+TRAPS = one_of_two, made_up_for, two_windows, either_sign, a_subset_sum, magnetised
+
+
+@pytest.mark.parametrize("model", slow_but([0], [*TRAPS, among_settled_labels]))
 def test_discrete_latents_that_no_single_change_can_move_are_refused(model):
-    names = ["j", "k"] if model is one_of_two else ["k"]
+    names = ["j", "k"] if model in (one_of_two, among_settled_labels) else ["k"]
     with pytest.raises(ConstraintError, match=r"'[jk]'.* is a discrete latent that Gibbs cannot"):
         with_switches(model, names)
 
@@ -196,12 +209,41 @@ def test_the_search_for_a_start_moves_the_discrete_latents(count, is_first, chai
 @pytest.mark.slow
 def test_readings_that_settle_their_labels_are_no_trap():
     def model():
-        k, means = numpyro.sample("k", dist.Bernoulli(0.5).expand([6])), np.array([-5.0, 5.0])
-        constraint("c", (means + normal("x", 2) / 4)[k], obs=np.repeat(means, 3), noise=0.25)
+        k, means = numpyro.sample("k", dist.Bernoulli(0.5).expand([40])), np.array([-5.0, 5.0])
+        constraint("c", (means + normal("x", 2) / 4)[k], obs=np.repeat(means, 20), noise=0.25)
 
     mcmc = with_switches(model, ["k"])
-    assert np.all(draws_of(mcmc)["k"] == np.repeat([0, 1], 3))
-    assert_mean(draws_of(mcmc)["x"] ** 2, 1 / 4)
+    assert np.all(draws_of(mcmc)["k"] == np.repeat([0, 1], 20))
+    assert_mean(draws_of(mcmc)["x"] ** 2, 1 / 21)
+
+
+@pytest.mark.slow
+def test_a_bound_that_another_block_moves_to_a_huge_number():
+    def model():
+        inequality(
+            "c", normal("x"), jnp.where(numpyro.sample("k", dist.Bernoulli(0.9)), 0, -1e20), 1
+        )
+
+    mcmc = with_switches(model, ["k"])
+    assert_mean(draws_of(mcmc)["k"], 0.785, unlike=0.9)
+    assert (report := diagnose(mcmc)).ok, report
+
+
+def test_values_that_discrete_gibbs_would_leave_out_are_refused():
+    def model():
+        constraint("c", normal("x") + numpyro.sample("k", dist.DiscreteUniform(1, 3)), 3.0, noise=1)
+
+    with pytest.raises(ConstraintError, match="values of 'k' do not begin at 0"):
+        with_switches(model, ["k"])
+
+
+def test_traps_cannot_be_sought_under_an_outer_jit():
+    def model(y):
+        constraint("c", normal("x") + coin(), obs=y, noise=1.0)
+
+    blocks = Gibbs([(CoCoS(model), ["x"]), (DiscreteGibbs(model), ["k"])])
+    with pytest.raises(ConstraintError, match=r"\['k'\] enter rows.*outer `jit`"):
+        jax.jit(lambda y: blocks.init(jax.random.key(0), 10, None, (y,), {}).z)(1.0)
 
 
 @pytest.mark.slow

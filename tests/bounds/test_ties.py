@@ -11,11 +11,11 @@ from support import normal, slow_but, start
 from numpyro_coarea import ConstraintError, constraint, inequality
 
 
-def read(value, lower=0.0, upper=0.5, reading=-2.0, size=()):
+def read(value, lower=0.0, upper=0.5, reading=-2.0, size=(), scale=1.0):
     """The prior has no mass where the reading puts z."""
 
     def model(reading=reading):
-        z = normal("z", *size, loc=4.0)
+        z = normal("z", *size, loc=4.0, scale=scale)
         numpyro.sample("reading", dist.Normal(z, 0.7), obs=reading)
         inequality("b", value(z), lower, upper)
 
@@ -45,6 +45,8 @@ TIED = {
     "switched off": read(lambda z: jnp.where(z < -1, 0, z), upper=None),
     "rounded": read(jnp.floor, -3, None),
     "dead band": read(lambda z: jnp.maximum(abs(z + 2) - 0.01, 0), upper=None),
+    "a vague prior": read(lambda z: jax.nn.relu(abs(z + 2) - 0.1), upper=None, scale=1e6),
+    "counted, vaguely": read(jnp.floor, 3, 5, scale=1e4),
     "all of many": read(lambda z: jax.nn.relu(z).sum(), upper=None, size=(20,)),
     "tiny units": read(lambda z: 1e-12 * (z + abs(z)), upper=None),
     "an equation": moved_by_an_equation,

@@ -64,6 +64,18 @@ def test_a_real_noise_in_the_same_site_stays():
 
 
 @pytest.mark.slow
+def test_a_real_noise_beside_a_latent_with_a_large_offset_stays():
+    def model():
+        normal("epoch", loc=1.7e9)
+        x, readings = normal("x", 3), np.array([1, np.nan, 1])
+        with numpyro.handlers.mask(mask=np.isfinite(readings)):
+            constraint("exact", jnp.full(3, x[:2].sum()), readings, noise=1e-15)
+        constraint("real", x[2], obs=0.3, noise=0.005)
+
+    assert_moments(sound(model)["x"][..., 2], 0.3, 0.005)
+
+
+@pytest.mark.slow
 def test_an_observed_site_that_repeats_a_hard_one():
     def model():
         x = numpyro.sample("x", dist.LogNormal().expand([2]))

@@ -297,6 +297,15 @@ def test_a_surface_on_the_edge_of_the_supports(case):
         start(lambda: constraint("c", row(numpyro.sample("v", prior)), obs=obs))
 
 
+def test_a_latent_that_a_row_makes_tiny_is_not_on_the_edge():
+    def model():
+        acid, x = numpyro.sample("acid", dist.Uniform()), normal("x", 2)
+        constraint("c", [acid - 1e-7, x.sum() ** 2])
+
+    with pytest.raises(ConstraintError, match="the gradient vanishes"):
+        start(model)
+
+
 def test_nuts_refuses_a_hard_site():
     with pytest.raises(ConstraintError, match=r"'c' is a hard constraint.*CoCoS"):
         MCMC(NUTS(curve), num_warmup=1, num_samples=1).run(jax.random.key(0))

@@ -139,3 +139,14 @@ def test_the_same_refusal(cause):
     for seed in range(6):
         with pytest.raises(ConstraintError, match=cause):
             start(lambda u, r: rows(r, *REFUSALS[cause](latents(u))), *units(seed))
+
+
+@pytest.mark.slow
+def test_a_large_site_whose_entries_have_units_of_their_own():
+    def model(units):
+        raw = numpyro.sample("raw", dist.ImproperUniform(dist.constraints.real, (), (40,)))
+        numpyro.sample("readings", dist.Normal(raw, units), obs=np.zeros(40))
+        constraint("c", numpyro.deterministic("x", raw / units).sum(), obs=20.0)
+
+    x = draws_of(run(model, np.logspace(-12, 12, 40), warmup=300, draws=3000))["x"]
+    assert_mean((x - 0.5) ** 2, 39 / 40)

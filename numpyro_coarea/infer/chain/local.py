@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from numpyro_coarea._util.noise import key_at
@@ -140,10 +141,15 @@ class Chain:
         surface, _ = self.as_adapted(surface, state.point.position, state)
         position = self.stored_point(surface, state)[0].position
         latents = surface.split(position)[0]
-        eta = surface.solved_noise(*surface.rows_fn(surface.unscaled(latents)))
+        residual, noise = surface.rows_fn(surface.unscaled(latents))
+        eta = surface.solved_noise(residual, noise)
+        # A bound that was −10²⁰ under other values leaves a rounding that would now swamp its row.
+        is_slack = np.pad(self.table.is_slack, (surface.num_hard, 0))
+        is_stale = is_slack & (state.rounding > 1e-3 * jnp.abs(residual))
+        rounding = jnp.where(is_stale, jnp.finfo(eta.dtype).eps * jnp.abs(residual), state.rounding)
         unknown = jnp.full_like(state.point.plain_potential, jnp.nan)
         point = state.point._replace(position=jnp.append(latents, eta), plain_potential=unknown)
-        return state._replace(point=point)
+        return state._replace(point=point, rounding=rounding)
 
     def _sites(self, latents: Array, has_states: bool) -> dict[str, Array]:
         """A `z` that the user has replaced is a plain dict, and stays one."""

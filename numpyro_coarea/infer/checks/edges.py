@@ -21,7 +21,8 @@ def require_off_the_edge(measured: Measurements, prior_draws: np.ndarray) -> Non
     draws = prior_draws.reshape(-1, surface.num_latents)
     usual, latents = np.nanmedian(draws, axis=0), position[: surface.num_latents] * surface.scale
     here, elsewhere = np.abs(measured.reading().residual), measured.residuals_at_draws(prior_draws)
-    if not np.all(here <= _AT_REST * np.median(np.nan_to_num(np.abs(elsewhere)), axis=0)):
+    typical = np.median(np.nan_to_num(np.abs(elsewhere)), axis=0)
+    if not np.all(here <= _AT_REST * typical):
         return
     points = np.stack([usual, latents, 2 * latents - usual])[:, : table.num_latents]
 
@@ -29,12 +30,18 @@ def require_off_the_edge(measured: Measurements, prior_draws: np.ndarray) -> Non
         trace = model.trace_at(params := table.unflatten(at))
         return {name: trace[name]["value"] for name in params}
 
-    places = []
+    places, further = [], position.copy()
+    columns = table.unflatten(np.arange(table.num_latents))
     for name, (first, last, beyond) in call_staged(partial(lax.map, values), points).items():
         with np.errstate(invalid="ignore"):
             is_at_rest = np.abs(beyond - last) < _AT_REST * np.abs(last - first)
         places += [f"'{name}'{place.tolist() or ''}" for place in np.argwhere(is_at_rest)]
-    if places:
+        own = columns[name].ravel()[: is_at_rest.any() * columns[name].size]
+        own = own[np.abs(latents - usual)[own] > -np.log(_AT_REST) / 2]
+        further[own] = points[2, own] / surface.scale[own]
+    # A latent may be tiny because a row says so.
+    rounding = 16 * np.finfo(position.dtype).eps * typical
+    if places and np.all(np.abs(measured.reading(further).residual) <= 2 * here + rounding):
         raise ConstraintError(
             f"{table.site_names()}: no feasible point was found inside the priors' supports, since "
             f"the surface lies on their edge: the rows hold only where {', '.join(places[:20])} "

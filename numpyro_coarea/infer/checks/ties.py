@@ -5,6 +5,7 @@ draw would show it. A smooth value has none. For any other, walks set out from g
 rays and towards the bound, and look for the edge of a plateau.
 """
 
+import math
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ from numpyro_coarea._util.staging import Staged, staged
 from numpyro_coarea._util.tracing import array_module, each, fetch
 from numpyro_coarea.errors import ConstraintError
 from numpyro_coarea.external.primitives import solvers_in
+from numpyro_coarea.infer.checks.plateaus import Walk
 from numpyro_coarea.model.bound import BoundModel
 from numpyro_coarea.model.prior import from_prior
 from numpyro_coarea.model.sites import known, unwrap
@@ -39,12 +41,11 @@ ADVICE = (
     "Bound what is inside the clip or the rounding, and make a bound that cannot be broken None or "
     "infinite."
 )
-_DRAWS, _COSTLY_DRAWS = 128, 8
+_DRAWS, _COSTLY_DRAWS = 512, 8
 _COMMON = 0.05  # of the prior's draws; a rarer tie may be an underflow, far out in a vague prior
+_SHRINKS = (1.0, 2.0**-10, 2.0**-20)
 _WALKS, _COSTLY_WALKS = 8, 2  # for each side of a site
 _STRIDES, _COSTLY_STRIDES = 2.0 ** np.arange(-5, 7), 4.0 ** np.arange(-1, 3)  # in prior spreads
-_OVERSHOOTS = np.array([1.001, 1.1, 2.3, 4.7])  # of Newton's step, for ever flatter approaches
-_HALVINGS, _WIDTHS = 18, 2.0 ** np.array([-4, -9, -14])  # of the stride that met the edge
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,19 +67,29 @@ class Ties:
             return np.zeros(0, bool)
         latents, margins = self._prior
         xp = array_module(margins)
-        is_tied = xp.mean(margins == 0, axis=0) >= (_COMMON if near is None else 2)
+        # No walk crosses from one discrete value to another, so there one draw is enough.
+        least = 1 if self._has_switches else _COMMON * len(margins)
+        is_tied = xp.sum(margins == 0, axis=0) >= least
         if not len(targets := self._targets):
             return is_tied
         typical = xp.median(xp.nan_to_num(xp.abs(margins), posinf=0), axis=0)
         low, high = xp.quantile(xp.nan_to_num(latents), np.array([0.1, 0.9]), axis=0)
         centres = latents if near is None else near
 
-        def walk(turn: Any) -> Any:
-            places = xp.asarray(centres)[turn // 2 % len(centres)], (high - low) / 2, typical
+        def walk(shrink: float, turn: Any) -> Any:
+            places = (
+                xp.asarray(centres)[turn // 2 % len(centres)],
+                shrink * (high - low) / 2,
+                typical,
+            )
             inputs = (xp.asarray(place, latents.dtype) for place in places)
-            return _or(False & is_tied, self._walk, turn, xp.asarray(targets)[turn], *inputs)
+            target, is_local = xp.asarray(targets)[turn], np.bool_(near is not None)
+            return _or(False & is_tied, self._walk, turn, target, is_local, *inputs)
 
-        return is_tied | each(walk, _turns(len(targets))).any(axis=0)
+        # Under a vague prior the posterior is narrower by any factor.
+        for shrink in (1.0,) if near is None or self._is_costly else _SHRINKS:
+            is_tied |= each(partial(walk, shrink), _turns(len(targets))).any(axis=0)
+        return is_tied
 
     def message(self, is_tied: np.ndarray) -> str:
         shapes = {name: (2, *self.trace[name]["fn"].shape()) for name in self._names}
@@ -107,15 +118,18 @@ class Ties:
     @cached_property
     def _sides(self) -> list[tuple[str, np.ndarray]]:
         """The places, among all the margins, of each side of a site that has a bound."""
-        has_switches = len(self._shapes) < sum(map(is_latent, self.trace.values()))
         found, offset = [], 0
         for name in self._names:
             (bound, is_used), shape = unwrap(self.trace[name]["fn"]), self.trace[name]["fn"].shape()
             for end in (bound.lower, bound.upper):
                 is_bound = np.broadcast_to(np.isfinite(known(end, 0)) & known(is_used, True), shape)
-                found.append((name, offset + np.flatnonzero(is_bound | has_switches)))
+                found.append((name, offset + np.flatnonzero(is_bound | self._has_switches)))
                 offset += is_bound.size
         return [(name, places) for name, places in found if len(places)]
+
+    @cached_property
+    def _has_switches(self) -> bool:
+        return len(self._shapes) < sum(map(is_latent, self.trace.values()))
 
     @cached_property
     def _is_costly(self) -> bool:
@@ -131,9 +145,7 @@ class Ties:
 
     @cached_property
     def _zero(self) -> np.ndarray:
-        return np.zeros(
-            sum(int(np.prod(each)) for each in self._shapes.values()), jnp.result_type(float)
-        )
+        return np.zeros(sum(map(math.prod, self._shapes.values())), jnp.result_type(float))
 
     @cached_property
     def _targets(self) -> np.ndarray:
@@ -160,7 +172,7 @@ class Ties:
 
     @cached_property
     def _walk(self) -> Staged:
-        like = np.int32(0), np.int32(0), self._zero, self._zero, self._prior[1][0]
+        like = np.int32(0), np.int32(0), np.False_, self._zero, self._zero, self._prior[1][0]
         if not self._is_costly:
             with suppress(Exception):  # a solver may have no reverse derivative
                 return staged(partial(self._walked, True), *like)
@@ -171,6 +183,7 @@ class Ties:
         has_slope: bool,
         turn: Array,
         target: Array,
+        is_local: Array,
         centre: Array,
         spread: Array,
         typical: Array,
@@ -182,37 +195,11 @@ class Ties:
         def margins(position: Array) -> Array:
             return self._joined(self._trace_at(key, centre + spread * position))
 
-        def stride(position: Array, sizes: Array) -> tuple[Array, tuple[Array, Array]]:
-            step = sizes[0] * ray
-            if not has_slope:
-                return position + step, (position, margins(position))
-            values, pull_back = jax.vjp(margins, position)
-            (slope,) = pull_back(jax.nn.one_hot(target, len(values), dtype=values.dtype))
-            newton = -sizes[1] * values[target] * slope / (slope @ slope)
-            newton *= jnp.minimum(1, _STRIDES[-1] / jnp.abs(newton).max(initial=0))
-            step = jnp.where((turn % 4 >= 2) & jnp.isfinite(newton).all(), newton, step)
-            return position + step, (position, values)
-
-        strides = np.append(_COSTLY_STRIDES if self._is_costly else _STRIDES, 0)
-        sizes = np.c_[strides, np.resize(_OVERSHOOTS, len(strides))].astype(centre.dtype)
-        positions, values = lax.scan(stride, 0 * centre, sizes)[1]
-        # Of the strides that reach a bound, those that begin or end on it come first.
-        is_on, sizes = values == 0, jnp.abs(values[1:] + values[:-1])
-        crosses = (values[1:] * jnp.sign(values[:-1]) < 0) & (jnp.arange(len(typical)) == target)
-        merit = jnp.where(is_on[1:] != is_on[:-1], 2 + jnp.minimum(sizes / typical, 1), crosses)
-        merit = jnp.where(jnp.isfinite(sizes), merit, 0)
-        step, entry = jnp.unravel_index(merit.argmax(), merit.shape)
-        is_back = is_on[step, entry]
-        first, last = positions[step + is_back], positions[step + ~is_back]
-
-        def margin(share: Array) -> Array:
-            return margins(first + share * (last - first))[entry]
-
-        sign = jnp.where(merit.max() > 1, 0, jnp.sign(values[step, entry]))
-        eps, ends = jnp.finfo(typical.dtype).eps, self._joined(self._trace_at(key, centre), _ends)
-        edge = partial(_is_edge, margin, sign, eps**0.45 * typical[entry] + eps**0.7 * ends[entry])
-        is_tied = lax.cond(merit.max() > 0, edge, lambda: jnp.bool_(False))
-        return is_tied & (jnp.arange(len(typical)) == entry)
+        ends = self._joined(self._trace_at(key, centre), _ends)
+        nearby = jnp.nanmax(jnp.abs(lax.map(margins, jnp.outer(np.arange(-1, 2), ray))), axis=0)
+        typical = jnp.where(is_local, jnp.fmin(typical, nearby), typical)
+        walk = Walk(margins, typical, ends, _COSTLY_STRIDES if self._is_costly else _STRIDES)
+        return walk.found(ray, target, turn % 4 >= 2 if has_slope else None)
 
     def _trace_at(self, key: Array, latents: Array) -> Trace:
         params = split_sites(latents, self._shapes)
@@ -242,23 +229,6 @@ def _margins(site: Message) -> Array:
 def _ends(site: Message) -> Array:
     bound, shape = unwrap(site["fn"])[0], site["fn"].shape()
     return jnp.abs(jnp.stack([jnp.broadcast_to(end, shape) for end in (bound.lower, bound.upper)]))
-
-
-def _is_edge(margin: Callable[[Array], Array], sign: Array, rounding: Array) -> Array:
-    """Whether a margin comes to rest at zero between 0 and 1, from well above its rounding.
-
-    An underflow comes to rest too, but only after it has all but vanished. `sign` is the margin's
-    at 0 if it has the other at 1, and zero if it rests there.
-    """
-
-    def halve(_: Array, ends: Array) -> Array:
-        middle = margin(ends.mean())
-        return ends.at[jnp.int32((middle == 0) | (sign * middle < 0))].set(ends.mean())
-
-    edge = lax.fori_loop(0, _HALVINGS, halve, jnp.array([0, 1], rounding.dtype))[1]
-    widths = np.outer([-1, 1, 2], _WIDTHS).astype(rounding.dtype)
-    before, *after = lax.map(margin, edge + widths.ravel()).reshape(widths.shape)
-    return jnp.any((jnp.abs(before) > rounding) & (after[0] == 0) & (after[1] == 0))
 
 
 def _any_value(site: Message) -> Any:

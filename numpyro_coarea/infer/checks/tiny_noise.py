@@ -8,32 +8,41 @@ import numpy as np
 
 from numpyro_coarea._util.compiling import quick_jit
 from numpyro_coarea.infer.checks.measurements import Measurements
-from numpyro_coarea.manifold.start import Start
+from numpyro_coarea.manifold.probes import Line, generic_direction, rounding_error
 from numpyro_coarea.manifold.surface import COARSEST_TOLERANCE, Surface
 
-_NO_INSTRUMENT = 1e-11  # a relative error that none achieves
+_PRECISE = 1e-4  # of a row's slope: only such a reading is all but an equation
+_NO_INSTRUMENT = 2e-13  # of a row's terms
 
 
-def exact_readings(measured: Measurements, start: Start) -> dict[str, np.ndarray]:
+def exact_readings(measured: Measurements, line: Line) -> dict[str, np.ndarray]:
     """Marks by site, in its shape. There are none if the surface is sharp as it is."""
-    table, surface = measured.evaluator.table, measured.evaluator.surface
+    evaluator, position = measured.evaluator, measured.position
+    table, surface, eps = evaluator.table, evaluator.surface, np.finfo(position.dtype).eps
     if table.is_slack.all():
         return {}
-    eps, size = (
-        np.finfo(start.position.dtype).eps,
-        np.abs(start.position[: table.num_latents]).max(),
-    )
-    # A row may happen to be free of rounding at the start.
-    rounding = np.fmax(surface.rounding, eps * size * measured.reading().row_sizes)
-    blur = measured.evaluator.with_surface(rounding=rounding).probe(start.position).resolution
-    if np.isfinite(start.potential) and blur < COARSEST_TOLERANCE / 10:
+
+    def noise_at(position: np.ndarray) -> np.ndarray:
+        noise = np.asarray(quick_jit(Surface.plain_potential)(surface, position)[1])
+        return np.append(np.full(table.num_hard, np.inf), np.where(table.is_slack, np.inf, noise))
+
+    if not (is_exact := (noise := noise_at(position)) < _PRECISE * line.reading.row_sizes).any():
         return {}
-    noise, nearby = (
-        np.asarray(quick_jit(Surface.plain_potential)(surface, start.position + move)[1])
-        for move in (0, 0.1)
+    # A row may happen to be free of rounding on the line, so its terms count too.
+    latents = position * (np.arange(len(position)) < table.num_latents)
+    moves = (latents * generic_direction(len(position), seed) for seed in range(2))
+    terms = [np.abs(evaluator.probe(position, each.astype(position.dtype)).slope) for each in moves]
+    rounding = np.fmax(rounding_error(line.residuals, line.reading.slope), eps * np.fmax(*terms))
+    is_exact &= noise < max(4, _NO_INSTRUMENT / eps) * rounding
+    is_exact &= noise == noise_at(position + 0.1)
+    if not is_exact.any():
+        return {}
+    sharp, blurred = (
+        evaluator.with_surface(rounding=each.astype(position.dtype)).probe(latents).resolution
+        for each in (0 * rounding, rounding * is_exact)
     )
-    is_exact = noise < max(4, _NO_INSTRUMENT / eps) * rounding[table.num_hard :]
-    is_exact &= noise == nearby
-    marks = table.by_site(np.pad(is_exact & ~table.is_slack, (table.num_hard, 0)))
+    if blurred < max(COARSEST_TOLERANCE / 10, 2 * sharp):
+        return {}
+    marks = table.by_site(is_exact)
     sites = (site for site in table.own.lifted if marks[site.name].any())
     return {site.name: marks[site.name].reshape(site.shape) for site in sites}

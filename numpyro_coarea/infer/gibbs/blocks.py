@@ -6,10 +6,12 @@ hard rows, and with them the surface and its co-area factor, as they are.
 
 from collections.abc import Collection, Mapping
 from dataclasses import replace
+from itertools import compress
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from numpyro.infer import init_to_sample
 
@@ -17,10 +19,12 @@ from numpyro_coarea._util.jaxprs import dependent_outputs
 from numpyro_coarea.errors import ConstraintError
 from numpyro_coarea.model.bound import BoundModel
 from numpyro_coarea.model.rows import read_rows
+from numpyro_coarea.model.sites import known, unwrap
 from numpyro_coarea.model.traces import (
     Message,
     is_constraint,
     is_hard,
+    is_inequality,
     is_latent,
     transform_of,
 )
@@ -40,6 +44,8 @@ def entering_sites(model: BoundModel, owned: Collection[str]) -> set[str]:
             f"Sites {stray} are constraints without data, which CoCoS cannot draw inside `Gibbs`. "
             "Pass their data, or leave them out and use `Predictive` afterwards."
         )
+    for name in others:
+        _require_counting_from_zero(trace[name])
     names = [name for name, site in trace.items() if is_latent(site) or is_constraint(site)]
 
     def parts(others: dict[str, Any]) -> list[Array]:
@@ -54,6 +60,25 @@ def entering_sites(model: BoundModel, owned: Collection[str]) -> set[str]:
                 raise _entered(trace[other], name, is_support=name in own)
             entering.add(other)
     return entering
+
+
+def moving_ranges(model: BoundModel) -> list[str]:
+    """The inequalities that may have two ends, of which other blocks move one."""
+    others, trace = other_values(model), model.first_trace()
+    own = {name: site["value"] for name, site in trace.items() if is_latent(site)}
+    bounds = {name: unwrap(site["fn"])[0] for name, site in trace.items() if is_inequality(site)}
+
+    def ends(others: dict[str, Any]) -> list[Array]:
+        there = with_values(model, others).trace_with(own)
+        pairs = (unwrap(there[name]["fn"])[0] for name in bounds)
+        return [jnp.asarray(end) for each in pairs for end in (each.lower, each.upper)]
+
+    marks = dependent_outputs(jax.make_jaxpr(ends)(others), [True] * len(others))
+    exists = [
+        np.isfinite(end).any() for each in bounds.values() for end in (each.lower, each.upper)
+    ]
+    moves, is_finite = np.array([marks, exists], bool).reshape(2, -1, 2)
+    return list(compress(bounds, (moves | is_finite).all(axis=1) & moves.any(axis=1)))
 
 
 def other_values(model: BoundModel) -> dict[str, Any]:
@@ -74,6 +99,16 @@ def own_values(model: BoundModel, params: Mapping[str, Array]) -> dict[str, Arra
 
     trace = model.trace(fill=fill)
     return {name: trace[name]["value"] for name in params}
+
+
+def _require_counting_from_zero(site: Message) -> None:
+    """NumPyro's `DiscreteGibbs` proposes 0 to n − 1, whatever the support."""
+    first = getattr(site["fn"].support, "lower_bound", 0)
+    if site["fn"].has_enumerate_support and known(first, 0).any():
+        raise ConstraintError(
+            f"The values of '{site['name']}' do not begin at 0, so DiscreteGibbs would leave some "
+            "out. Draw it from 0, and add the offset in the model."
+        )
 
 
 def _keyword() -> str:

@@ -13,11 +13,20 @@ import numpy as np
 from numpyro_coarea._util.tracing import is_traced
 from numpyro_coarea.errors import ConstraintError
 from numpyro_coarea.infer.checks.ties import Ties
-from numpyro_coarea.infer.gibbs.blocks import BY_EVIDENCE, entering_sites, other_values, with_values
-from numpyro_coarea.infer.gibbs.switches import Joint, Switches, Traps
+from numpyro_coarea.infer.gibbs.blocks import (
+    BY_EVIDENCE,
+    entering_sites,
+    moving_ranges,
+    other_values,
+    with_values,
+)
+from numpyro_coarea.infer.gibbs.switches import Joint, Switches
+from numpyro_coarea.infer.gibbs.traps import Traps
 from numpyro_coarea.infer.prepare.preparation import nearest_start
 from numpyro_coarea.infer.prepare.prepared import Prepared
 from numpyro_coarea.infer.prepare.request import Request
+from numpyro_coarea.model.bound import BoundModel
+from numpyro_coarea.model.sides import with_split_ranges
 from numpyro_coarea.model.table import split_sites
 
 _ROUNDS, _SWEEPS, _TRIALS = 12, 4, 8
@@ -28,30 +37,48 @@ def prepare_block(request: Request, owned: Collection[str], prepare: Callable) -
     names = entering_sites(request.model, owned)
     request, whole = replace(request, is_dense=bool(names)), with_values(request.model, {})
     if is_traced(whole.leaves):
+        _require_no_switches(request.model, names)
         return prepare(request)
     with jax.core.eval_context():  # the chains' keys may be traced, and with them the other sites
         Ties(whole, trace := whole.first_trace()).require_none()
         drawn = {name: trace[name]["value"] for name in other_values(request.model)}
-        is_unknown = is_traced(request.model.leaves)
-        model = with_values(whole, drawn) if is_unknown else request.model
-        if switches := Switches.of(model, names):
+        model = with_values(whole, drawn) if is_traced(request.model.leaves) else request.model
+        switches = Switches.of(model, names)
+        if moving := moving_ranges(model):
+            model = with_split_ranges(model, model.first_trace(), moving)
+        if switches:
             return _with_switches(replace(request, model=model), switches, prepare)
-    return prepare(request)
+    return prepare(replace(request, model=replace(request.model, fn=model.fn)))
+
+
+def _require_no_switches(model: BoundModel, names: Collection[str]) -> None:
+    trace = model.first_trace()
+    if found := sorted(name for name in names if trace[name]["fn"].has_enumerate_support):
+        raise ConstraintError(
+            f"The discrete latents {found} enter rows or bounds, which may trap them. That cannot "
+            "be checked while an outer `jit` or `vmap` traces the data, so run Gibbs outside it."
+        )
 
 
 def _with_switches(request: Request, switches: Switches, prepare: Callable) -> Prepared:
+    def prepare_at(values: np.ndarray) -> Prepared:
+        return prepare(replace(request, model=switches.set_in(request.model, values)))
+
     values = switches.given
     try:
         prepared = prepare(request)
     except ConstraintError:
         if (found := _feasible(request, switches)) is None:
             raise
-        prepared = prepare(replace(request, model=switches.set_in(request.model, values := found)))
+        prepared = prepare_at(values := found)
         _require_way_in(switches, Joint(values, prepared.own_latents))
     traps = Traps(switches, prepared)
-    if trap := traps.found(*traps.explore(Joint(values, prepared.own_latents))):
-        raise ConstraintError(f"{traps.message(*trap)} {BY_EVIDENCE}")
-    return prepared
+    first = traps.explore(Joint(values, prepared.own_latents))
+    best = max(tours := [first, *traps.rivals(first.end)], key=lambda tour: tour.height)
+    best = best if traps.is_negligible(first, best) else first
+    if message := traps.found(best, tours):
+        raise ConstraintError(f"{message} {BY_EVIDENCE}")
+    return prepared if best is first else prepare_at(best.end.switches)
 
 
 def _feasible(request: Request, switches: Switches) -> np.ndarray | None:

@@ -169,6 +169,13 @@ def _examine(request: Request, evaluator: Evaluator, search: StartSearch) -> Pre
     try:
         return _checked(request, evaluator, search, start, draws)
     except ConstraintError:
+        # These show only where the search ends, and the other checks then name a false cause.
+        latents = (start.position[: draws.shape[-1]] * evaluator.surface.scale)[
+            : evaluator.table.own.num_latents
+        ]
+        Ties(request.model, request.model.first_trace(request.init_strategy)).require_none(
+            latents[None]
+        )
         require_off_the_edge(Measurements(evaluator, start.position), draws)
         raise
 
@@ -186,6 +193,11 @@ def _checked(
         return again(replace(request, may_cut=False), table)
     here = measured.reading()
     lines = measured.lines(here, may_spare=evaluator.surface.is_costly)
+    if exact := exact_readings(measured, lines[0]):
+        try:
+            return again(*_restated(request, table, with_exact_readings(request.model, exact)))
+        except ConstraintError as error:
+            raise refusals.of_exact_readings(exact, error, start.position.dtype) from error
     if crossing.is_doubtful(table, start, lines):
         try:
             constant = crossing.constant_rows(
@@ -201,11 +213,6 @@ def _checked(
     if other := _better_derivative(measured, lines):
         return _examine(request, other, search)
     kept = evaluator = evaluator.with_surface(rounding=refusals.rounding_of(table, lines))
-    if exact := exact_readings(Measurements(evaluator, start.position), start):
-        try:
-            return again(*_restated(request, table, with_exact_readings(request.model, exact)))
-        except ConstraintError as error:
-            raise refusals.of_exact_readings(exact, error, start.position.dtype) from error
 
     if table.num_hard and redundancy.may_lack_rank(evaluator.is_dense, start, here):
         if not evaluator.is_dense:

@@ -5,7 +5,7 @@ units. Such a scale grows while the latent is free to move that far, and the mod
 over the move. Flat states that the rows determine end about as heavy, together, as one latent.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
@@ -18,6 +18,7 @@ from jax import Array, lax
 
 from numpyro_coarea._util.compiling import quick_jit
 from numpyro_coarea.infer.search.scales import FAR_OFF, prior_spread, revised_scale
+from numpyro_coarea.manifold.descent import curvatures
 from numpyro_coarea.manifold.probes import generic_direction
 from numpyro_coarea.manifold.start import Start, linearized
 from numpyro_coarea.manifold.surface import Surface
@@ -92,7 +93,9 @@ class OpenScales:
         for _ in range(_MAX_STEPS if np.isfinite(model.here).all() else 0):
             (reach, sizes), before = model.reach(scale, is_open), scale.copy()
             wanted = np.maximum(room * reach, np.abs(model.latents) / scale)
-            for entries, ceiling in self.groups:
+            has_sites = len(self.groups) < is_open.sum() and not surface.is_costly
+            lengths = np.fmin(wanted, model.widths(scale)) if has_sites else wanted
+            for entries, ceiling in _alike(self.groups, lengths):
                 want, now = np.sqrt(np.mean(wanted[entries] ** 2)), scale[entries].max()
                 move, own = scale * is_open, np.isin(np.arange(len(scale)), entries)
                 may_grow = want > 2 and 2 * now < min(ceiling, high)
@@ -107,6 +110,14 @@ class OpenScales:
             if np.array_equal(scale, before):
                 break
         return scale
+
+
+def _alike(groups: tuple[_Group, ...], wanted: np.ndarray) -> Iterator[_Group]:
+    """Entries of one site that want very different scales go their own ways."""
+    for entries, ceiling in groups:
+        sizes = np.log(np.clip(wanted[entries], 1e-30, 1e30))
+        ways = np.round((sizes - np.median(sizes)) / np.log(FAR_OFF))
+        yield from (_Group(entries[ways == way], ceiling) for way in np.unique(ways))
 
 
 class _Response:
@@ -129,6 +140,13 @@ class _Response:
         inputs = surface.rescaled(position, scale), probes.astype(position.dtype), is_open
         reach, sizes = quick_jit(_reach)(replace(surface, scale=scale), *inputs)
         return np.nan_to_num(reach, nan=1), np.nan_to_num(sizes, posinf=0)
+
+    def widths(self, scale: np.ndarray) -> np.ndarray:
+        """Of the potential along each latent, in the same units."""
+        position = self._surface.rescaled(self._position, scale)
+        return (
+            np.asarray(quick_jit(curvatures)(replace(self._surface, scale=scale), position)) ** -0.5
+        )
 
     def is_straight(self, move: np.ndarray, own: np.ndarray, times: int, sizes: np.ndarray) -> bool:
         """Whether the `own` part of a move, made so many times, adds little bend to the rest."""
