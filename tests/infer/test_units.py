@@ -117,8 +117,10 @@ def units(seed):
 @pytest.mark.parametrize("model", slow_but([1], LAWS), ids=lambda model: model.__name__)
 def test_the_same_law(model):
     statistic, mean = LAWS[model]
+    # Charts take most of the compiling, and are fitted in scaled coordinates like all else.
+    proposal = "auto" if model in (curve, flat_state) else "nuts"
     for seed in range(4):
-        mcmc = run(model, *units(seed), warmup=300, draws=3000)
+        mcmc = run(model, *units(seed), warmup=300, draws=3000, proposal=proposal)
         assert_mean(statistic(draws_of(mcmc)["x"]), mean, error=1e-4)
         assert (report := diagnose(mcmc, scout=False)).ok, (seed, report)
 

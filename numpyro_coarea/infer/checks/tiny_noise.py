@@ -41,7 +41,7 @@ def exact_readings(measured: Measurements, line: Line) -> dict[str, np.ndarray]:
         evaluator.with_surface(rounding=each.astype(position.dtype)).probe(latents).resolution
         for each in (0 * rounding, rounding * is_exact)
     )
-    if blurred < max(COARSEST_TOLERANCE / 10, 2 * sharp):
+    if blurred < np.maximum(COARSEST_TOLERANCE / 10, 2 * sharp):
         return {}
     marks = table.by_site(is_exact)
     sites = (site for site in table.own.lifted if marks[site.name].any())

@@ -22,7 +22,7 @@ from numpyro_coarea.infer.gibbs.blocks import (
 )
 from numpyro_coarea.infer.gibbs.switches import Joint, Switches
 from numpyro_coarea.infer.gibbs.traps import Traps
-from numpyro_coarea.infer.prepare.preparation import nearest_start
+from numpyro_coarea.infer.prepare.first_point import nearest_start
 from numpyro_coarea.infer.prepare.prepared import Prepared
 from numpyro_coarea.infer.prepare.request import Request
 from numpyro_coarea.model.bound import BoundModel
