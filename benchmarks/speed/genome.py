@@ -13,8 +13,8 @@ from numpyro.infer import MCMC
 from benchmarks.speed.rates import Measurement, Run, in_a_new_process, peak_memory
 from numpyro_coarea import CoCoS, ConstraintWarning, diagnose
 
-_NUM_WARMUP, _NUM_DRAWS = 200, 1500
-_PEER_DRAWS, _PEER_THINNING = 1000, 50_000
+_NUM_WARMUP, _NUM_DRAWS = 200, 1000
+_PEER_DRAWS, _PEER_THINNING = 1000, 75_000
 
 
 class _Ours(NamedTuple):
@@ -50,7 +50,9 @@ def genome(seeds: Sequence[int]) -> Iterator[Measurement]:
     theirs = _hopsy(ours.polytope, moves, seeds[0])
     yield Measurement(work, "× hopsy's hit-and-run", [run.rate / theirs.rate])
     both = run.draws, theirs.draws
-    errors = np.sqrt(sum(each.var((0, 1)) / effective_sample_size(each) for each in both))
+    # One variance for both, since a skewed flux's own estimate falls with its mean.
+    variances = np.concatenate(both, axis=1).var((0, 1))
+    errors = np.sqrt(variances * sum(1 / effective_sample_size(each) for each in both))
     gaps = np.abs(np.subtract(*(each.mean((0, 1)) for each in both))) / errors
     subject = f"from hopsy's {len(gaps):,} means, in standard errors"
     yield Measurement(work, f"largest gap {subject}", [gaps.max()])

@@ -1,5 +1,9 @@
 """Linear rows within bounds: pinned latents, and paths that reflect."""
 
+import os
+import subprocess
+import sys
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -274,6 +278,28 @@ def test_a_pinned_entry_keeps_its_latent_end(side):
     above_zero = stats.truncnorm(-0.5, np.inf, 0.5)
     assert cap.min() > 0
     assert_moments(cap, above_zero.mean(), above_zero.std())
+
+
+ON_ONE_CORE = """
+import os
+os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+import jax, numpy as np, numpyro, numpyro.distributions as dist
+from numpyro_coarea import CoCoS, constraint
+numpyro.enable_x64()
+def model(rows, upper):
+    constraint("c", rows @ numpyro.sample("v", dist.Uniform(-upper, upper)))
+mcmc = numpyro.infer.MCMC(CoCoS(model), num_warmup=50, num_samples=5)
+mcmc.run(jax.random.key(0), np.random.default_rng(0).normal(size=(10, 30)), np.ones(30))
+print(mcmc.last_state.plan.local)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="it needs Linux")
+def test_reflections_compile_on_one_core():
+    """There XLA has failed to find LAPACK for some forms of this step."""
+    done = subprocess.run([sys.executable, "-c", ON_ONE_CORE], capture_output=True, text=True)
+    assert done.stdout.strip() == "billiard", done.stderr
 
 
 def limit_that_drops(step=lambda t: jnp.where(t > 23, 0.0, 1.0)):

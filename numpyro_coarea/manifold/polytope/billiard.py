@@ -16,6 +16,7 @@ from jax import Array, lax
 from numpyro_coarea._util.noise import normals_and_uniforms
 from numpyro_coarea._util.trees import select
 from numpyro_coarea.manifold.failures import Failure, first_failure
+from numpyro_coarea.manifold.jacobian.factors import Factor
 from numpyro_coarea.manifold.polytope.box import Box
 from numpyro_coarea.manifold.projection import return_tolerance
 from numpyro_coarea.manifold.surface import AnyArray, Point, Surface
@@ -80,7 +81,8 @@ class Billiard(Transition):
 
         moved = shape.box.coordinates(values + shape.axes @ end.move)
         moved = jnp.where(shape.is_free, moved, latents)
-        new = _carried(surface, point, surface.lift(moved))
+        position = jnp.where(only_evaluate, point.position, surface.lift(moved))
+        new = _carried(surface, point, position, only_evaluate)
         slack = jnp.finfo(latents.dtype).eps ** 0.25 * (1 + end.rooms)
         misses = jnp.abs(shape.rooms(surface, moved) - end.rooms) > slack
         distance = jnp.linalg.norm(new.factor.correction(new.residual))
@@ -96,26 +98,32 @@ class Billiard(Transition):
 
         error = potential(new) - potential(point) - _height(shape, force, end.move)
         acceptance = accept_probability(error, failure)
-        accept = (noise.uniforms[0, 2] < acceptance) & jnp.any(end.move != 0) & ~only_evaluate
-        point, quality = select(accept, new, point), qualities.mean()
-        evaluate = partial(surface.point, point.position, with_force=False)
-        point = lax.cond(only_evaluate, evaluate, lambda: point)
+        accept = (noise.uniforms[0, 2] < acceptance) & jnp.any(end.move != 0)
+        point, quality = (
+            select(accept | only_evaluate, new, point._replace(factor=new.factor)),
+            qualities.mean(),
+        )
         energy = point.potential + end.momentum @ end.momentum / 2
         counts = jnp.int32(num_steps.sum()), jnp.int32(1)
         momentum = jnp.pad(end.momentum, (0, len(point.position) - len(force)))
         return point, Info(acceptance * quality, quality, energy, failure, *counts, momentum)
 
 
-def _carried(surface: Surface, point: Point, position: Array) -> Point:
+def _carried(surface: Surface, point: Point, position: Array, is_stale: Array) -> Point:
     """A flat surface needs its factor only to measure distances, so any point's will do."""
-    plain, _ = surface.plain_potential(position)
-    return point._replace(
-        position=position,
-        potential=plain + (point.potential - point.plain_potential),
-        guide=plain,
-        residual=surface.residual(position),
-        plain_potential=plain,
+
+    def geometry(at: Point) -> tuple[Factor, Array]:
+        return at.factor, at.tolerance
+
+    factor, tolerance = lax.cond(
+        is_stale,
+        lambda: geometry(surface.point(position, with_force=False)),
+        lambda: geometry(point),
     )
+    plain, zeros = surface.plain_potential(position)[0], jnp.zeros_like(position)
+    potential = plain + factor.half_log_det if surface.coarea else plain
+    residual = surface.residual(position)
+    return Point(position, potential, plain, zeros, zeros, factor, residual, tolerance, plain)
 
 
 class _Path(NamedTuple):
