@@ -15,7 +15,6 @@ from support import assert_moments, normal, sample, slow_but, start
 
 from numpyro_coarea import (
     ConstraintError,
-    ConstraintWarning,
     ManifoldConstraint,
     baselines,
     constraint,
@@ -166,8 +165,8 @@ def test_a_value_that_rests_on_its_bound_is_refused(value, lower, upper):
 
 
 @pytest.mark.slow
-def test_a_rare_tie_is_named_and_a_clip_away_from_its_bounds_is_sampled():
-    with pytest.warns(ConstraintWarning, match="Site 'top' equals its bound exactly in [0-4]"):
+def test_a_rare_tie_is_refused_and_a_clip_away_from_its_bounds_is_sampled():
+    with pytest.raises(ConstraintError, match="Site 'top' equals its bound exactly in [0-4]"):
         start(lambda: inequality("top", jnp.minimum(normal("x"), 2), upper=2), proposal="nuts")
     z = sample(lambda: inequality("rain", jnp.maximum(normal("z"), 0), upper=0.5))["z"]
     below = stats.truncnorm(-np.inf, 0.5)

@@ -80,6 +80,12 @@ def flat_circle(u, r):
     rows(r, x @ x, obs=1)
 
 
+def flat_cubic(u, r):
+    x = latents(u, "flat", 2)
+    numpyro.sample("reading", dist.Normal(x[1]), obs=1.0)
+    rows(r, x[0] - x[1] ** 3)
+
+
 def bounded(u, r):
     x = latents(u)
     rows(r, x[1] - jnp.sinh(x[2]))
@@ -103,6 +109,7 @@ LAWS = {
     angle: (lambda x: (x[..., 0] - 0.5) ** 2, 0.5),
     shares: (lambda x: x[..., 0] ** 2, 1 / 6),
     flat_circle: (lambda x: x[..., 1] ** 2, 0.5),
+    flat_cubic: (lambda x: x[..., 1], 1),
     bounded: (lambda x: x[..., 0], stats.truncnorm(0.5, 1.5).mean()),
 }
 

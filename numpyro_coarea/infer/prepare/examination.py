@@ -12,6 +12,7 @@ from numpyro_coarea.infer.checks.measurements import Measurements, off_surface
 from numpyro_coarea.infer.checks.ties import Ties
 from numpyro_coarea.infer.checks.tiny_noise import exact_readings
 from numpyro_coarea.infer.evaluator import Evaluator
+from numpyro_coarea.infer.prepare.drift import require_no_drift
 from numpyro_coarea.infer.prepare.first_point import evaluator_for, finite_start
 from numpyro_coarea.infer.prepare.prepared import Prepared
 from numpyro_coarea.infer.prepare.request import Request
@@ -30,13 +31,15 @@ from numpyro_coarea.model.table import SiteTable
 def examine(request: Request, evaluator: Evaluator, search: StartSearch) -> Prepared:
     draws = search.prior_draws(FIXED_KEY)
     evaluator, start = finite_start(request, evaluator, search, draws)
+    trace = request.model.first_trace(request.init_strategy)
+    require_no_drift(evaluator, start, trace)
     try:
         return _checked(request, evaluator, search, start, draws)
     except ConstraintError:
         # These show only where the search ends, and the other checks then name a false cause.
-        size, model = evaluator.table.own.num_latents, request.model
+        size = evaluator.table.own.num_latents
         latents = start.position[None, :size] * evaluator.surface.scale[:size]
-        Ties(model, model.first_trace(request.init_strategy)).require_none(latents)
+        Ties(request.model, trace).require_none(latents)
         require_off_the_edge(Measurements(evaluator, start.position), draws)
         raise
 

@@ -47,11 +47,25 @@ _PLAIN_MODULES = (dist.Normal.__module__, dist.Poisson.__module__)
 def require_bounded(model: BoundModel, table: SiteTable, trace: Trace) -> None:
     is_flat = {site.name: _is_flat(trace[site.name]) for site in table.latents}
     if places := unconfined(model, trace, is_flat):
-        raise ConstraintError(
-            f"The posterior is improper: {table.place_names(places)} can grow without end, since "
-            "the prior is flat there and no row, bound or likelihood confines it. Give these "
-            "unbounded latents a proper prior, or bound them with `inequality`."
-        )
+        raise improper(table.place_names(places))
+
+
+def improper(names: str) -> ConstraintError:
+    return ConstraintError(
+        f"The posterior is improper: {names} can grow without end, since the prior is flat there "
+        "and no row, bound or likelihood confines it. Give these unbounded latents a proper prior, "
+        "or bound them with `inequality`."
+    )
+
+
+def flat_entries(table: SiteTable, trace: Trace) -> np.ndarray:
+    """Among the coordinates, those of flat latents that are real or bounded on one side."""
+    marks = [np.zeros(site.size, bool) for site in table.latents]
+    for own, site in zip(marks, table.latents, strict=True):
+        if not site.is_added and (ends := box_of(trace[site.name]["fn"].support)):
+            is_open = np.isinf(ends[0]) | np.isinf(ends[1])
+            own[:] = np.ravel(_is_flat(trace[site.name]) & is_open)
+    return np.concatenate(marks)
 
 
 def unconfined(

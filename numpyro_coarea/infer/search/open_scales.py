@@ -27,7 +27,9 @@ from numpyro_coarea.model.throws import SolverThrew, catching_throws
 
 _STEP, _MAX_STEPS = 4, 48
 _FEW = 32  # latents, each of which may have units of its own
-_NUM_PROBES, _FAR_AHEAD = 4, 16
+_NUM_PROBES, _FAR_AHEAD = 16, 16
+# A scale may be this many times the reach, which latents that must move together share.
+_FLAT_ROOM, _WIDE_ROOM = 8, 32
 _LONG_PATH = 2**14  # a random walk spreads far beyond its steps
 
 
@@ -89,7 +91,7 @@ class OpenScales:
         """Each group in turn takes a step, until none wants to."""
         model, scale, is_open = _Response(surface, position), surface.scale.copy(), self._is_open
         low, high = np.finfo(scale.dtype).max ** np.array([-0.45, 0.45])
-        room = np.maximum(_STEP, self.is_flat * np.sqrt(self.is_flat.sum()))
+        room = np.where(self.is_flat, max(_FLAT_ROOM, np.sqrt(self.is_flat.sum())), _WIDE_ROOM)
         for _ in range(_MAX_STEPS if np.isfinite(model.here).all() else 0):
             (reach, sizes), before = model.reach(scale, is_open), scale.copy()
             wanted = np.maximum(room * reach, np.abs(model.latents) / scale)
@@ -108,8 +110,8 @@ class OpenScales:
                 ):
                     scale[entries] /= _STEP
             if np.array_equal(scale, before):
-                break
-        return scale
+                return scale
+        return surface.scale  # the model has no length of its own here, as a cone has none
 
 
 def _alike(groups: tuple[_Group, ...], wanted: np.ndarray) -> Iterator[_Group]:
@@ -181,8 +183,9 @@ def _reach(surface: Surface, position: Array, probes: Array, is_open: Array) -> 
     rows = linearized(surface, position, jnp.finfo(position.dtype).eps ** 0.75)
     tangents = jax.vmap(rows.tangent)(probes)
     freedom = jnp.sqrt(jnp.mean(tangents**2, axis=0))
-    move = _FAR_AHEAD * jnp.sign(tangents[0]) * freedom * jnp.pad(is_open, (0, surface.num_lifted))
-    sides = lax.map(surface.residual, position + jnp.stack([move, -move]))
-    steps = jax.vmap(rows.correction)(jnp.stack([rows.residual, sides.mean(axis=0)]))
+    move = jnp.sign(tangents[0]) * freedom * jnp.pad(is_open, (0, surface.num_lifted))
+    near, far = lax.map(surface.residual, position + jnp.stack([move, _FAR_AHEAD * move]))
+    bend = far - rows.residual - _FAR_AHEAD * (near - rows.residual)
+    steps = jax.vmap(rows.correction)(jnp.stack([rows.residual, bend]))
     reach = jnp.fmax(freedom, jnp.nanmax(jnp.abs(steps), axis=0))
     return surface.split(reach)[0], rows.sizes

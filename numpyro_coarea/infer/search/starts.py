@@ -31,7 +31,7 @@ Attempt = Callable[[Surface, bool, Any], Start]
 
 _ATTEMPTS = 8  # in a round
 _PLAIN_ROUNDS, _COSTLY_ROUNDS = 6, 3
-_CANDIDATES = 16  # in an attempt, which uses the first at which the model is finite
+CANDIDATES = 16  # in an attempt, which uses the first at which the model is finite
 _RADII = (1.0, 0.1, 4.0, 0.01, 30.0)  # of later rounds, relative to NumPyro's box
 _NEAR = 0.3  # of the prior's spread: projections from there take the fewest Jacobians
 _FEW_STATES, _HELD = 4, 2.0**-14  # a latent at this share of its scale hardly moves
@@ -212,7 +212,7 @@ def _draw(
 ) -> tuple[Array, Array]:
     """Unconstrained latents from a strategy, and from NumPyro's box, by attempt and candidate."""
     draw, key = partial(draw_latents, model, table, strategy), turn_key(words, turn)
-    keys = jax.random.split(key, _ATTEMPTS * _CANDIDATES + 1)
-    shape = (_ATTEMPTS, _CANDIDATES, table.num_latents)
+    keys = jax.random.split(key, _ATTEMPTS * CANDIDATES + 1)
+    shape = (_ATTEMPTS, CANDIDATES, table.num_latents)
     box = jax.random.uniform(keys[0], shape, minval=-2, maxval=2)
     return lax.map(draw, keys[1:]).reshape(shape), box
