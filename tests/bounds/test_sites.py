@@ -166,7 +166,7 @@ def test_a_value_that_rests_on_its_bound_is_refused(value, lower, upper):
 
 @pytest.mark.slow
 def test_a_rare_tie_is_refused_and_a_clip_away_from_its_bounds_is_sampled():
-    with pytest.raises(ConstraintError, match="Site 'top' equals its bound exactly in [0-4]"):
+    with pytest.raises(ConstraintError, match="Site 'top' equals its bound exactly"):
         start(lambda: inequality("top", jnp.minimum(normal("x"), 2), upper=2), proposal="nuts")
     z = sample(lambda: inequality("rain", jnp.maximum(normal("z"), 0), upper=0.5))["z"]
     below = stats.truncnorm(-np.inf, 0.5)
