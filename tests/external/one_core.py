@@ -6,7 +6,7 @@ import sys
 
 os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
 
-import resource
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -78,4 +78,5 @@ def sampled():
 
 for part in sys.argv[2:]:
     globals()[part]()
-print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024)
+# `getrusage` would give the peak of the process that started this one.
+print(int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) // 1024)
