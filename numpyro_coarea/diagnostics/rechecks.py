@@ -17,7 +17,10 @@ from numpyro_coarea.model.throws import SolverThrew, catching_throws
 _NUM_DRAWS = 8
 
 
-def rechecked(prepared: Prepared, draws: Replay) -> list[Finding]:
+def rechecked(prepared: Prepared, draws: Replay, is_asked: bool = False) -> list[Finding]:
+    """A costly solver is spared, unless this `is_asked` for."""
+    if prepared.surface.is_costly and not is_asked:
+        return []
     if prepared.polytope is not None:  # all of it was read from the program
         return []
     latents, found = _far_apart(np.concatenate(draws.latents)).astype(prepared.start.dtype), []

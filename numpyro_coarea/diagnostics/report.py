@@ -131,15 +131,13 @@ def diagnose(mcmc: MCMC | CoCoSMC, *, scout: bool | None = None) -> Report:
 
 def diagnose_chains(run: Run, scout: bool | None) -> Report:
     state, prepared = run.last, run.prepared
-    tolerance = float(np.max(state.point.tolerance))
-    scale = np.sqrt(np.atleast_2d(state.adapt_state.inverse_mass_matrix).max(axis=0))
+    tolerance, resolution, counts = _over_chains(state)
     draws, is_sensitive = replay(prepared, run.samples), False
-    scale = scale[: draws.table.num_latents]
+    resolution = resolution[: draws.table.num_latents]
     if isinstance(prepared, PreparedSeries) and not _fits(draws, prepared, tolerance):
         pieces = by_pieces(prepared, draws, state)
         if is_sensitive := _fits(pieces, prepared, tolerance):
             draws = pieces
-    counts = np.atleast_2d(state.failure_counts).sum(axis=0)
     failures, moves = _shares(counts), moves_of(state, run.sampler.options.proposal)
     log_det = np.asarray(run.fields["half_log_det"])
 
@@ -147,7 +145,6 @@ def diagnose_chains(run: Run, scout: bool | None) -> Report:
     found = findings.lost(draws)
     r_hat = ess = np.full(1, np.nan)
     if not found:
-        resolution = 20 * tolerance * scale
         r_hat, ess = _mixing(draws, resolution)
         unhealthy = [
             *findings.stuck(draws, run.settings.thinning, failures),
@@ -159,7 +156,7 @@ def diagnose_chains(run: Run, scout: bool | None) -> Report:
             *findings.off_surface(draws, prepared, tolerance),
             *findings.imprecise(draws, tolerance),
             *findings.cut_short(draws, counts),
-            *(rechecked(prepared, draws) if scout or not prepared.surface.is_costly else []),
+            *rechecked(prepared, draws, bool(scout)),
         ]
         is_curved = prepared.polytope is None  # linear rows neither cross nor have kinks
         singular = findings.singular(draws, log_det) if unhealthy and is_curved else []
@@ -178,26 +175,27 @@ def diagnose_chains(run: Run, scout: bool | None) -> Report:
     return _with_set_up(replace(report, is_scouted=is_scouted), prepared)
 
 
+def _over_chains(state: Any) -> tuple[float, np.ndarray, np.ndarray]:
+    """The coarsest tolerance, the least spread that it resolves by latent, and the failures."""
+    tolerance = float(np.max(state.point.tolerance))
+    scale = np.sqrt(np.atleast_2d(state.adapt_state.inverse_mass_matrix).max(axis=0))
+    return tolerance, 20 * tolerance * scale, np.atleast_2d(state.failure_counts).sum(axis=0)
+
+
 def _diagnose_block(run: Run, path: tuple[int, ...]) -> Report:
     if run.state is None:
         raise ConstraintError("There are no draws for `diagnose`. Call `mcmc.run` first.")
     block = Block.of(run, path)
     state, prepared, draws, whole = block.state, block.prepared, block.draws, block.with_others
-    tolerance, counts = (
-        float(np.max(state.point.tolerance)),
-        np.atleast_2d(state.failure_counts).sum(axis=0),
-    )
-    scale = np.sqrt(np.atleast_2d(state.adapt_state.inverse_mass_matrix).max(axis=0))
-    r_hat, ess = _mixing(
-        whole, np.pad(20 * tolerance * scale, (0, whole.table.num_latents - len(scale)))
-    )
+    tolerance, resolution, counts = _over_chains(state)
+    r_hat, ess = _mixing(whole, np.pad(resolution, (0, whole.table.num_latents - len(resolution))))
     failures, moves = _shares(counts), moves_of(state, block.kernel._options.proposal)
     found = (
         *block.trapped(),
         *findings.off_surface(draws, prepared, tolerance),
         *findings.imprecise(draws, tolerance),
         *findings.cut_short(draws, counts),
-        *([] if prepared.surface.is_costly else rechecked(prepared, draws)),
+        *rechecked(prepared, draws),
         *findings.stuck(draws, run.settings.thinning, failures),
         *findings.divergent(draws, counts, moves, prepared, is_searched=False),
         *findings.unmixed(whole, r_hat, ess),
@@ -217,7 +215,7 @@ def _diagnose_particles(smc: CoCoSMC) -> Report:
         *findings.unfitted(draws),
         *findings.cut_short(draws, record.failure_counts),
         *findings.degenerate(draws, record),
-        *([] if prepared.surface.is_costly else rechecked(prepared, draws)),
+        *rechecked(prepared, draws),
     ]
     failures, spread = _shares(record.failure_counts), _spread(record.half_log_det[None])
     report = Report(tuple(found), draws.sites, failures, np.nan, record.effective_ancestors, spread)

@@ -117,16 +117,25 @@ class Ends(constraints.Constraint):
         return (self.lower_bound, self.upper_bound, self.is_fixed), (names, {})
 
 
-@biject_to.register(Ends)
-class _ToEnds(Transform):
-    """NumPyro's own map for each kind. A fixed entry's coordinate is an idle standard normal."""
+class ToSupport(Transform):
+    """A map onto a support of our own, which is all that it holds."""
 
-    def __init__(self, support: Ends) -> None:
+    def __init__(self, support: Any) -> None:
         self.support = support
 
     @property
     def codomain(self) -> constraints.Constraint:
         return self.support
+
+    def tree_flatten(self) -> tuple:
+        return (self.support,), (("support",), {})
+
+
+@biject_to.register(Ends)
+class _ToEnds(ToSupport):
+    """NumPyro's own map for each kind. A fixed entry's coordinate is an idle standard normal."""
+
+    support: Ends
 
     def __call__(self, x: Any) -> Array:
         lower, upper, width = self._finite_ends
@@ -142,9 +151,6 @@ class _ToEnds(Transform):
     def log_abs_det_jacobian(self, x: Any, y: Any, intermediates: Any = None) -> Array:
         both = jnp.log(self._finite_ends[2]) + log_sigmoid(x) + log_sigmoid(-x)
         return self._by_kind(both, x, x, 0, norm.logpdf(x))
-
-    def tree_flatten(self) -> tuple:
-        return (self.support,), (("support",), {})
 
     @property
     def _finite_ends(self) -> tuple[Array, Array, Array]:

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 from jax import Array
-from numpyro.primitives import Messenger
 
 from numpyro_coarea.model.bound import BoundModel
+from numpyro_coarea.model.rewriting import Rewriting, add_rows
 from numpyro_coarea.model.rows import read_rows
 from numpyro_coarea.model.sites import TAG, Exact, known, unwrap
 from numpyro_coarea.model.traces import Message
@@ -18,25 +18,21 @@ from numpyro_coarea.model.traces import Message
 
 def with_exact_readings(model: BoundModel, entries: Mapping[str, np.ndarray]) -> BoundModel:
     """`entries` mark them, in their sites' shapes. A site that keeps others gets a hard twin."""
-
-    def exact(*args: Any, **kwargs: Any) -> Any:
-        with (handler := _hardening(entries)):
-            result = model.fn(*args, **kwargs)
-        for name, fn in handler.twins.items():
-            numpyro.sample(name, fn, obs=np.zeros(fn.shape()), infer={TAG: True})
-        if handler.log_jacobians:
-            numpyro.factor("(scale of exact readings)", sum(handler.log_jacobians))
-        return result
-
-    return replace(model, fn=exact)
+    return replace(model, fn=_hardening.around(model.fn, entries))
 
 
-class _hardening(Messenger):
+class _hardening(Rewriting):
     def __init__(self, entries: Mapping[str, np.ndarray]) -> None:
         super().__init__()
         self._entries = entries
         self.twins: dict[str, Any] = {}
         self.log_jacobians: list[Array] = []
+
+    def add_sites(self) -> None:
+        for name, fn in self.twins.items():
+            add_rows(name, fn)
+        if self.log_jacobians:
+            numpyro.factor("(scale of exact readings)", sum(self.log_jacobians))
 
     def process_message(self, msg: Message) -> None:
         if msg["type"] != "sample" or (is_exact := self._entries.get(msg["name"])) is None:

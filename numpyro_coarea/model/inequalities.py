@@ -57,8 +57,9 @@ class Within(dist.Distribution):
     def log_prob(self, value: Array, intermediates: Any = None) -> Array:
         holds = (self.lower <= self.loc) & (self.loc <= self.upper)
         shape = jnp.broadcast_shapes(holds.shape, jnp.shape(value))
-        excess = jnp.maximum(self.lower - self.loc, self.loc - self.upper)
-        broken = _way_back(excess) if self.is_in_gibbs else -jnp.inf
+        broken: Any = -jnp.inf
+        if self.is_in_gibbs:
+            broken = _way_back(jnp.maximum(self.lower - self.loc, self.loc - self.upper))
         return jnp.broadcast_to(jnp.where(holds, 0.0, broken), shape)
 
     def as_rows(self, mask: Any) -> tuple[Array, Array]:

@@ -11,17 +11,16 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-import numpyro
 import numpyro.distributions as dist
 from jax import Array
 from jax.scipy.stats import norm
 from numpyro.distributions import constraints
 from numpyro.distributions.transforms import Transform, biject_to
-from numpyro.primitives import Messenger
 
-from numpyro_coarea.model.ends import Ends, WithEnds, entrywise, log_share
+from numpyro_coarea.model.ends import Ends, ToSupport, WithEnds, entrywise, log_share
 from numpyro_coarea.model.inequalities import Within
-from numpyro_coarea.model.sites import TAG, Exact, unwrap
+from numpyro_coarea.model.rewriting import Rewriting, add_rows
+from numpyro_coarea.model.sites import Exact, unwrap
 from numpyro_coarea.model.traces import Message, Trace, is_latent
 
 
@@ -80,29 +79,23 @@ def own_prior(fn: dist.Distribution) -> tuple[dist.Distribution, Any]:
 
 
 def pinned(fn: Callable, pins: Pins) -> Callable:
-    def model(*args: Any, **kwargs: Any) -> Any:
-        with (handler := _pinning(pins)):
-            result = fn(*args, **kwargs)
-        for name, gaps in handler.gaps.items():
-            name = f"{name} (pinned)"
-            numpyro.sample(name, Exact(gaps, name), obs=np.zeros(len(gaps)), infer={TAG: True})
-        for name, rooms in handler.rooms.items():
-            name = f"{name} (other end)"
-            bound = Within.of(name, rooms, 0, None)
-            numpyro.sample(name, bound, obs=np.ones(len(rooms)), infer={TAG: True})
-        if pins.meet_every_row:
-            numpyro.sample("(pinned)", Within.of("(pinned)", 0, -1, 1), obs=1.0, infer={TAG: True})
-        return result
-
-    return model
+    return _pinning.around(fn, pins)
 
 
-class _pinning(Messenger):
+class _pinning(Rewriting):
     def __init__(self, pins: Pins) -> None:
         super().__init__()
         self._pins = pins
         self.gaps: dict[str, Array] = {}
         self.rooms: dict[str, Array] = {}
+
+    def add_sites(self) -> None:
+        for name, gaps in self.gaps.items():
+            add_rows(name := f"{name} (pinned)", Exact(gaps, name))
+        for name, rooms in self.rooms.items():
+            add_rows(name := f"{name} (other end)", Within.of(name, rooms, 0, None))
+        if self._pins.meet_every_row:
+            add_rows("(pinned)", Within.of("(pinned)", 0, -1, 1))
 
     def process_message(self, msg: Message) -> None:
         own = [pin for pin in self._pins.entries if pin.site == msg.get("name")]
@@ -174,13 +167,8 @@ class _PinnedBox(constraints.Constraint):
 
 
 @biject_to.register(_PinnedBox)
-class _ToPinnedBox(Transform):
-    def __init__(self, support: _PinnedBox) -> None:
-        self.support = support
-
-    @property
-    def codomain(self) -> constraints.Constraint:
-        return self.support
+class _ToPinnedBox(ToSupport):
+    support: _PinnedBox
 
     def __call__(self, x: Any) -> Array:
         return jnp.where(self.support.is_pinned, self.support.bounds, self._free(x))
@@ -191,9 +179,6 @@ class _ToPinnedBox(Transform):
     def log_abs_det_jacobian(self, x: Any, y: Any, intermediates: Any = None) -> Array:
         stretch = self._free.log_abs_det_jacobian(x, self._free(x))
         return jnp.where(self.support.is_pinned, norm.logpdf(x), stretch)
-
-    def tree_flatten(self) -> tuple:
-        return (self.support,), (("support",), {})
 
     @property
     def _free(self) -> Transform:

@@ -4,7 +4,7 @@ Equal ends are a point mass in a prior, and an equation in an inequality. An ent
 and on its bound has no room for a slack, so it is only checked.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -16,7 +16,6 @@ import numpyro
 import numpyro.distributions as dist
 from jax import Array, lax
 from numpyro.infer import init_to_uniform
-from numpyro.primitives import Messenger
 
 from numpyro_coarea._util.jaxprs import dependent_outputs, stepped_outputs
 from numpyro_coarea._util.staging import call_staged
@@ -26,7 +25,8 @@ from numpyro_coarea.model.ends import WithEnds, with_ends
 from numpyro_coarea.model.linear import ends_of, shape_of
 from numpyro_coarea.model.pins import Pin
 from numpyro_coarea.model.prior import from_prior
-from numpyro_coarea.model.sites import TAG, Exact, unwrap
+from numpyro_coarea.model.rewriting import Rewriting, add_rows
+from numpyro_coarea.model.sites import Exact, unwrap
 from numpyro_coarea.model.throws import SolverThrew, catching_throws
 from numpyro_coarea.model.traces import Message, Trace, is_inequality, is_latent
 
@@ -70,7 +70,7 @@ class Restatement:
         return tuple(Pin(name, int(entry), False) for name, each in places for entry in each)
 
     def applied_to(self, model: BoundModel) -> BoundModel:
-        return replace(model, fn=_restated(model.fn, self)) if self else model
+        return replace(model, fn=_restating.around(model.fn, self)) if self else model
 
 
 def equal_ends(trace: Trace) -> dict[str, Any]:
@@ -152,26 +152,18 @@ def _rounding(end: Any) -> Any:
     return _ROUNDING * np.finfo(end.dtype).eps * xp.abs(xp.where(xp.isfinite(end), end, 0))
 
 
-def _restated(fn: Callable, restatement: Restatement) -> Callable:
-    def model(*args: Any, **kwargs: Any) -> Any:
-        with (handler := _restating(restatement)):
-            result = fn(*args, **kwargs)
-        for name, gaps in handler.gaps.items():
-            name = f"{name} (equal ends)"
-            numpyro.sample(name, Exact(gaps, name), obs=np.zeros(len(gaps)), infer={TAG: True})
-        for name, holds in handler.holds.items():
-            numpyro.factor(f"{name} (constant)", jnp.where(holds, 0.0, -jnp.inf))
-        return result
-
-    return model
-
-
-class _restating(Messenger):
+class _restating(Rewriting):
     def __init__(self, restatement: Restatement) -> None:
         super().__init__()
         self._restatement = restatement
         self.gaps: dict[str, Array] = {}
         self.holds: dict[str, Array] = {}
+
+    def add_sites(self) -> None:
+        for name, gaps in self.gaps.items():
+            add_rows(name := f"{name} (equal ends)", Exact(gaps, name))
+        for name, holds in self.holds.items():
+            numpyro.factor(f"{name} (constant)", jnp.where(holds, 0.0, -jnp.inf))
 
     def process_message(self, msg: Message) -> None:
         name, said = msg.get("name"), self._restatement

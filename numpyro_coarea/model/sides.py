@@ -9,14 +9,13 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import numpyro
-from numpyro.primitives import Messenger
 
 from numpyro_coarea._util.tracing import array_module
 from numpyro_coarea.model.bound import BoundModel
 from numpyro_coarea.model.inequalities import Within
 from numpyro_coarea.model.restated import keeps_width
-from numpyro_coarea.model.sites import TAG, known, unwrap
+from numpyro_coarea.model.rewriting import Rewriting, add_rows
+from numpyro_coarea.model.sites import known, unwrap
 from numpyro_coarea.model.traces import Message, Trace, is_inequality
 
 UPPER_END = " (upper end)"  # after a site's name
@@ -33,15 +32,7 @@ def with_split_ranges(model: BoundModel, trace: Trace, moving: Collection[str] =
     }
     if not (entries := {name: each for name, each in found.items() if each.any()}):
         return model
-
-    def split(*args: Any, **kwargs: Any) -> Any:
-        with (handler := _splitting(entries)):
-            result = model.fn(*args, **kwargs)
-        for name, fn in handler.upper_ends.items():
-            numpyro.sample(name + UPPER_END, fn, obs=np.ones(fn.shape()), infer={TAG: True})
-        return result
-
-    return replace(model, fn=split)
+    return replace(model, fn=_splitting.around(model.fn, entries))
 
 
 def _to_split(model: BoundModel, trace: Trace, name: str) -> np.ndarray:
@@ -56,11 +47,15 @@ def _to_split(model: BoundModel, trace: Trace, name: str) -> np.ndarray:
     return np.broadcast_to(is_range & (is_far | may_close), trace[name]["fn"].shape())
 
 
-class _splitting(Messenger):
+class _splitting(Rewriting):
     def __init__(self, entries: Mapping[str, np.ndarray]) -> None:
         super().__init__()
         self._entries = entries
         self.upper_ends: dict[str, Any] = {}
+
+    def add_sites(self) -> None:
+        for name, fn in self.upper_ends.items():
+            add_rows(name + UPPER_END, fn)
 
     def process_message(self, msg: Message) -> None:
         if msg["type"] != "sample" or (is_split := self._entries.get(msg["name"])) is None:

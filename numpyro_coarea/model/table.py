@@ -15,7 +15,7 @@ from numpyro.infer.util import helpful_support_errors
 from numpyro_coarea._util.indices import Indices
 from numpyro_coarea.errors import ConstraintError
 from numpyro_coarea.model.enclosure import SUBSTITUTED, substitution_error
-from numpyro_coarea.model.ends import WithEnds
+from numpyro_coarea.model.ends import WithEnds, entrywise
 from numpyro_coarea.model.pins import Pins, box_of
 from numpyro_coarea.model.rows import check_site, site_shape
 from numpyro_coarea.model.sites import TAG, equal_places, unwrap
@@ -259,9 +259,8 @@ def _latent(site: Message) -> Site:
 
 def _is_flat(site: Message) -> bool:
     prior, mask = unwrap(site["fn"])
-    support = prior.support
     is_masked = isinstance(mask, np.ndarray | np.bool_) and not mask.any()
-    is_real = getattr(support, "base_constraint", support) is dist.constraints.real
+    is_real = entrywise(prior.support) is dist.constraints.real
     return is_real and (is_masked or isinstance(prior, dist.ImproperUniform))
 
 

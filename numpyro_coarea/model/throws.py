@@ -114,3 +114,12 @@ def _call(subject: str, callback: Callable, *args: Any) -> Any:
         return callback(*args)
     except Exception as error:
         raise throw_error(subject, error) from None
+
+
+def unless_thrown(otherwise: Any, fn: Callable, *args: Any) -> Any:
+    """`fn(*args)`, or a stand-in if a solver throws, which then spoils that one result alone."""
+    try:
+        with catching_throws():
+            return fn(*args)
+    except SolverThrew:
+        return otherwise

@@ -1,9 +1,7 @@
 """The rows and their Jacobian, measured around a start. Traced data get the same measurements."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -12,7 +10,7 @@ from numpyro_coarea.infer.evaluator import Evaluator
 from numpyro_coarea.manifold.probes import Line, Reading, generic_direction, slope_errors, stencil
 from numpyro_coarea.manifold.start import Start
 from numpyro_coarea.manifold.surface import AnyArray
-from numpyro_coarea.model.throws import SolverThrew, catching_throws
+from numpyro_coarea.model.throws import unless_thrown
 
 _SURE = 1e-4  # a Jacobian's relative error on one line, which spares a costly solver the other
 
@@ -61,11 +59,13 @@ class Measurements:
             works = xp.isfinite(self.evaluator.rows(point[None])).all()
             return only_if(works, lambda: self.reading(point).entries[: len(missing)], missing)
 
-        return each(partial(_or, missing, jacobian), xp.stack(points))
+        return each(partial(unless_thrown, missing, jacobian), xp.stack(points))
 
     def _rows_or_nan(self, positions: AnyArray) -> AnyArray:
         shape = len(positions), self.evaluator.surface.num_rows
-        return _or(np.full(shape, np.nan, self.position.dtype), self.evaluator.rows, positions)
+        return unless_thrown(
+            np.full(shape, np.nan, self.position.dtype), self.evaluator.rows, positions
+        )
 
     def _direction(self, seed: int = 0) -> np.ndarray:
         return generic_direction(len(self.position), seed).astype(self.position.dtype)
@@ -86,11 +86,3 @@ def off_surface(start: Start, here: Reading) -> np.ndarray:
         offset = np.minimum(30 * np.maximum(here.resolution, start.distance), 0.3) * normal
     offset = offset if np.isfinite(offset).all() else 1e-3 * generic_direction(len(normal))
     return (start.position + offset).astype(start.position.dtype)
-
-
-def _or(missing: np.ndarray, measure: Callable[[Any], Any], where: AnyArray) -> AnyArray:
-    try:
-        with catching_throws():
-            return measure(where)
-    except SolverThrew:
-        return missing

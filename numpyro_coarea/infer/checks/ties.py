@@ -27,7 +27,7 @@ from numpyro_coarea.model.bound import BoundModel
 from numpyro_coarea.model.prior import from_prior
 from numpyro_coarea.model.sites import known, unwrap
 from numpyro_coarea.model.table import split_sites
-from numpyro_coarea.model.throws import SolverThrew, catching_throws
+from numpyro_coarea.model.throws import unless_thrown
 from numpyro_coarea.model.traces import (
     Message,
     Trace,
@@ -247,7 +247,4 @@ def _turns(count: int) -> Any:
 
 
 def _or(otherwise: Any, fn: Staged, *args: Any) -> Any:
-    """A solver that throws spoils one walk, and not the others."""
-    with suppress(SolverThrew), catching_throws():
-        return fetch(fn(*args))
-    return otherwise
+    return unless_thrown(otherwise, lambda: fetch(fn(*args)))

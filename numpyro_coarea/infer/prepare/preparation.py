@@ -88,8 +88,9 @@ def _within_region(request: Request, program: Program, trace: Trace) -> Prepared
         return _within_region(request, trace_program(request.model, table), trace)
     if region and (region.pins or region.pins.meet_every_row):
         request = replace(request, model=request.model.with_pins(region.pins))
-        table = SiteTable.of(request.model.first_trace(request.init_strategy))
-        table = replace(table, pins=region.pins)
+        pinned = request.model.first_trace(request.init_strategy)
+        table = replace(SiteTable.of(pinned), pins=region.pins)
+        trace = pinned if region.pins else trace
     if table.pins:
         warn(
             f"The linear rows and bounds pin {table.place_names(table.pins.entries)}: each "
@@ -98,7 +99,6 @@ def _within_region(request: Request, program: Program, trace: Trace) -> Prepared
     if dropped := (region.met_rows if region else {}) | (flat.implied if flat else {}):
         rows = {place: row for row, place in enumerate(table.hard_places)}
         table = table.without_rows({rows[place]: each for place, each in dropped.items()})
-    trace = request.model.first_trace(request.init_strategy) if table.pins else trace
     is_whole = region and region.parts.is_whole
     ties = Ties(request.model, {} if is_whole else trace)
     if request.splits_ranges and not flat:

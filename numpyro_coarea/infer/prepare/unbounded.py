@@ -62,9 +62,8 @@ def flat_entries(table: SiteTable, trace: Trace) -> np.ndarray:
     """Among the coordinates, those of flat latents that are real or bounded on one side."""
     marks = [np.zeros(site.size, bool) for site in table.latents]
     for own, site in zip(marks, table.latents, strict=True):
-        if not site.is_added and (ends := box_of(trace[site.name]["fn"].support)):
-            is_open = np.isinf(ends[0]) | np.isinf(ends[1])
-            own[:] = np.ravel(_is_flat(trace[site.name]) & is_open)
+        if not site.is_added and box_of(trace[site.name]["fn"].support):
+            own[:] = np.ravel(_is_flat(trace[site.name]))
     return np.concatenate(marks)
 
 
