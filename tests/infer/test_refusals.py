@@ -297,6 +297,16 @@ def test_a_surface_on_the_edge_of_the_supports(case):
         start(lambda: constraint("c", row(numpyro.sample("v", prior)), obs=obs))
 
 
+def test_latents_that_no_row_reads_are_not_said_to_be_on_the_edge():
+    def model():
+        v = numpyro.sample("v", dist.Exponential().expand([3]))
+        numpyro.sample("w", dist.Beta(2, 2))
+        constraint("c", v[0] * v[1])
+
+    with pytest.raises(ConstraintError, match=r"only where ('v'\[[01]\],? )+reaches"):
+        start(model)
+
+
 def test_a_latent_that_a_row_makes_tiny_is_not_on_the_edge():
     def model():
         acid, x = numpyro.sample("acid", dist.Uniform()), normal("x", 2)

@@ -11,6 +11,7 @@ from jax import Array, lax
 from numpyro_coarea._util.staging import call_staged
 from numpyro_coarea.errors import ConstraintError
 from numpyro_coarea.infer.checks.measurements import Measurements
+from numpyro_coarea.manifold.jacobian.sparsity import sparsity_pattern
 
 _AT_REST = 1e-4  # of the way from a usual value
 
@@ -24,6 +25,9 @@ def require_off_the_edge(measured: Measurements, prior_draws: np.ndarray) -> Non
     typical = np.median(np.nan_to_num(np.abs(elsewhere)), axis=0)
     if not np.all(here <= _AT_REST * typical):
         return
+    # A failing search may carry off latents that no row reads.
+    if (links := sparsity_pattern(surface.residual, position, is_fine=True).links) is not None:
+        latents = np.where(links.sum(axis=0)[: len(latents)], latents, usual)
     points = np.stack([usual, latents, 2 * latents - usual])[:, : table.num_latents]
 
     def values(at: Array) -> dict[str, Array]:
