@@ -1,7 +1,7 @@
 """A prior whose coordinates run between other ends than its own, with its density unchanged.
 
-NumPyro maps a coordinate onto the whole of an interval. That fails if the ends are equal, and
-rounds away all but the first digits of a value whose lower end is far off.
+NumPyro maps a coordinate onto the whole of an interval. That fails if the ends are equal or one is
+infinite, and rounds away all but the first digits of a value whose lower end is far off.
 """
 
 from typing import Any
@@ -16,18 +16,38 @@ from jax.scipy.stats import norm
 from numpyro.distributions import constraints
 from numpyro.distributions.transforms import Transform, biject_to
 
-from numpyro_coarea.model.sites import unwrap
+from numpyro_coarea.model.sites import known, unwrap
 
 
 def with_ends(
-    fn: dist.Distribution, shape: tuple[int, ...], is_fixed: Any, moved: Any
+    fn: dist.Distribution, shape: tuple[int, ...], is_fixed: Any, moved: Any, is_open: bool
 ) -> dist.Distribution:
-    """`fn`, whose support is a box, with the same shape and mask. `moved` is as in `WithEnds`."""
+    """`fn`, whose support is a box, with the same shape and mask. `moved` is as in `WithEnds`.
+
+    If it `is_open`, some end is infinite, so that a uniform prior is a flat one.
+    """
     base, mask = unwrap(fn)
-    if isinstance(base, dist.ImproperUniform):
+    if isinstance(base, dist.ImproperUniform) or (is_open and isinstance(base, dist.Uniform)):
         base = dist.ImproperUniform(entrywise(base.support), shape, ())
     new = WithEnds(base, np.reshape(is_fixed, shape), np.reshape(moved, (2, *shape)))
     return new.mask(mask if mask is True else jnp.broadcast_to(mask, shape)).to_event(fn.event_dim)
+
+
+def box_of(support: Any) -> tuple[Any, Any] | None:
+    """The lower and upper ends of a support that has nothing else to it."""
+    support = entrywise(support)
+    kinds = constraints.interval, constraints.greater_than, constraints.less_than, Ends
+    if support is not constraints.real and not isinstance(support, kinds):
+        return None
+    return getattr(support, "lower_bound", -np.inf), getattr(support, "upper_bound", np.inf)
+
+
+def has_infinite_end(support: Any) -> bool:
+    """One that NumPyro would map a coordinate onto."""
+    if isinstance(support := entrywise(support), Ends):
+        return False
+    ends = (getattr(support, end, 0) for end in ("lower_bound", "upper_bound"))
+    return any(np.isinf(known(end, 0)).any() for end in ends)
 
 
 def log_share(fn: dist.Distribution) -> Any:
@@ -68,7 +88,7 @@ class WithEnds(dist.Distribution):
 
     @property
     def own_ends(self) -> tuple[Any, Any]:
-        return self.prior.support.lower_bound, self.prior.support.upper_bound  # type: ignore[union-attr]
+        return box_of(self.prior.support) or (-np.inf, np.inf)
 
     @property
     def drawn_ends(self) -> tuple[Array, Array]:

@@ -17,7 +17,8 @@ from numpyro_coarea._util.jaxprs import dependent_outputs, stepped_outputs
 from numpyro_coarea._util.staging import call_staged
 from numpyro_coarea.model import traces
 from numpyro_coarea.model.bound import BoundModel
-from numpyro_coarea.model.pins import Pin, box_of, own_prior
+from numpyro_coarea.model.ends import box_of
+from numpyro_coarea.model.pins import Pin, own_prior
 from numpyro_coarea.model.rows import read_rows
 from numpyro_coarea.model.sites import unwrap
 from numpyro_coarea.model.table import SiteTable, split_sites
@@ -129,7 +130,7 @@ def crossed_bounds(model: BoundModel, trace: Trace) -> Iterator[tuple[str, np.nd
     for name in (name for name, site in trace.items() if traces.is_inequality(site)):
         is_used = unwrap(trace[name]["fn"])[1]
         places = np.argwhere(np.greater(*ends_of(trace[name])) & np.asarray(is_used))
-        if len(places) and not _has_latent_ends(model, trace, name):
+        if len(places) and not has_latent_ends(model, trace, name):
             yield name, places[0]
 
 
@@ -137,13 +138,13 @@ def far_ends(model: BoundModel, trace: Trace, pins: Collection[Pin]) -> list[Pin
     """The ends opposite pinned entries of inequalities, where they still bound some latents."""
     found = []
     for name in sorted({pin.site for pin in pins if traces.is_inequality(trace[pin.site])}):
-        sides = sides_of(trace[name]) if _has_latent_ends(model, trace, name) else ()
+        sides = sides_of(trace[name]) if has_latent_ends(model, trace, name) else ()
         ends = (Pin(name, int(i), bool(side.is_upper)) for side in sides for i in side.entries)
         found += [end for end in ends if end._replace(is_upper=not end.is_upper) in pins]
     return found
 
 
-def _has_latent_ends(model: BoundModel, trace: Trace, name: str) -> bool:
+def has_latent_ends(model: BoundModel, trace: Trace, name: str) -> bool:
     latents = {key: site["value"] for key, site in trace.items() if traces.is_latent(site)}
     ends = jax.make_jaxpr(lambda values: ends_of(model.trace_with(values)[name]))(latents)
     return any(dependent_outputs(ends, [True] * len(latents)))

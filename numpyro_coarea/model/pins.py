@@ -17,7 +17,7 @@ from jax.scipy.stats import norm
 from numpyro.distributions import constraints
 from numpyro.distributions.transforms import Transform, biject_to
 
-from numpyro_coarea.model.ends import Ends, ToSupport, WithEnds, entrywise, log_share
+from numpyro_coarea.model.ends import ToSupport, WithEnds, box_of, entrywise, log_share
 from numpyro_coarea.model.inequalities import Within
 from numpyro_coarea.model.rewriting import Rewriting, add_rows
 from numpyro_coarea.model.sites import Exact, unwrap
@@ -44,15 +44,6 @@ class Pins:
     def row_of(self, pin: Pin) -> tuple[str, int]:
         """The place of the equation that a pinned entry of an inequality becomes."""
         return f"{pin.site} (pinned)", [e for e in self.entries if e.site == pin.site].index(pin)
-
-
-def box_of(support: Any) -> tuple[Any, Any] | None:
-    """The lower and upper ends of a support that has nothing else to it."""
-    support = entrywise(support)
-    kinds = constraints.interval, constraints.greater_than, constraints.less_than, Ends
-    if support is not constraints.real and not isinstance(support, kinds):
-        return None
-    return getattr(support, "lower_bound", -np.inf), getattr(support, "upper_bound", np.inf)
 
 
 def just_inside(bound: Any, is_upper: Any, steps: float = 1) -> Array:

@@ -12,6 +12,7 @@ from numpyro.infer import init_to_uniform
 
 from numpyro_coarea.errors import ConstraintError
 from numpyro_coarea.model import traces
+from numpyro_coarea.model.ends import has_infinite_end
 from numpyro_coarea.model.flat import FlatModel
 from numpyro_coarea.model.pins import own_prior
 from numpyro_coarea.model.rows import read_rows
@@ -59,8 +60,9 @@ def require_proper_prior(trace: traces.Trace, remedy: str, data: Collection[str]
         if not traces.is_latent(site) or name in data:
             continue
         base, mask = own_prior(site["fn"])
+        is_endless = isinstance(base, dist.Uniform) and has_infinite_end(base.support)
         causes = {
-            "improper": isinstance(base, dist.ImproperUniform),
+            "improper": is_endless or isinstance(base, dist.ImproperUniform),
             "masked": not np.all(mask),
             "scaled": is_scaled(site),
             "of a kind with no sampler": type(base).sample is dist.Distribution.sample,

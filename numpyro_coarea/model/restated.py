@@ -1,7 +1,7 @@
 """A model whose bounds are restated where a coordinate or a slack could not run between them.
 
-Equal ends are a point mass in a prior, and an equation in an inequality. An entry that is constant
-and on its bound has no room for a slack, so it is only checked.
+Equal ends are a point mass in a prior, and an equation in an inequality. A uniform prior's infinite
+end is none. An entry that is constant and on its bound has no room for a slack: it is only checked.
 """
 
 from collections.abc import Mapping
@@ -21,8 +21,8 @@ from numpyro_coarea._util.jaxprs import dependent_outputs, stepped_outputs
 from numpyro_coarea._util.staging import call_staged
 from numpyro_coarea._util.tracing import array_module, is_traced
 from numpyro_coarea.model.bound import BoundModel
-from numpyro_coarea.model.ends import WithEnds, with_ends
-from numpyro_coarea.model.linear import ends_of, shape_of
+from numpyro_coarea.model.ends import WithEnds, has_infinite_end, with_ends
+from numpyro_coarea.model.linear import ends_of, has_latent_ends, shape_of
 from numpyro_coarea.model.pins import Pin
 from numpyro_coarea.model.prior import from_prior
 from numpyro_coarea.model.rewriting import Rewriting, add_rows
@@ -36,21 +36,23 @@ _ROUNDING = 16  # in the last place, as of shares that add up to one
 
 @dataclass(frozen=True, eq=False)
 class Restatement:
-    """Each field holds arrays by site, with the site's shape.
+    """Arrays are by site, with the site's shape.
 
     Attributes:
         equal: the entries of priors and of inequalities whose ends are equal.
         constant: the entries of inequalities that seem never to leave one of their ends.
         moved: the new ends of uniform priors, as `WithEnds` takes them.
+        open: the uniform priors that have an infinite end.
     """
 
     equal: Mapping[str, np.ndarray] = field(default_factory=dict)
     constant: Mapping[str, np.ndarray] = field(default_factory=dict)
     moved: Mapping[str, np.ndarray] = field(default_factory=dict)
+    open: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, model: BoundModel, trace: Trace) -> "Restatement":
-        return cls(_equal(model, trace), _constant(model, trace))
+        return cls(_equal(model, trace), _constant(model, trace), open=_open(model, trace))
 
     @classmethod
     def of_constants(cls, model: BoundModel) -> "Restatement":
@@ -58,11 +60,15 @@ class Restatement:
         with suppress(Exception):  # not every model can be run so
             with jax.ensure_compile_time_eval():
                 trace = model.first_trace()
-            return cls(_equal(model, trace))
+            return cls(_equal(model, trace), open=_open(model, trace))
         return cls()
 
     def __bool__(self) -> bool:
-        return bool(self.equal or self.constant or self.moved)
+        return bool(self.sites)
+
+    @property
+    def sites(self) -> set[str]:
+        return {*self.equal, *self.constant, *self.moved, *self.open}
 
     @property
     def fixed(self) -> tuple[Pin, ...]:
@@ -93,6 +99,18 @@ def _equal(model: BoundModel, trace: Trace) -> dict[str, np.ndarray]:
     found = {name: each for name, each in equal_ends(trace).items() if not is_traced(each)}
     kept = {n: each & keeps_width(model, trace, n) for n, each in found.items() if each.any()}
     return {name: each for name, each in kept.items() if each.any()}
+
+
+def _open(model: BoundModel, trace: Trace) -> tuple[str, ...]:
+    def can_open(site: Message) -> bool:
+        base = unwrap(site["fn"])[0]
+        if not has_infinite_end(base.support) or "_control_flow_done" in site:
+            return False
+        if isinstance(base, dist.Uniform):  # as a flat prior it loses the widths from its density
+            return not has_latent_ends(model, trace, site["name"])
+        return isinstance(base, dist.ImproperUniform)
+
+    return tuple(name for name, site in trace.items() if is_latent(site) and can_open(site))
 
 
 def keeps_width(model: BoundModel, trace: Trace, name: str) -> Any:
@@ -167,7 +185,7 @@ class _restating(Rewriting):
 
     def process_message(self, msg: Message) -> None:
         name, said = msg.get("name"), self._restatement
-        if msg["type"] != "sample" or name not in {*said.equal, *said.constant, *said.moved}:
+        if msg["type"] != "sample" or name not in said.sites:
             return
         fn, shape = msg["fn"], msg["fn"].shape(msg["kwargs"].get("sample_shape", ()))
         is_equal, is_constant = (
@@ -175,7 +193,8 @@ class _restating(Rewriting):
         )
         if is_latent(msg):
             moved = said.moved.get(name, np.full((2, *shape), np.nan))
-            msg["fn"] = with_ends(fn, shape, is_equal, moved.astype(jnp.result_type(float)))
+            moved = moved.astype(jnp.result_type(float))
+            msg["fn"] = with_ends(fn, shape, is_equal, moved, name in said.open)
             msg["kwargs"] = {**msg["kwargs"], "sample_shape": ()}
             return
         bound = unwrap(fn)[0]

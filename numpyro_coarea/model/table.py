@@ -15,8 +15,8 @@ from numpyro.infer.util import helpful_support_errors
 from numpyro_coarea._util.indices import Indices
 from numpyro_coarea.errors import ConstraintError
 from numpyro_coarea.model.enclosure import SUBSTITUTED, substitution_error
-from numpyro_coarea.model.ends import WithEnds, entrywise
-from numpyro_coarea.model.pins import Pins, box_of
+from numpyro_coarea.model.ends import WithEnds, box_of, entrywise
+from numpyro_coarea.model.pins import Pins
 from numpyro_coarea.model.rows import check_site, site_shape
 from numpyro_coarea.model.sites import TAG, equal_places, unwrap
 from numpyro_coarea.model.traces import (

@@ -19,7 +19,15 @@ from support import (
     start,
 )
 
-from numpyro_coarea import CoCoS, CoCoSMC, ConstraintError, constraint, diagnose, inequality
+from numpyro_coarea import (
+    CoCoS,
+    CoCoSMC,
+    ConstraintError,
+    ConstraintWarning,
+    constraint,
+    diagnose,
+    inequality,
+)
 from numpyro_coarea.diagnostics import evidence
 from numpyro_coarea.infer.prepare.unbounded import unconfined
 from numpyro_coarea.model.bound import BoundModel
@@ -133,6 +141,47 @@ def test_far_ends_are_no_obstacle(ends, is_double):
 
 
 @pytest.mark.slow
+def test_infinite_ends_among_far_fixed_and_pinned_ones():
+    lower = np.array([0, -np.inf, 0, -np.inf, -1e30, 0, -1e20])
+    upper = np.array([10, np.inf, 0, 0, 1e30, np.inf, np.inf])
+
+    def model():
+        v = numpyro.sample("v", dist.Uniform(lower, upper).to_event(1))
+        constraint("c", [v[0] - v[1] - v[2], v[3] + v[1], v[4] - v[0], v[5], v[6] - v[0]])
+
+    with pytest.warns(ConstraintWarning, match=r"'v'\[5\]|redundant"):
+        report = diagnose(mcmc := run(model))
+    assert report.ok, report
+    v = draws_of(mcmc)["v"]
+    assert not v[..., [2, 5]].any()
+    assert_moments(v[..., [0, 1, 3, 4, 6]] * [1, 1, -1, 1, 1], UNIFORM.mean(), UNIFORM.std())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_improper", [False, True])
+def test_an_infinite_end_is_none(is_improper):
+    def model():
+        prior = dist.Uniform(np.array([1, 0]), np.array([2, np.inf]))
+        prior = dist.ImproperUniform(prior.support, (), (2,)) if is_improper else prior
+        constraint("c", numpyro.sample("v", prior).prod(), obs=3.0)
+
+    mcmc = run(model, proposal="nuts")
+    assert_mean(draws_of(mcmc)["v"][..., 0], 1 / np.log(2), unlike=1.5)
+    for weigh in (lambda: evidence(mcmc), lambda: CoCoSMC(model).run(jax.random.key(0))):
+        with pytest.raises(ConstraintError, match="'v' is improper"):
+            weigh()
+
+
+def test_but_not_beside_a_width_that_is_latent():
+    def model():
+        upper = jnp.stack([jnp.exp(normal("a")), np.inf])
+        constraint("c", numpyro.sample("v", dist.Uniform(0, upper)).sum(), obs=1.0)
+
+    with pytest.raises(ConstraintError, match="The prior of 'v' has an infinite end"):
+        start(model)
+
+
+@pytest.mark.slow
 def test_far_ends_still_count_in_the_evidence():
     model = lambda: shares(-1e20, 1e20, None)  # noqa: E731
     assert_evidence(model, np.log(0.5) - 3 * np.log(2e20), run(model))
@@ -196,6 +245,11 @@ def cycle():
     constraint("c", jnp.stack([f[0] - f[1], f[2] + f[3] - 1]))
 
 
+def cycle_without_ends():
+    f = numpyro.sample("f", dist.Uniform(0, np.array([np.inf, np.inf, 1])))
+    constraint("c", f[0] - f[1] + f[2])
+
+
 def beside_a_curve():
     with handlers.mask(mask=np.array([True, False, False])):
         f = numpyro.sample("f", dist.Normal().expand([3]))
@@ -232,6 +286,7 @@ def unread_child():
         (unread_rate, r"'f'\[2\]"),
         (unread_child, r"'f'\[1\]"),
         (cycle, r"'f'\[0\], 'f'\[1\]"),
+        (cycle_without_ends, r"'f'\[0\], 'f'\[1\]"),
         (beside_a_curve, r"'f'\[2\]"),
         (contrasts_alone, r"'f'\[0\], 'f'\[1\]"),
     ],

@@ -316,6 +316,15 @@ def test_a_latent_that_a_row_makes_tiny_is_not_on_the_edge():
         start(model)
 
 
+def test_a_density_with_no_gradient_is_not_called_infeasible():
+    def model():
+        numpyro.factor("f", jnp.where((m := normal("m")) > 50, jnp.sqrt(m - 50), 0))
+        curve()
+
+    with pytest.raises(ConstraintError, match="gradient of the log density is NaN in 'm', where"):
+        start(model)
+
+
 def test_nuts_refuses_a_hard_site():
     with pytest.raises(ConstraintError, match=r"'c' is a hard constraint.*CoCoS"):
         MCMC(NUTS(curve), num_warmup=1, num_samples=1).run(jax.random.key(0))

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from numpyro_coarea.errors import ConstraintError
-from numpyro_coarea.infer.checks import crossing, redundancy, refusals
+from numpyro_coarea.infer.checks import crossing, densities, redundancy, refusals
 from numpyro_coarea.infer.checks.edges import require_off_the_edge
 from numpyro_coarea.infer.checks.measurements import Measurements, off_surface
 from numpyro_coarea.infer.checks.ties import Ties
@@ -41,6 +41,7 @@ def examine(request: Request, evaluator: Evaluator, search: StartSearch) -> Prep
         latents = start.position[None, :size] * evaluator.surface.scale[:size]
         Ties(request.model, trace).require_none(latents)
         require_off_the_edge(Measurements(evaluator, start.position), draws)
+        densities.require_finite_gradient(evaluator, start)
         raise
 
 

@@ -48,7 +48,8 @@ def _nearer_ends(region: Region, trace: Trace, gaps: np.ndarray, far: float) -> 
     """A prior's go just beyond the rows' reach, or else are left to its density."""
     parts, interior = region.parts, region.interior
     assert interior.point is not None
-    uniform = [n for n in parts.shapes if isinstance(own_prior(trace[n]["fn"])[0], dist.Uniform)]
+    level = dist.Uniform, dist.ImproperUniform
+    uniform = [name for name in parts.shapes if isinstance(own_prior(trace[name]["fn"])[0], level)]
     moved, lost = np.full((2, len(interior.point)), np.nan), np.zeros((2, len(interior.point)))
     walls = [int(i) for i in np.flatnonzero(gaps > far) if parts.wall_places[i].site in uniform]
     walls = [wall for wall in walls if region.is_free[parts.column_of(wall)]]

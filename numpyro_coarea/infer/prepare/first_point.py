@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from numpyro_coarea.errors import warn
-from numpyro_coarea.infer.checks import refusals
+from numpyro_coarea.infer.checks import densities, refusals
 from numpyro_coarea.infer.evaluator import Evaluator
 from numpyro_coarea.infer.prepare.request import Request
 from numpyro_coarea.infer.prepare.series import cut_series
@@ -49,6 +49,8 @@ def finite_start(
     if throws:
         message = f"{throw_error(table.site_names(), throws[0])} Until then, a throw "
         warn(message + "during sampling will end the run.")
+    if not np.isfinite(start.distance):
+        densities.require_finite_ends(request.model.first_trace(request.init_strategy))
     refusals.require_finite(table, evaluator.solvers, start)
     return evaluator.with_surface(scale=surface.scale), start
 

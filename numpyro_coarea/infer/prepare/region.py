@@ -8,8 +8,9 @@ import numpy as np
 from numpyro_coarea.errors import ConstraintError
 from numpyro_coarea.manifold.polytope.interior import Interior, find_interior
 from numpyro_coarea.model.bound import BoundModel
+from numpyro_coarea.model.ends import box_of
 from numpyro_coarea.model.linear import LinearParts, crossed_bounds, far_ends, read_linear
-from numpyro_coarea.model.pins import Pin, Pins, box_of, just_inside
+from numpyro_coarea.model.pins import Pin, Pins, just_inside
 from numpyro_coarea.model.table import SiteTable
 from numpyro_coarea.model.traces import Message, Trace
 

@@ -22,7 +22,7 @@ from numpyro_coarea.manifold.jacobian.sparsity import sparsity_pattern
 from numpyro_coarea.manifold.polytope.extent import endless
 from numpyro_coarea.model import traces
 from numpyro_coarea.model.bound import BoundModel
-from numpyro_coarea.model.ends import entrywise
+from numpyro_coarea.model.ends import box_of, entrywise
 from numpyro_coarea.model.linear import (
     MAX_ENTRIES,
     affine_maps,
@@ -31,7 +31,7 @@ from numpyro_coarea.model.linear import (
     read_part,
     sides_of,
 )
-from numpyro_coarea.model.pins import box_of, own_prior
+from numpyro_coarea.model.pins import own_prior
 from numpyro_coarea.model.sites import unwrap
 from numpyro_coarea.model.table import SiteTable, split_sites
 from numpyro_coarea.model.traces import Message, Trace
