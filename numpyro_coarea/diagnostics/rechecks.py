@@ -15,6 +15,7 @@ from numpyro_coarea.model.series.rounding import jumps_with_rounding
 from numpyro_coarea.model.throws import SolverThrew, catching_throws
 
 _NUM_DRAWS = 8
+_MAX_COMPARED, _MAX_SLOPES = 4000, 4_000_000  # Jacobians with dropped rows, and their entries
 
 
 def rechecked(prepared: Prepared, draws: Replay, is_asked: bool = False) -> list[Finding]:
@@ -23,7 +24,7 @@ def rechecked(prepared: Prepared, draws: Replay, is_asked: bool = False) -> list
         return []
     if prepared.polytope is not None:  # all of it was read from the program
         return []
-    latents, found = _far_apart(np.concatenate(draws.latents)).astype(prepared.start.dtype), []
+    latents, found = np.concatenate(draws.latents).astype(prepared.start.dtype), []
     for check in (_tied, _wrongly_differentiated, _unequally_implied, _at_a_threshold):
         with suppress(SolverThrew), catching_throws():
             found += check(prepared, latents)
@@ -32,23 +33,24 @@ def rechecked(prepared: Prepared, draws: Replay, is_asked: bool = False) -> list
 
 def _far_apart(latents: np.ndarray) -> np.ndarray:
     """Each is the farthest from those before, so that a small part of the posterior gets one."""
-    points = latents[:: max(len(latents) // 1000, 1)]
+    points = latents[:: max(len(latents) // 1000, 1)].astype(float)
     scores = (points - points.mean(axis=0)) / (points.std(axis=0) + np.finfo(float).tiny)
     chosen, gaps = [0], np.full(len(points), np.inf)
     while len(chosen) < _NUM_DRAWS:
         gaps = np.minimum(gaps, np.linalg.norm(scores - scores[chosen[-1]], axis=1))
         chosen.append(int(gaps.argmax()))
-    return points[chosen]
+    return points[chosen].astype(latents.dtype)
 
 
 def _tied(prepared: Prepared, latents: np.ndarray) -> list[Finding]:
-    if prepared.ties is None or not (is_tied := prepared.ties.found(latents)).any():
+    if prepared.ties is None or not (is_tied := prepared.ties.found(_far_apart(latents))).any():
         return []
     return [Finding("tie", prepared.ties.message(is_tied), ties.ADVICE)]
 
 
 def _wrongly_differentiated(prepared: Prepared, latents: np.ndarray) -> list[Finding]:
-    measured = (Measurements(prepared.all_rows, prepared.position_near(at)) for at in latents)
+    positions = map(prepared.position_near, _far_apart(latents))
+    measured = (Measurements(prepared.all_rows, position) for position in positions)
     errors = np.max([slope_errors(m.lines(m.reading(), may_spare=True)) for m in measured], axis=0)
     if errors.max() <= refusals.WRONG_SLOPE:
         return []
@@ -57,13 +59,17 @@ def _wrongly_differentiated(prepared: Prepared, latents: np.ndarray) -> list[Fin
 
 
 def _unequally_implied(prepared: Prepared, latents: np.ndarray) -> list[Finding]:
-    message = prepared.unequally_implied(map(prepared.position_near, latents))
+    size = prepared.all_rows.table.num_rows * latents.shape[1]
+    count = 0 if prepared.surface.is_costly else min(_MAX_COMPARED, _MAX_SLOPES // size)
+    points = np.vstack([_far_apart(latents), np.random.default_rng(0).permutation(latents)[:count]])
+    message = prepared.unequally_implied(map(prepared.position_near, points))
     return [Finding("redundant", message, redundancy.KEEP_ONE)] if message else []
 
 
 def _at_a_threshold(prepared: Prepared, latents: np.ndarray) -> list[Finding]:
-    is_cut = isinstance(prepared, PreparedSeries)
-    if not (is_cut and jumps_with_rounding(prepared.search.series, latents)):  # type: ignore[attr-defined]
+    if not isinstance(prepared, PreparedSeries):
+        return []
+    if not jumps_with_rounding(prepared.search.series, _far_apart(latents)):  # type: ignore[attr-defined]
         return []
     message = (
         f"{prepared.table.site_names()}: at the draws a loop's state meets a threshold exactly, as "

@@ -21,7 +21,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:Dropping the redundant rows")
 
 
 def kinds(model, **options):
-    mcmc = run(model, warmup=200, draws=1000, **options)
+    mcmc = run(model, warmup=200, draws=4000, **options)
     return [finding.kind for finding in diagnose(mcmc, scout=False).findings]
 
 
