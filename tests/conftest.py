@@ -5,6 +5,10 @@ from importlib.metadata import version
 # Before NumPy and JAX load: BLAS threads only fight each other on problems this small.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ.setdefault("MPLBACKEND", "Agg")
+# A core for each worker. That is a little faster, and meets the faults that JAX has on one core.
+if (worker := os.environ.get("PYTEST_XDIST_WORKER")) and hasattr(os, "sched_setaffinity"):
+    cores = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, {cores[int(worker.removeprefix("gw")) % len(cores)]})
 # The suite's time goes on compiling, which these flags make twice as fast.
 flags = "--xla_backend_optimization_level=1 --xla_llvm_disable_expensive_passes=true"
 flags += " --xla_cpu_parallel_codegen_split_count=1"  # the other worker has the other core

@@ -30,6 +30,14 @@ def max_over_lanes(value: Array) -> Array:
 max_over_lanes.def_vmap(lambda _, __, lanes: (max_over_lanes(lanes.max(axis=0)), False))
 
 
+def joined(*parts: Any) -> Array:
+    """End to end along the last axis, without the empty ones.
+
+    JAX 0.10 never finishes simplifying a slice of those, and on one core then fails to compile.
+    """
+    return jnp.concatenate([part for part in parts if part.shape[-1]] or parts[:1], axis=-1)
+
+
 def stack(trees: list[Any]) -> Any:
     module = array_module(trees)
     return jax.tree.map(lambda *leaves: module.stack(leaves), *trees)

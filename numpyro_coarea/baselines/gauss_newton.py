@@ -10,6 +10,7 @@ from jax import Array, lax
 
 from numpyro_coarea._util.arguments import require_counts
 from numpyro_coarea._util.batching import map_rows
+from numpyro_coarea._util.trees import joined
 from numpyro_coarea.baselines.draws import Draws, from_weighted
 from numpyro_coarea.errors import ConstraintError
 from numpyro_coarea.infer.prepare.preparation import unit_surface
@@ -74,7 +75,7 @@ def projection(
 
     def draw(key: Array) -> tuple[Array, Array, Array]:
         start = draw_prior(flat, key)
-        end = _project(surface, jnp.concatenate([start.point, start.eta]))
+        end = _project(surface, joined(start.point, start.eta))
         log_weight = start.log_likelihood - (end.half_log_det if weighted else 0)
         return surface.split(end.position)[0], log_weight, end.has_arrived
 

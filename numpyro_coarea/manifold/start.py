@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from numpyro_coarea._util.trees import select
+from numpyro_coarea._util.trees import joined, select
 from numpyro_coarea.manifold.surface import FINEST_TOLERANCE, AnyArray, Surface
 
 _MAX_RESTORATIONS = 200
@@ -135,17 +135,17 @@ def linearized(surface: Surface, position: Array, damping: Array | float) -> Lin
     sizes = jnp.maximum(surface.layout.row_sizes(entries), jnp.pad(noise, (num_hard, 0)))
     sizes = jnp.where(sizes > 0, sizes, 1e-6 * jnp.abs(residual) + (residual == 0))
     noise = jnp.maximum(noise, jnp.finfo(sizes.dtype).eps ** 0.85 * sizes[num_hard:])  # likewise
-    factor = surface.layout.factorize(entries, jnp.append(damping * sizes[:num_hard], noise))
+    factor = surface.layout.factorize(entries, joined(damping * sizes[:num_hard], noise))
 
     def undamped(move: Array) -> Array:
-        return jnp.concatenate([move[:size], move[size + num_hard :]])
+        return joined(move[:size], move[size + num_hard :])
 
     def correction(residual: Array) -> Array:
         return undamped(factor.correction(residual))
 
     def tangent(vector: Array) -> Array:
         parts = vector[:size], jnp.zeros(num_hard, vector.dtype), vector[size:]
-        return undamped(factor.tangent(jnp.concatenate(parts)))
+        return undamped(factor.tangent(joined(*parts)))
 
     return Linearized(residual, sizes, correction, tangent, factor.half_log_det)
 

@@ -16,6 +16,7 @@ from jax.tree_util import register_dataclass
 
 from numpyro_coarea._util.lanes import sparing_dead_lanes
 from numpyro_coarea._util.tracing import array_module
+from numpyro_coarea._util.trees import joined
 from numpyro_coarea.manifold.jacobian.derivatives import Modes, value_and_gradient
 from numpyro_coarea.manifold.jacobian.factors import Dense, Factor
 from numpyro_coarea.manifold.jacobian.layout import Layout
@@ -127,7 +128,7 @@ class Surface:
 
     def lift(self, latents: Array) -> Array:
         """The position of unscaled latents, with the noise that satisfies the lifted rows."""
-        return jnp.concatenate([self.scaled(latents), self.solved_noise(*self.rows_fn(latents))])
+        return joined(self.scaled(latents), self.solved_noise(*self.rows_fn(latents)))
 
     def solved_noise(self, residual: Array, noise: Array) -> Array:
         """η, from what `rows_fn` returns."""

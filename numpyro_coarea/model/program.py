@@ -18,6 +18,7 @@ from numpyro.infer.util import potential_energy
 from numpyro_coarea._util.digests import Digest
 from numpyro_coarea._util.jaxprs import dependent_outputs
 from numpyro_coarea._util.staging import Staged
+from numpyro_coarea._util.trees import joined
 from numpyro_coarea.errors import ConstraintError
 from numpyro_coarea.model.bound import BoundModel
 from numpyro_coarea.model.rows import SiteRows, collect_rows, read_rows
@@ -172,4 +173,4 @@ def _used(residual: Array, used: Any) -> Array:
 
 def _joined(parts: list[Any], like: Array) -> Array:
     flat = [jnp.ravel(jnp.asarray(part, like.dtype)) for part in parts]
-    return jnp.concatenate(flat) if flat else jnp.zeros(0, like.dtype)
+    return joined(*flat) if flat else jnp.zeros(0, like.dtype)

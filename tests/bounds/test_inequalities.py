@@ -11,6 +11,7 @@ import numpyro.distributions as dist
 import pytest
 from numpyro import handlers
 from numpyro.contrib.control_flow import scan
+from numpyro.infer import init_to_value
 from scipy import stats
 from support import (
     assert_mean,
@@ -233,8 +234,9 @@ def censored(count):
 @pytest.mark.slow
 @pytest.mark.optimised
 def test_thousands_in_a_plate_take_linear_memory():
+    options = {"proposal": "nuts", "init_strategy": init_to_value(values={"mu": 3.0})}
     sizes = [
-        sum(leaf.size for leaf in jax.tree.leaves(start(censored, n, proposal="nuts").point))
+        sum(leaf.size for leaf in jax.tree.leaves(start(censored, n, **options).point))
         for n in (400, 4000)
     ]
     assert sizes[1] < 11 * sizes[0]

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from numpyro_coarea._util.noise import key_at
-from numpyro_coarea._util.trees import max_over_lanes
+from numpyro_coarea._util.trees import joined, max_over_lanes
 from numpyro_coarea.infer.chain.state import CoCoSState, CutLatents, Statistics
 from numpyro_coarea.manifold.adaptation import Adaptation, AdaptState, Schedule
 from numpyro_coarea.manifold.failures import Failure
@@ -130,10 +130,10 @@ class Chain:
         own, (cached, eta) = self.table.own, surface.split(state.point.position)
         known = surface.unscaled(cached)
         states = getattr(state.z, "states", known[own.num_latents :])
-        latents = jnp.concatenate([own.flatten(state.z), states])
+        latents = joined(own.flatten(state.z), states)
         slack = surface.scale * surface.mixing.rounding(cached) if surface.mixing else 0
         has_moved = jnp.any((latents != known) & ~(jnp.abs(latents - known) < slack))
-        position = jnp.concatenate([jnp.where(has_moved, surface.scaled(latents), cached), eta])
+        position = joined(jnp.where(has_moved, surface.scaled(latents), cached), eta)
         return state.point._replace(position=position), has_moved
 
     def refreshed(self, surface: Surface, state: CoCoSState) -> CoCoSState:
@@ -148,7 +148,7 @@ class Chain:
         is_stale = is_slack & (state.rounding > 1e-3 * jnp.abs(residual))
         rounding = jnp.where(is_stale, jnp.finfo(eta.dtype).eps * jnp.abs(residual), state.rounding)
         unknown = jnp.full_like(state.point.plain_potential, jnp.nan)
-        point = state.point._replace(position=jnp.append(latents, eta), plain_potential=unknown)
+        point = state.point._replace(position=joined(latents, eta), plain_potential=unknown)
         return state._replace(point=point, rounding=rounding)
 
     def _sites(self, latents: Array, has_states: bool) -> dict[str, Array]:

@@ -19,6 +19,7 @@ from jax.scipy.stats import norm
 from jax.tree_util import Partial, register_dataclass
 
 from numpyro_coarea._util.indices import Indices
+from numpyro_coarea._util.trees import joined
 from numpyro_coarea.manifold.slacks import Slacks
 from numpyro_coarea.manifold.surface import AnyArray, Surface
 
@@ -50,7 +51,7 @@ class Path:
             soft = jnp.hypot(own.at[at].set(1), lifted * temperature.is_soft).at[at].set(own[at])
         else:
             soft = jnp.hypot(own, lifted * temperature.is_soft)
-        return jnp.concatenate([hard, soft])
+        return joined(hard, soft)
 
     def slacks(self, temperature: Temperature) -> Slacks | None:
         if not self.exact.slacks:
@@ -86,7 +87,7 @@ class Path:
         surface = self.surface(temperature, jnp.ones_like(x))
         residual = rows[0] + temperature.offset
         eta = surface.solved_noise(residual, self.noise(rows[1], temperature))
-        return -surface.marginal_potential(jnp.concatenate([x, eta]))
+        return -surface.marginal_potential(joined(x, eta))
 
 
 def edge_shift(exact: Surface, residuals: np.ndarray, widths: np.ndarray) -> np.ndarray:

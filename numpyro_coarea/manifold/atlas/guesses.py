@@ -6,7 +6,7 @@ import numpy as np
 from jax import Array, lax
 from scipy.spatial.distance import cdist
 
-from numpyro_coarea._util.trees import stack
+from numpyro_coarea._util.trees import joined, stack
 from numpyro_coarea.manifold.atlas import refit, shapes
 from numpyro_coarea.manifold.atlas.charts import FEW_ROWS, Chart, covers
 from numpyro_coarea.manifold.atlas.shapes import Cloud
@@ -34,7 +34,7 @@ def projected(
         # A rough draw misses precise readings by many times their noise.
         if surface.num_lifted:  # on empty arrays, this makes JAX 0.10 miscompile calls to LAPACK
             eta = jnp.where(jnp.abs(solved) < _PLAUSIBLE, solved, eta)
-        found = restore(surface, jnp.concatenate([coordinates, eta]), _MAX_STEPS)[0]
+        found = restore(surface, joined(coordinates, eta), _MAX_STEPS)[0]
         is_near = found.distance <= _NEAR
         # Derivatives of a failed solve may throw.
         point = surface.point(jnp.where(is_near, found.position, safe), with_force=False)

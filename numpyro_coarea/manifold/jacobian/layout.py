@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array
 
 from numpyro_coarea._util.indices import Indices
+from numpyro_coarea._util.trees import joined
 from numpyro_coarea.manifold.jacobian.derivatives import Mode, VectorFn, jacobian
 from numpyro_coarea.manifold.jacobian.factors import (
     Dense,
@@ -88,4 +89,4 @@ class DenseLayout:
 
 def with_noise_columns(rows: Array, noise: Array, noise_index: np.ndarray) -> Array:
     """Rows of A as rows of J. A negative `noise_index` marks a hard row."""
-    return jnp.hstack([rows, jnp.where(noise_index[:, None] == np.arange(len(noise)), noise, 0)])
+    return joined(rows, jnp.where(noise_index[:, None] == np.arange(len(noise)), noise, 0))
