@@ -2,8 +2,10 @@
 
 import copy
 import json
-import shutil
+import tempfile
+from contextlib import nullcontext
 from functools import partial
+from tempfile import mkdtemp
 
 import arviz as az
 import jax
@@ -212,7 +214,7 @@ def test_a_link_and_a_mode_are_kept_and_the_draft_of_a_kill_goes(tmp_path, monke
     target.touch(0o600)
     link.symlink_to(target)
     with monkeypatch.context() as patch:  # a killed process tidies nothing
-        patch.setattr(shutil, "rmtree", lambda *_, **__: None)
+        patch.setattr(tempfile, "TemporaryDirectory", lambda **k: nullcontext(mkdtemp(**k)))
         archive.write(link, "run", 2, {}, {})
     assert len(list(tmp_path.glob(".partial-*"))) == 1
     archive.write(link, "run", 2, {"a": 1}, {})
