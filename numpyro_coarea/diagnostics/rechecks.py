@@ -1,6 +1,9 @@
 """What set-up judged at a few points, judged again where the draws lie."""
 
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from functools import partial
+from itertools import chain
 
 import numpy as np
 
@@ -25,9 +28,15 @@ def rechecked(prepared: Prepared, draws: Replay, is_asked: bool = False) -> list
     if prepared.polytope is not None:  # all of it was read from the program
         return []
     latents, found = np.concatenate(draws.latents).astype(prepared.start.dtype), []
-    for check in (_tied, _wrongly_differentiated, _unequally_implied, _at_a_threshold):
+    few = _far_apart(latents)
+    for check in (
+        partial(_tied, prepared, few),
+        partial(_wrongly_differentiated, prepared, few),
+        partial(_unequally_implied, prepared, chain(few, _affordable(prepared, latents))),
+        partial(_at_a_threshold, prepared, few),
+    ):
         with suppress(SolverThrew), catching_throws():
-            found += check(prepared, latents)
+            found += check()
     return found
 
 
@@ -42,15 +51,22 @@ def _far_apart(latents: np.ndarray) -> np.ndarray:
     return points[chosen].astype(latents.dtype)
 
 
+def _affordable(prepared: Prepared, latents: np.ndarray) -> Iterator[np.ndarray]:
+    """Random draws, as many as can have their Jacobians compared."""
+    size = prepared.all_rows.table.num_rows * latents.shape[1]
+    count = 0 if prepared.surface.is_costly else min(_MAX_COMPARED, _MAX_SLOPES // size)
+    for index in np.random.default_rng(0).permutation(len(latents))[:count]:
+        yield latents[index]
+
+
 def _tied(prepared: Prepared, latents: np.ndarray) -> list[Finding]:
-    if prepared.ties is None or not (is_tied := prepared.ties.found(_far_apart(latents))).any():
+    if prepared.ties is None or not (is_tied := prepared.ties.found(latents)).any():
         return []
     return [Finding("tie", prepared.ties.message(is_tied), ties.ADVICE)]
 
 
 def _wrongly_differentiated(prepared: Prepared, latents: np.ndarray) -> list[Finding]:
-    positions = map(prepared.position_near, _far_apart(latents))
-    measured = (Measurements(prepared.all_rows, position) for position in positions)
+    measured = (Measurements(prepared.all_rows, prepared.position_near(at)) for at in latents)
     errors = np.max([slope_errors(m.lines(m.reading(), may_spare=True)) for m in measured], axis=0)
     if errors.max() <= refusals.WRONG_SLOPE:
         return []
@@ -58,18 +74,15 @@ def _wrongly_differentiated(prepared: Prepared, latents: np.ndarray) -> list[Fin
     return [Finding("derivative", message, refusals.MEND_JACOBIAN)]
 
 
-def _unequally_implied(prepared: Prepared, latents: np.ndarray) -> list[Finding]:
-    size = prepared.all_rows.table.num_rows * latents.shape[1]
-    count = 0 if prepared.surface.is_costly else min(_MAX_COMPARED, _MAX_SLOPES // size)
-    points = np.vstack([_far_apart(latents), np.random.default_rng(0).permutation(latents)[:count]])
-    message = prepared.unequally_implied(map(prepared.position_near, points))
+def _unequally_implied(prepared: Prepared, latents: Iterable[np.ndarray]) -> list[Finding]:
+    message = prepared.unequally_implied(map(prepared.position_near, latents))
     return [Finding("redundant", message, redundancy.KEEP_ONE)] if message else []
 
 
 def _at_a_threshold(prepared: Prepared, latents: np.ndarray) -> list[Finding]:
     if not isinstance(prepared, PreparedSeries):
         return []
-    if not jumps_with_rounding(prepared.search.series, _far_apart(latents)):  # type: ignore[attr-defined]
+    if not jumps_with_rounding(prepared.search.series, latents):  # type: ignore[attr-defined]
         return []
     message = (
         f"{prepared.table.site_names()}: at the draws a loop's state meets a threshold exactly, as "

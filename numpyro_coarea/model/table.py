@@ -198,6 +198,10 @@ class SiteTable:
     def latent_name(self, index: int) -> str:
         return _entry_name(self.latents, index)
 
+    def latent_names(self, is_named: np.ndarray) -> str:
+        """The first twenty of those marked."""
+        return ", ".join(map(self.latent_name, np.flatnonzero(is_named)[:20].tolist()))
+
 
 def split_sites(vectors: Any, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Any]:
     """Cut the last axis into sites of these shapes."""

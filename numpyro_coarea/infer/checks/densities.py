@@ -28,9 +28,8 @@ def require_finite_gradient(evaluator: Evaluator, start: Start) -> None:
         return
     table, surface = evaluator.table, evaluator.surface
     _, gradient, density = fetch(quick_jit(Surface.first_order_guide)(surface, start.position))
-    entries = np.flatnonzero(np.isnan(gradient[: table.own.num_latents])).tolist()
-    if entries and np.isfinite(density):
-        names = ", ".join(map(table.latent_name, entries[:20]))
+    names = table.latent_names(np.isnan(gradient[: table.own.num_latents]))
+    if names and np.isfinite(density):
         raise ConstraintError(
             f"The gradient of the log density is NaN in {names}, where the rows hold. Look in the "
             "priors and likelihoods for an infinite parameter, or for a `jnp.where` whose unused "

@@ -36,7 +36,7 @@ def require_no_drift(evaluator: Evaluator, start: Start, trace: Trace) -> None:
         if not is_lost[entry]:
             is_lost |= is_flat & _grown(surface, is_real, latents, entry, way)
     if is_lost.any():
-        raise improper(", ".join(map(table.latent_name, np.flatnonzero(is_lost)[:20].tolist())))
+        raise improper(table.latent_names(is_lost))
 
 
 def _grown(

@@ -32,8 +32,7 @@ def projected(
         guess, eta = surface.split(row)
         coordinates, solved = surface.split(surface.lift(guess))
         # A rough draw misses precise readings by many times their noise.
-        if surface.num_lifted:  # on empty arrays, this makes JAX 0.10 miscompile calls to LAPACK
-            eta = jnp.where(jnp.abs(solved) < _PLAUSIBLE, solved, eta)
+        eta = jnp.where(jnp.abs(solved) < _PLAUSIBLE, solved, eta)
         found = restore(surface, joined(coordinates, eta), _MAX_STEPS)[0]
         is_near = found.distance <= _NEAR
         # Derivatives of a failed solve may throw.
