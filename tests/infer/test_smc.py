@@ -11,7 +11,7 @@ from numpyro import handlers
 from scipy import stats
 from support import conditional_gaussian, normal, plane
 
-from benchmarks import evidence
+from benchmarks import evidence, many_modes_smc
 from examples import aliased_oscillator
 from numpyro_coarea import CoCoSMC, ConstraintError, ConstraintWarning, constraint, diagnose
 
@@ -125,6 +125,27 @@ def test_diagnose_reads_the_record(branches, monkeypatch, kind, damage):
 def test_too_few_particles_for_distant_data_are_flagged():
     report = diagnose(run(plane, 20.0, num_particles=50))
     assert "ancestors" in [finding.kind for finding in report.findings]
+
+
+@pytest.mark.slow
+def test_the_evidence_of_many_modes_is_refused_when_few_ancestors_are_left():
+    smc = run(many_modes_smc.plate(5).model, num_particles=50)
+    for name in ("log_evidence", "log_evidence_se"):
+        with pytest.raises(ConstraintError, match=r"prior draws.*num_particles.*CoCoS"):
+            getattr(smc, name)
+    assert smc.get_samples()["x"].shape == (50, 5)
+    assert "ancestors" in [finding.kind for finding in diagnose(smc).findings]
+
+
+def test_the_evidence_needs_ten_ancestors_unless_there_is_none(branches, monkeypatch):
+    def read(**changes):
+        monkeypatch.setattr(branches, "_record", replace(branches._record, **changes))
+        return branches.log_evidence
+
+    assert np.isfinite(read(effective_ancestors=10))
+    with pytest.raises(ConstraintError, match=r"4000 particles .* 9\.90 prior draws"):
+        read(effective_ancestors=9.9)
+    assert np.isnan(read(log_evidence=np.nan))
 
 
 def test_refusals():

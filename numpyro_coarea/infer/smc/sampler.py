@@ -23,6 +23,9 @@ from numpyro_coarea.model.prior import require_proper_prior
 from numpyro_coarea.model.throws import SolverThrew, catching_throws, throw_error
 
 _MIN_PARTICLES = 50
+# The stated error is below 1 / √ancestors, so it cannot follow a miss of many nats. From here up it
+# matches the misses in benchmarks/many_modes_smc.py.
+_MIN_ANCESTORS = 10
 
 
 class _Particles(CoCoS):
@@ -133,13 +136,16 @@ class CoCoSMC:
         For a hard site it is the density of the value at `obs`, so it depends on the row's units.
         Masked rows, and rows dropped as redundant, are not part of it. An inequality adds the log
         of its probability. It is NaN if entries were pinned, since such data have no density.
+
+        Raises:
+            ConstraintError: if the particles descend from too few prior draws to give its error.
         """
-        return self._finished().log_evidence
+        return self._with_evidence().log_evidence
 
     @property
     def log_evidence_se(self) -> float:
-        """Its standard error, from this one run."""
-        return self._finished().log_evidence_se
+        """Its standard error, from this one run. It is refused when `log_evidence` is."""
+        return self._with_evidence().log_evidence_se
 
     def to_arviz(self, **options: Any) -> Any:
         """The particles as one chain, for ArviZ.
@@ -171,6 +177,18 @@ class CoCoSMC:
         if self._record is None:
             raise ConstraintError("CoCoSMC has no results yet. Call `run` first.")
         return self._record
+
+    def _with_evidence(self) -> Record:
+        record = self._finished()
+        if record.effective_ancestors < _MIN_ANCESTORS and not np.isnan(record.log_evidence):
+            raise ConstraintError(
+                f"The {self.num_particles} particles descend in effect from "
+                f"{record.effective_ancestors:.2f} prior draws, and the evidence needs "
+                f"{_MIN_ANCESTORS}: with fewer it can miss by many times its stated error. Raise "
+                "`num_particles`. If the model is a product of small groups, "
+                "`diagnostics.evidence` on a run of CoCoS takes them one by one."
+            )
+        return record
 
     def _as_run(self) -> Run:
         """The particles as one chain."""
