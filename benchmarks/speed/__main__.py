@@ -5,7 +5,17 @@ from pathlib import Path
 
 import pandas as pd
 
-from benchmarks.speed import bounds, external, first_run, genome, peers, report, scaling, series
+from benchmarks.speed import (
+    bounds,
+    external,
+    first_run,
+    genome,
+    peers,
+    report,
+    roots,
+    scaling,
+    series,
+)
 
 STUDIES = {
     study.__name__: study
@@ -16,6 +26,7 @@ STUDIES = {
         peers.real,
         scaling.modes,
         scaling.rows,
+        roots.signs,
         series.series,
         series.noisy_series,
         external.calls,

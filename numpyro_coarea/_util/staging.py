@@ -64,14 +64,14 @@ class Staged:
     def with_rules(self, pick: Callable[[Any], Any]) -> "Staged":
         """A custom rule may close over other constants. `pick` is what will be differentiated."""
         part, rules = self.part(pick), []
-        if part._uses("custom_jvp", "custom_vjp"):
+        if part.uses("custom_jvp", "custom_vjp"):
             rules.append(part._traced_by(_reverse, _forward))
-        if self._uses("custom_vmap"):
+        if self.uses("custom_vmap"):
             rules.append(self._traced_by(_batched))
         code = replace(self.code, digest=Digest(self.code.digest, rules))
         return Staged(code, self.constants)
 
-    def _uses(self, *names: str) -> bool:
+    def uses(self, *names: str) -> bool:
         return any(e.primitive.name.startswith(names) for e in jaxprs.equations(self.code.jaxpr))
 
     def _traced_by(self, *transformations: Callable) -> Any:

@@ -9,12 +9,15 @@ from numpyro_coarea._util.weights import MAX_PARETO_K
 from numpyro_coarea.diagnostics.chains import MAX_R_HAT
 from numpyro_coarea.diagnostics.moves import Moves
 from numpyro_coarea.diagnostics.replay import Replay
+from numpyro_coarea.diagnostics.scout import UNFINISHED, Scouting
 from numpyro_coarea.external.calls import Calls
 from numpyro_coarea.infer.checks.refusals import precision_hint
 from numpyro_coarea.infer.kernel import FROZEN_AFTER
 from numpyro_coarea.infer.prepare.prepared import Prepared
+from numpyro_coarea.infer.run import Run
 from numpyro_coarea.infer.smc.annealing import Record
 from numpyro_coarea.manifold.failures import Failure
+from numpyro_coarea.manifold.roots.trials import MAX_KNOWN
 from numpyro_coarea.manifold.surface import COARSEST_TOLERANCE
 
 _MIN_ESS = 100
@@ -25,8 +28,8 @@ MAX_OUT_OF_REACH = 0.2
 _SINGULAR_RANGE = 30.0  # of √det G
 _WEIGH_BRANCHES = (
     "Use CoCoSMC to weigh the branches, or rule all but one out with the prior. With the default "
-    "proposal and start, jumps weigh those that the search finds. The two sides of a kink, or of "
-    "an angle's cut at ±π, count as branches."
+    "proposal, a chain weighs those that the search finds. The two sides of a kink, or of an "
+    "angle's cut at ±π, count as branches."
 )
 
 
@@ -169,7 +172,7 @@ def divergent(
     found = _if_frequent(draws, count, moves.num_local, "divergences", event, advice)
     are_good = jumps and jumps.efficiency > 0.5 and jumps.out_of_reach < 0.05
     # The seeds cost a search, which a run from a chosen start must never make.
-    if found and are_good and is_searched and len(prepared.survey.seeds) > 1:
+    if found and are_good and is_searched and len(prepared.survey.seeds()) > 1:
         return []
     return found
 
@@ -254,14 +257,35 @@ def unmixed(draws: Replay, r_hat: np.ndarray, ess: np.ndarray) -> list[Finding]:
     return found
 
 
-def unvisited(draws: Replay, latent: int | None) -> list[Finding]:
-    if latent is None:
+def unvisited(draws: Replay, scouting: Scouting, proposal: str) -> list[Finding]:
+    if scouting.latent is None:
+        return []
+    cause, advice = "the draws miss a branch that has mass", _WEIGH_BRANCHES
+    if scouting.unfound > UNFINISHED:
+        cause = (
+            "the search for branches has not finished. It keeps finding new ones, so about "
+            f"{min(scouting.unfound, 0.99):.0%} of the mass may be unfound, and no move covers it"
+        )
+        advice = "Use CoCoSMC, which needs no search, and check it with `diagnose`."
+        if proposal != "auto":
+            advice = f"Try proposal='auto', which steps among the roots of small groups. {advice}"
+    message = (
+        f"{draws.table.site_names()}: {cause}. A short chain from another start stayed apart from "
+        f"the draws in {draws.table.latent_name(scouting.latent)}."
+    )
+    return [Finding("branches", message, advice)]
+
+
+def countless_roots(draws: Replay, run: Run) -> list[Finding]:
+    if run.ambiguity is None or run.ambiguity.fit.is_finished:
         return []
     message = (
-        f"{draws.table.site_names()}: the draws miss a branch that has mass. A short chain from "
-        f"another start stayed apart from them in {draws.table.latent_name(latent)}."
+        f"{draws.table.site_names()}: the search for roots has not finished. A group of latents has "
+        f"more than {MAX_KNOWN} with mass, and the chains seldom or never visit the rest."
     )
-    return [Finding("branches", message, _WEIGH_BRANCHES)]
+    return [
+        Finding("branches", message, "Narrow its prior, or use CoCoSMC, which needs no search.")
+    ]
 
 
 def kinked(prepared: Prepared, rows: np.ndarray) -> list[Finding]:
@@ -292,7 +316,7 @@ def degenerate(draws: Replay, record: Record) -> list[Finding]:
     if record.effective_ancestors < _MIN_ANCESTORS:
         message = (
             f"{sites}: the particles descend from about {record.effective_ancestors:.0f} prior "
-            "draws, too few to weigh branches or to estimate the error of the evidence."
+            "draws, too few to weigh branches."
         )
         found.append(Finding("ancestors", message, "Raise `num_particles`."))
     if record.lost_share > 0.01 or not record.has_converged:

@@ -8,6 +8,7 @@ import numpy as np
 from numpyro_coarea._util.weights import effective_count, pareto_smoothed
 from numpyro_coarea.infer.chain.state import CoCoSState
 from numpyro_coarea.infer.plan import Reason
+from numpyro_coarea.infer.prepare.prepared import Prepared
 from numpyro_coarea.manifold.atlas.charts import Atlas
 from numpyro_coarea.manifold.atlas.schedule import JumpState
 
@@ -46,6 +47,7 @@ class Moves:
         reason: why there were jumps, or none.
         longest_stay: the most iterations in a row that a chain spent at one point.
         dense: the latent sites in each dense block of the mass matrix.
+        num_groups: the groups of latents with several roots, among which each local move stepped.
     """
 
     local: str
@@ -56,6 +58,7 @@ class Moves:
     longest_stay: int
     jumps: Jumps | None
     dense: tuple[tuple[str, ...], ...] = ()
+    num_groups: int = 0
 
     def __str__(self) -> str:
         if (jumps := self.jumps) is None:
@@ -67,8 +70,10 @@ class Moves:
                 f"Of {jumps.per_draw:.2g} jumps a draw, {jumps.accepted:.0%} were accepted.",
                 f"Pareto k of their weights {jumps.pareto_k:.2f}, out of reach "
                 f"{jumps.out_of_reach:.1%}, longest stay at one point {self.longest_stay}.",
-                "A basin that the search never found is not weighed.",
             ]
+        if count := self.num_groups:
+            groups = f"{count} group{'s' * (count > 1)} of latents"
+            sentences.append(f"Before each local move, a step among the roots of {groups}.")
         if self.unlifted:
             names = ", ".join(map(repr, self.unlifted))
             sentences.append(f"Not lifted, since the noise is not small: {names}.")
@@ -76,7 +81,7 @@ class Moves:
         return textwrap.fill(" ".join(sentences), 96)
 
 
-def moves_of(state: CoCoSState, proposal: str) -> Moves:
+def moves_of(state: CoCoSState, proposal: str, prepared: Prepared) -> Moves:
     """`state` is the last of each chain, in NumPy."""
     plan, iterations = state.plan, np.sum(state.failure_counts, axis=-1)
     stay = 1 + int(np.max(state.longest_stay))
@@ -86,7 +91,10 @@ def moves_of(state: CoCoSState, proposal: str) -> Moves:
         jumps = _jumps(state.jumps, state.atlas, int(iterations.sum()))
     counts = int(num_local.sum()), int(iterations.sum())
     reason = Reason(np.max(state.origin.reason)).text
-    return Moves(plan.local or proposal, *counts, plan.unlifted, reason, stay, jumps, plan.dense)
+    ambiguity = prepared.survey.ambiguity if plan.among_roots else None
+    num_groups = int(np.sum(ambiguity.fit.num_roots > 1)) if ambiguity else 0
+    local = plan.local or proposal
+    return Moves(local, *counts, plan.unlifted, reason, stay, jumps, plan.dense, num_groups)
 
 
 def _jumps(state: JumpState, atlas: Atlas, num_iterations: int) -> Jumps:

@@ -14,7 +14,7 @@ from numpyro_coarea.diagnostics.kinks import kinked_rows
 from numpyro_coarea.diagnostics.moves import Moves, moves_of
 from numpyro_coarea.diagnostics.rechecks import rechecked
 from numpyro_coarea.diagnostics.replay import Replay, SiteSummary, by_pieces, replay
-from numpyro_coarea.diagnostics.scout import unvisited_latent
+from numpyro_coarea.diagnostics.scout import Scouting, scouted
 from numpyro_coarea.errors import ConstraintError
 from numpyro_coarea.external.calls import Calls
 from numpyro_coarea.infer.kernel import CoCoS
@@ -46,7 +46,8 @@ class Report:
         is_sensitive: whether a loop magnifies rounding so much that running the model again at a
             draw misses the readings. `sites` then describes each chain's last draw, by pieces.
         calls: what each `ExternalModel` has been asked to do, this report's own calls included.
-        is_scouted: False if no search was made for branches that the run may have missed.
+        is_scouted: whether this report made a search of its own, for branches that the run may
+            have missed. It makes none for chains that are already unwell.
         pinned: the entries whose ends are equal, or that the linear rows force onto a bound, such
             as "'flux'[3]".
     """
@@ -60,7 +61,7 @@ class Report:
     moves: Moves | None = None
     is_sensitive: bool = False
     calls: tuple[Calls, ...] = ()
-    is_scouted: bool = True
+    is_scouted: bool = False
     pinned: tuple[str, ...] = ()
 
     @property
@@ -90,8 +91,10 @@ class Report:
             lines += textwrap.wrap(_SENSITIVE, 96)
         for calls in self.calls:
             lines += textwrap.wrap(_of_solver(calls), 96)
-        if not self.is_scouted:
-            advice = "" if is_block else " diagnose(mcmc, scout=True) does that."
+        if self.moves is not None and self.moves.local == "billiard":
+            lines.append("The posterior has one mode, so no other branch was looked for.")
+        elif not self.is_scouted and self.moves is not None:
+            advice = " diagnose(mcmc, scout=True) does that." * (self.ok and not is_block)
             lines.append(f"No further branch was looked for.{advice}")
         if self.moves is not None:
             lines += ["", str(self.moves)]
@@ -104,8 +107,9 @@ def diagnose(mcmc: MCMC | CoCoSMC, *, scout: bool | None = None) -> Report:
     Args:
         mcmc: the run.
         scout: whether to look for branches that no chain visited, by fresh searches and short
-            chains. By default it does, unless the model calls an `ExternalModel`. Under `Gibbs` it
-            looks only for discrete values that the chains could not reach.
+            chains. By default it does, unless the model calls an `ExternalModel`, or has a loop or
+            a callback that might not end away from a start that you chose. Under `Gibbs` it looks
+            only for discrete values that the chains could not reach.
 
     Returns:
         A `Report`, with `ok` and the `findings`. Print it to read it.
@@ -138,10 +142,13 @@ def diagnose_chains(run: Run, scout: bool | None) -> Report:
         pieces = by_pieces(prepared, draws, state)
         if is_sensitive := _fits(pieces, prepared, tolerance):
             draws = pieces
-    failures, moves = _shares(counts), moves_of(state, run.sampler.options.proposal)
+    failures, moves = _shares(counts), moves_of(state, run.sampler.options.proposal, prepared)
     log_det = np.asarray(run.fields["half_log_det"])
 
-    is_scouted = not prepared.surface.is_costly if scout is None else scout
+    # A solver may be dear, or may not end away from a start that was chosen for it.
+    is_spared = prepared.surface.is_costly or not prepared.may_search
+    may_scout = (not is_spared if scout is None else scout) and not state.plan.is_billiard
+    scouting: Scouting | None = None
     found = findings.lost(draws)
     r_hat = ess = np.full(1, np.nan)
     if not found:
@@ -160,10 +167,10 @@ def diagnose_chains(run: Run, scout: bool | None) -> Report:
         ]
         is_curved = prepared.polytope is None  # linear rows neither cross nor have kinks
         singular = findings.singular(draws, log_det) if unhealthy and is_curved else []
-        is_convex = state.plan.is_billiard and not scout  # so it has one branch
-        if is_scouted and not (unhealthy or faults or is_convex):
-            latent = unvisited_latent(run, draws, resolution, ess.min())
-            unhealthy = findings.unvisited(draws, latent)
+        if may_scout and not (unhealthy or faults):
+            scouting = scouted(run, draws, resolution, ess.min())
+            unhealthy = findings.unvisited(draws, scouting, run.sampler.options.proposal)
+            unhealthy = unhealthy or findings.countless_roots(draws, run)
         rows = kinked_rows(prepared, _stillest(draws)) if unhealthy and is_curved else np.zeros(0)
         # Causes before symptoms: the data may fit on another branch.
         found = [*faults, *findings.kinked(prepared, rows), *singular, *unhealthy]
@@ -172,7 +179,7 @@ def diagnose_chains(run: Run, scout: bool | None) -> Report:
     report = Report(
         tuple(found), draws.sites, failures, *mixing, _spread(log_det), moves, is_sensitive
     )
-    return _with_set_up(replace(report, is_scouted=is_scouted), prepared)
+    return _with_set_up(replace(report, is_scouted=scouting is not None), prepared)
 
 
 def _over_chains(state: Any) -> tuple[float, np.ndarray, np.ndarray]:
@@ -189,7 +196,7 @@ def _diagnose_block(run: Run, path: tuple[int, ...]) -> Report:
     state, prepared, draws, whole = block.state, block.prepared, block.draws, block.with_others
     tolerance, resolution, counts = _over_chains(state)
     r_hat, ess = _mixing(whole, np.pad(resolution, (0, whole.table.num_latents - len(resolution))))
-    failures, moves = _shares(counts), moves_of(state, block.kernel._options.proposal)
+    failures, moves = _shares(counts), moves_of(state, block.kernel._options.proposal, prepared)
     found = (
         *block.trapped(),
         *findings.off_surface(draws, prepared, tolerance),
@@ -204,7 +211,7 @@ def _diagnose_block(run: Run, path: tuple[int, ...]) -> Report:
     report = Report(
         found, draws.sites, failures, float(r_hat.max()), float(ess.min()), np.nan, moves
     )
-    return _with_set_up(replace(report, is_scouted=False), prepared)
+    return _with_set_up(report, prepared)
 
 
 def _diagnose_particles(smc: CoCoSMC) -> Report:

@@ -1,84 +1,120 @@
 """A look for branches that no chain visited, which R-hat cannot see.
 
 It asks what more chains would have shown. Fresh starts are cheap, and short chains are run only
-from those that lie well outside the draws, in a basin that has mass.
+from those that lie well outside the draws, or in basins with mass that no draw comes near.
 """
 
 from contextlib import suppress
+from typing import NamedTuple
 
 import numpy as np
-from scipy import stats
+from scipy import spatial, stats
 
-from numpyro_coarea._util.tracing import each
 from numpyro_coarea.diagnostics.kinks import kinked_rows
 from numpyro_coarea.diagnostics.replay import Replay, replay
-from numpyro_coarea.infer.prepare.prepared import Prepared
 from numpyro_coarea.infer.restart import restarted
 from numpyro_coarea.infer.run import Run
-from numpyro_coarea.infer.search.basins import Basin, locate, shortfall
-from numpyro_coarea.manifold.atlas import charts
+from numpyro_coarea.infer.search.basins import Basin, locate, unfound_share, weighed
 from numpyro_coarea.model.throws import SolverThrew, catching_throws
 
+UNFINISHED = 0.05  # the share of the mass that a search may still have to find
 _WARMUP, _LENGTHS = 150, (150, 1000)
 _MAX_SCOUTS = 3
 _NEGLIGIBLE = 4.6  # nats, or 1% of the mass
 _APART = 0.6  # the share of a scout's time in one 5% tail of the draws
+_MAX_COMPARED = 2000  # draws
 
 
-def unvisited_latent(run: Run, draws: Replay, resolution: np.ndarray, ess: float) -> int | None:
-    """A latent in which a chain from another start stays apart from the draws, if there is one."""
-    state, prepared = run.last, run.prepared
-    if not run.is_searched:  # a start is often chosen because the solver hangs elsewhere
-        return None
-    known = np.concatenate(draws.latents)
-    rivals, basins = rival_starts(prepared, draws, state.jumps is not None)
-    starts = _remote(rivals, known, resolution, is_strict=False)
+class Scouting(NamedTuple):
+    latent: int | None = None  # in which a chain from another start stayed apart from the draws
+    unfound: float = 0.0  # the share of the mass that no search has found, and no move covers
+
+
+def scouted(run: Run, draws: Replay, resolution: np.ndarray, ess: float) -> Scouting:
+    prepared, known = run.prepared, np.concatenate(draws.latents)
+    positions, basins = prepared.survey.rivals(
+        run.words,
+        has_jumps=run.is_searched and run.last.jumps is not None,
+        among_roots=run.state.plan.among_roots,
+    )
+    # A product's basins are single choices of its roots, whose masses differ as the draws' do.
+    is_product = run.state.plan.among_roots and prepared.survey.is_product
+    negligible = _NEGLIGIBLE + is_product * 2 * float(np.std(run.fields["potential_energy"]))
+
+    def latents(positions: np.ndarray | list) -> np.ndarray:
+        rows = np.reshape(positions, (-1, len(prepared.start)))
+        return rows[:, : known.shape[1]] * prepared.surface.scale[: known.shape[1]]
+
+    for chain in draws.latents[:4] if basins else ():
+        locate(prepared.surface, prepared.lift(chain[-1]), basins)
+    weights, nearness, unfound, strays = weighed(basins), None, 0.0, []
+    if basins:
+        pairs = zip(basins, weights.shortfalls, strict=True)
+        positions = np.vstack([basin.starts for basin, gap in pairs if gap < negligible])
+    if len(basins) > 1:
+        bottoms = latents([basin.bottom.position for basin in basins])
+        nearness = _Nearness(known, bottoms.std(axis=0), resolution)
+        is_covered = np.array([nearness.reaches(latents(_points(basin))) for basin in basins])
+        unfound = unfound_share(basins, is_covered)
+        is_light = (weights.shortfalls >= negligible) & (weights.shares @ ~is_covered < 0.01)
+        is_stray = ~is_covered & (~is_light | (unfound > UNFINISHED))
+        strays = [basins[i].starts[0] for i in np.argsort(-weights.shares) if is_stray[i]]
+    starts = _remote(latents(positions), known, resolution, is_strict=False)
     if len(starts) and len(basins) < 2 and not len(kinked_rows(prepared, known[-1])):
         starts = _remote(starts, known, resolution, is_strict=True)
-    if len(basins) > 1:
-        starts = np.vstack([_uncharted(run, rivals)[:2], starts])[:_MAX_SCOUTS]
-    if not len(starts):
-        return None
+    starts = np.vstack([latents(strays[:2]), starts, latents(strays[2:])])[:_MAX_SCOUTS]
+
     length = int(np.clip(8 * len(known) * run.settings.thinning / max(ess, 1), *_LENGTHS))
     low, high = np.quantile(known, [0.05, 0.95], axis=0) + np.outer([-1, 1], resolution)
-    for scout, is_cut_off in _chains(run, starts, length):
+    scouts = _chains(run, starts, length)
+    are_moving = [np.mean(np.any(np.diff(each, axis=0) != 0, axis=1)) > 0.05 for each in scouts]
+    if unfound > UNFINISHED and not any(are_moving):  # so nothing shows that a move covers it
+        return Scouting(_differing(known, starts[0]), unfound)
+    for index, (scout, is_moving) in enumerate(zip(scouts, are_moving, strict=True)):
         shares = np.maximum(np.mean(scout < low, axis=0), np.mean(scout > high, axis=0))
-        is_moving = np.mean(np.any(np.diff(scout, axis=0) != 0, axis=1)) > 0.05
-        if not (is_moving and (shares.max() >= _APART or is_cut_off)):
+        if not (is_moving and (shares.max() >= _APART or (nearness and nearness.shuns(scout)))):
             continue
-        if prepared.table.is_series:  # its start was as deep as any
-            return int(shares.argmax())
+        latent = int(shares.argmax()) if shares.max() >= _APART else _differing(known, scout[-1])
+        if prepared.table.is_series or unfound > UNFINISHED:  # its start may be as heavy as any
+            return Scouting(latent, unfound)
         # It may have strayed into a basin without mass.
         *_, basin = (
             locate(prepared.surface, prepared.lift(end), basins) for end in (known[-1], scout[-1])
         )
-        if basin is None or shortfall(basin, basins) < _NEGLIGIBLE:
-            return int(shares.argmax()) if shares.max() >= _APART else _differing(known, scout[-1])
-    return None
+        has_stayed = index < len(strays[:2]) and basin and basin.starts[0] is strays[index]
+        if not basin or has_stayed or weighed(basins).shortfalls[basins.index(basin)] < negligible:
+            return Scouting(latent, unfound)
+    return Scouting()
 
 
-def rival_starts(
-    prepared: Prepared, draws: Replay, has_jumps: bool
-) -> tuple[np.ndarray, list[Basin]]:
-    """Unconstrained latents in the basins that have mass, and all the basins that were found."""
-    surface, (found, basins) = prepared.surface, prepared.survey.rivals(has_jumps)
-    positions = found.position[np.isfinite(found.potential)]
-    if basins:
-        for chain in draws.latents[:4]:
-            locate(surface, prepared.lift(chain[-1]), basins)
-        heavy = [basin for basin in basins if shortfall(basin, basins) < _NEGLIGIBLE]
-        positions = np.reshape([p for each in heavy for p in each.starts], (-1, positions.shape[1]))
-    latents = positions[:, : surface.num_latents] * surface.scale
-    return latents[:, : draws.table.num_latents], basins
+class _Nearness:
+    """How near points come to the draws, in the latents that tell the basins apart."""
+
+    def __init__(self, known: np.ndarray, unrest: np.ndarray, resolution: np.ndarray) -> None:
+        spread = known.std(axis=0) + resolution
+        self._units = np.minimum(unrest / spread, 1) / spread
+        self._kept = self._units * spread > 0.1
+        points = self._scaled(known[:: -(-len(known) // _MAX_COMPARED)])
+        # Stretches far apart in time show how near a healthy chain comes to another's draws.
+        is_held_out = np.arange(len(points)) >= 0.75 * len(points)
+        usual = spatial.distance.cdist(points[is_held_out], points[~is_held_out]).min(axis=1)
+        self._points, self._limits = points, np.quantile(usual, [0.9, 0.99])
+
+    def reaches(self, latents: np.ndarray) -> bool:
+        return bool(self._gaps(latents).min() <= self._limits[0])
+
+    def shuns(self, scout: np.ndarray) -> bool:
+        return bool(np.median(self._gaps(scout)) > 1.5 * self._limits[1])
+
+    def _gaps(self, latents: np.ndarray) -> np.ndarray:
+        return spatial.distance.cdist(self._scaled(latents), self._points).min(axis=1)
+
+    def _scaled(self, latents: np.ndarray) -> np.ndarray:
+        return (latents * self._units)[:, self._kept]
 
 
-def _uncharted(run: Run, starts: np.ndarray) -> np.ndarray:
-    """The starts that lie in no chart. Their branch may share every marginal with the draws."""
-    if run.atlas is None or not len(starts):
-        return starts[:0]
-    prepared = run.prepared
-    positions = each(prepared.lift, starts) * charts.units(prepared.surface)
-    return starts[~charts.covers(run.atlas, run.state.plan.position(prepared.table, positions))]
+def _points(basin: Basin) -> list[np.ndarray]:
+    return [basin.bottom.position, *basin.starts]
 
 
 def _differing(known: np.ndarray, latents: np.ndarray) -> int:
@@ -103,18 +139,10 @@ def _remote(
     return starts[list(chosen.values())[:_MAX_SCOUTS]]
 
 
-def _chains(run: Run, starts: np.ndarray, length: int) -> list[tuple]:
-    """Each one's unconstrained latents, and whether no chart ever reached it, as they do the run.
-
-    There are none if the solver throws.
-    """
+def _chains(run: Run, starts: np.ndarray, length: int) -> list[np.ndarray]:
+    """Each one's unconstrained latents. There are none if the solver throws."""
     with suppress(SolverThrew), catching_throws():
-        scouts = restarted(run, starts, _WARMUP, length)
-        latents = replay(run.prepared, scouts.samples).latents
-        is_cut_off = np.zeros(len(starts), bool)
-        if run.last.jumps is not None:
-            ours, theirs = run.last.jumps.tally, scouts.last.jumps.tally
-            expected = theirs.blocks * ours.within_reach.sum() / ours.blocks.sum()
-            is_cut_off |= (theirs.within_reach == 0) & (expected > 8)
-        return list(zip(latents, is_cut_off, strict=True))
+        if len(starts):
+            scouts = restarted(run, starts, _WARMUP, length)
+            return list(replay(run.prepared, scouts.samples).latents)
     return []

@@ -26,6 +26,7 @@ from numpyro_coarea.infer.gibbs.starts import prepare_block
 from numpyro_coarea.infer.loops import LoopGuard
 from numpyro_coarea.infer.mass import parsed_dense_mass
 from numpyro_coarea.infer.options import DEFAULT_DEPTH, Options
+from numpyro_coarea.infer.plan import Plan
 from numpyro_coarea.infer.planning.choice import Choice, choose, unchosen, with_dense_blocks
 from numpyro_coarea.infer.prepare.preparation import prepare
 from numpyro_coarea.infer.prepare.prepared import Prepared
@@ -51,7 +52,8 @@ class CoCoS(MCMCKernel):
     Args:
         model: a NumPyro model with at least one constraint or inequality.
         proposal: "auto" chooses between jumps through an atlas, reflections in a polytope and local
-            moves alone, and which noisy sites to lift. "atlas" always jumps. "nuts", "hmc" and
+            moves alone, and which noisy sites to lift. It adds a step among the roots of small
+            groups of latents, if they have several. "atlas" always jumps. "nuts", "hmc" and
             "random_walk" are local moves, with every noisy site lifted.
         step_size: the first step size, or the only one if it is not adapted.
         inverse_mass_matrix: the first diagonal, over the unconstrained latents in the order of
@@ -70,7 +72,7 @@ class CoCoS(MCMCKernel):
             its start.
         max_tree_depth: the most doublings that "nuts" may make. Unless it is given, trees also stop
             at a quarter turn where warm-up has shown that to be enough.
-        init_strategy: where the search for a start begins. Any but the default is only projected.
+        init_strategy: where chains begin. Any but the default is only projected.
         forward_mode_differentiation: try forward mode first. It is found anyway when it is needed.
 
     Raises:
@@ -158,13 +160,16 @@ class CoCoS(MCMCKernel):
             prepared = self._prepare(replace(request, init_params=first))
         self._loops.check(request.model, prepared)
         given = flat_params(prepared.table.own, init_params, batch)
-        is_searched = init_params is None and prepared.search.is_default
+        is_free = init_params is None and prepared.search.is_default
+        is_searched = is_free or not (
+            is_traced(prepared.start) or prepared.evaluator.traits.may_hang
+        )
         with setting_up(prepared.solvers):
             choice = self._choice(prepared, num_warmup, is_searched)
-            if choice.plan.is_billiard and is_searched:  # one basin, and this is its centre
-                positions, is_searched = np.tile(prepared.start, (*batch, 1)), False
+            if choice.plan.is_billiard and is_free:  # one basin, and this is its centre
+                positions = np.tile(prepared.start, (*batch, 1))
             else:
-                positions = self._starts(prepared, rng_key, given, is_searched)
+                positions = self._starts(prepared, choice.plan, rng_key, given, is_free)
         sampler = Sampler(prepared, self._options, self._surface)
         return sampler.first_state(choice, positions, rng_key, num_warmup, is_searched=is_searched)
 
@@ -299,13 +304,17 @@ class CoCoS(MCMCKernel):
                 self._choices[is_searched] = choice
             return with_dense_blocks(choice, prepared, options, num_warmup)
 
-    def _starts(self, prepared: Prepared, keys: Array, given: Any, is_searched: bool) -> AnyArray:
+    def _starts(
+        self, prepared: Prepared, plan: Plan, keys: Array, given: Any, is_free: bool
+    ) -> AnyArray:
         """In basins that are drawn by their mass, or else from a search of each chain's own."""
         survey, words, weighted = prepared.survey, words_of(keys), None
         inputs = words.reshape(-1, 2), None if given is None else given.reshape(-1, given.shape[-1])
-        if is_searched and not is_traced(prepared.start):
+        if is_free and not is_traced(prepared.start):
             with jax.core.eval_context():
-                weighted = survey.weighted_starts(self._options.is_chosen)
+                weighted = survey.weighted_starts(
+                    self._options.is_chosen, among_roots=plan.among_roots
+                )
         if weighted:
             positions = chain_starts.drawn_by_mass(inputs[0], *weighted)
         elif is_traced((inputs, prepared.start)):
@@ -328,5 +337,5 @@ class CoCoS(MCMCKernel):
         sampler = Sampler(prepared, self._options, self._surface)
         is_other = model.identity != prepared.model.identity
         program = sampler.program_for(state, model) if is_other else None
-        self._loops.note(model, marks, prepared, program)
+        self._loops.note(model, marks, prepared, program, state.plan.among_roots)
         return sampler, program

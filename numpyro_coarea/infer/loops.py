@@ -25,12 +25,18 @@ class LoopGuard:
     _held: dict[tuple, tuple] = field(default_factory=dict)
 
     def note(
-        self, model: BoundModel, marks: list[bool], prepared: Prepared, program: Program | None
+        self,
+        model: BoundModel,
+        marks: list[bool],
+        prepared: Prepared,
+        program: Program | None,
+        holds_roots: bool,
     ) -> None:
         """While a loop is traced. `marks` are on the tracers; prepared data have no `program`."""
         leaves, structure = jax.tree.flatten((model.args, model.kwargs))
         types = tuple(jax.typeof(a) if t else None for a, t in zip(leaves, marks, strict=True))
-        self._held[structure, types] = _constants(prepared, program), program and program.table
+        constants = _constants(prepared, None if holds_roots else program)  # roots follow the data
+        self._held[structure, types] = constants, None if holds_roots else program and program.table
 
     def check(self, model: BoundModel, prepared: Prepared) -> None:
         """Before a run. Loops that its arguments could find, and that would be wrong, must go."""

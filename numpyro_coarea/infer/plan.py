@@ -39,6 +39,7 @@ class Reason(IntEnum):
     GIBBS = "it is a block of Gibbs"
     GUIDED = "the charts were fitted to a flow's draws"
     UNCHARTED = "the model is too large for charts, or none could be fitted"
+    PRODUCT = "the groups' roots combine into more modes than charts could hold"
 
     def __new__(cls, text: str) -> "Reason":
         member = int.__new__(cls, len(cls.__members__))
@@ -50,7 +51,7 @@ class Origin(NamedTuple):
     """What `diagnose` needs to know of a plan. It is data in the state, so it compiles nothing.
 
     Attributes:
-        is_searched: False if the user chose the start, so that no other basin was looked for.
+        is_searched: False if set-up looked for no basin but that of the start.
     """
 
     reason: AnyArray
@@ -71,6 +72,7 @@ class Plan:
         dense: the latent sites in each dense block of the mass matrix.
         walls: a hash of what a polytope takes for granted: the slopes, and the latents' own ends.
         ignores_pattern: whether the Jacobian is stored whole, however sparse it is.
+        among_roots: whether a step among each group's roots goes before each local move.
     """
 
     local: str | None
@@ -81,6 +83,7 @@ class Plan:
     dense: tuple[tuple[str, ...], ...] = ()
     walls: str = ""
     ignores_pattern: bool = False
+    among_roots: bool = False
 
     @property
     def is_billiard(self) -> bool:

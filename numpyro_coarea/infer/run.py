@@ -5,11 +5,13 @@ from functools import cached_property
 from typing import Any
 
 import jax
+import numpy as np
 from numpyro.infer import MCMC
 from numpyro.infer.mcmc import MCMCKernel
 
 from numpyro_coarea.infer.prepare.prepared import Prepared
 from numpyro_coarea.infer.sampler import Sampler
+from numpyro_coarea.infer.search.roots import Ambiguity
 from numpyro_coarea.manifold.atlas.charts import Atlas
 
 _ATTRIBUTES = {
@@ -77,8 +79,19 @@ class Run:
 
     @property
     def is_searched(self) -> bool:
-        """False if the user chose the start, so that no other basin was looked for."""
-        return bool(self.last.origin.is_searched.all()) and self.prepared.search.is_default
+        """False if set-up looked for no basin but that of the start."""
+        return bool(self.last.origin.is_searched.all()) and self.prepared.may_search
+
+    @property
+    def ambiguity(self) -> Ambiguity | None:
+        """The groups among whose roots the chains have stepped."""
+        return self.prepared.survey.ambiguity if self.state.plan.among_roots else None
+
+    @property
+    def words(self) -> np.ndarray:
+        """A key for checks, which follows from the run's own and is none of set-up's."""
+        words = np.asarray(jax.random.key_data(self.state.rng_key))
+        return np.array([1, np.bitwise_xor.reduce(words.ravel())], np.uint32)
 
     @property
     def atlas(self) -> Atlas | None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
@@ -13,6 +14,7 @@ from jax.tree_util import Partial, register_static
 from numpyro_coarea._util.compiling import quick_jit, shared_jit
 from numpyro_coarea._util.lanes import sparing_dead_lanes
 from numpyro_coarea._util.precision import full_precision
+from numpyro_coarea._util.tracing import is_traced
 from numpyro_coarea.errors import ConstraintError
 from numpyro_coarea.infer.chain.jumping import SHORT_WARMUP, JumpingChain
 from numpyro_coarea.infer.chain.local import Chain
@@ -25,6 +27,7 @@ from numpyro_coarea.manifold.adaptation import Schedule
 from numpyro_coarea.manifold.atlas.charts import FEW_ROWS
 from numpyro_coarea.manifold.atlas.schedule import JumpState
 from numpyro_coarea.manifold.polytope.billiard import Billiard, Polytope
+from numpyro_coarea.manifold.roots.groups import Groups
 from numpyro_coarea.manifold.settle import unsettled
 from numpyro_coarea.manifold.surface import AnyArray, Surface
 from numpyro_coarea.model.bound import BoundModel
@@ -90,7 +93,8 @@ class Sampler:
             _require_same_polytope(state, self.prepared)
             polytope = None if state.plan.walls == self.prepared.walls else self.prepared.polytope
         code = self._code(table, state.plan, state.jumps.size if state.jumps else 0, state.i.shape)
-        return Partial(shared_jit(_Code.step), code, surface, start, polytope)
+        groups = self._groups(state.plan, program)
+        return Partial(shared_jit(_Code.step), code, surface, start, polytope, groups)
 
     def refreshed(self, state: CoCoSState, program: Program | None) -> CoCoSState:
         table, surface, _ = self._target(state, program)
@@ -105,6 +109,16 @@ class Sampler:
 
     def program_for(self, state: CoCoSState, model: BoundModel) -> Program:
         return self._under(state.plan).program_for(model)
+
+    def _groups(self, plan: Plan, program: Program | None) -> Groups | None:
+        """No state holds them: their terms are in an order that a later NumPyro may change."""
+        if not plan.among_roots or is_traced(self.prepared.start):
+            return None
+        with jax.core.eval_context():
+            ambiguity = self.prepared.survey.ambiguity
+        if ambiguity is None:  # on other data than those of the warm-up
+            return None
+        return ambiguity.groups_for(program.model) if program else ambiguity.groups
 
     def _under(self, plan: Plan) -> Prepared:
         return self.prepared.unlifted() if plan.unlifted else self.prepared
@@ -156,13 +170,19 @@ class _Code:
         return state._replace(atlas=atlas, polytope=polytope)
 
     def step(
-        self, surface: Surface, start: Array, polytope: Polytope | None, state: CoCoSState
+        self,
+        surface: Surface,
+        start: Array,
+        polytope: Polytope | None,
+        groups: Groups | None,
+        state: CoCoSState,
     ) -> CoCoSState:
         """`polytope` stands in for the state's own, if other data have changed its walls."""
         step: Callable = self.chain.step
         if self.block:
             axis = _AXIS if self.is_vectorized else None
             step = JumpingChain(self.chain, self.plan.is_batched, axis).step
+        step = partial(step, groups=groups)
         if self.is_vectorized:
             step = sparing_dead_lanes(step) if surface.is_costly else step
             step = jax.vmap(step, (None, None, _CHAIN_AXES), _CHAIN_AXES, axis_name=_AXIS)

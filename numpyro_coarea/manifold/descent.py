@@ -53,7 +53,7 @@ def descend(surface: Surface, here: Visit, small_gain: float) -> Visit:
             uphill = LbfgsInvHessProduct(*np.swapaxes(history[-_MEMORY:], 0, 1)).matvec(direction)
             direction = here.tangents(uphill[None])[0]
         taken = share / max(1, share * float(np.abs(direction).max()) / reach)
-        there = _landed(surface, here, -taken * direction)
+        there = landed(surface, here, -taken * direction)
         promised, gain = taken * direction @ here.slope, here.height - there.height
         if gain > 0:
             move, change = there.position - here.position, there.slope - here.slope
@@ -64,7 +64,7 @@ def descend(surface: Surface, here: Visit, small_gain: float) -> Visit:
             share = taken * float(np.clip(best, 0.01, 0.5))
         if not promised >= small_gain * taken**0.5:
             break
-    polished = _landed(surface, here, 0 * here.slope)
+    polished = landed(surface, here, 0 * here.slope)
     return polished if np.isfinite(polished.height) else here
 
 
@@ -82,7 +82,7 @@ def curvatures(surface: Surface, position: Array) -> Array:
     return jnp.sqrt(jnp.mean((gradients[1:] - gradients[0]) ** 2, axis=0)) / _NUDGE
 
 
-def _landed(surface: Surface, here: Visit, move: np.ndarray) -> Visit:
+def landed(surface: Surface, here: Visit, move: np.ndarray) -> Visit:
     """Its height is infinite unless the projection succeeds: a failed solve has no derivative."""
     move = move.astype(here.position.dtype)
     position, has_landed = jax.device_get(quick_jit(_projected)(surface, here.point, move))

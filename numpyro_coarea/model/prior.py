@@ -59,16 +59,21 @@ def require_proper_prior(trace: traces.Trace, remedy: str, data: Collection[str]
     for name, site in trace.items():
         if not traces.is_latent(site) or name in data:
             continue
-        base, mask = own_prior(site["fn"])
-        is_endless = isinstance(base, dist.Uniform) and has_infinite_end(base.support)
-        causes = {
-            "improper": is_endless or isinstance(base, dist.ImproperUniform),
-            "masked": not np.all(mask),
-            "scaled": is_scaled(site),
-            "of a kind with no sampler": type(base).sample is dist.Distribution.sample,
-        }
-        if cause := next(filter(causes.get, causes), None):
+        if cause := why_not_drawn(site):
             raise ConstraintError(
                 f"Site '{name}' has an improper prior, or one that cannot be drawn from: '{name}' "
                 f"is {cause}. Give it a proper one, outside any mask or scale, or {remedy}."
             )
+
+
+def why_not_drawn(site: traces.Message) -> str | None:
+    """None if the site's own sampler follows the density that it adds to the model."""
+    base, mask = own_prior(site["fn"])
+    is_endless = isinstance(base, dist.Uniform) and has_infinite_end(base.support)
+    causes = {
+        "improper": is_endless or isinstance(base, dist.ImproperUniform),
+        "masked": not np.all(mask),
+        "scaled": is_scaled(site),
+        "of a kind with no sampler": type(base).sample is dist.Distribution.sample,
+    }
+    return next(filter(causes.get, causes), None)

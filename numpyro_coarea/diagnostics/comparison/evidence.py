@@ -70,7 +70,7 @@ def evidence(
     if isinstance(mcmc, CoCoSMC):
         record = mcmc._finished()
         require_density(mcmc._as_run().prepared)
-        return Evidence(record.log_evidence, record.log_evidence_se, record.effective_ancestors)
+        return Evidence(mcmc.log_evidence, mcmc.log_evidence_se, record.effective_ancestors)
     posterior = Posterior.of(mcmc, "evidence")
     require_proposals(num_proposals)
     require_density(posterior.prepared)

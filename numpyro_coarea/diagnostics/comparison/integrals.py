@@ -1,5 +1,6 @@
 """The density of a run's data, with all of its readings or without one, by charts and chains."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 
@@ -11,7 +12,8 @@ from numpyro_coarea._util.arguments import as_count
 from numpyro_coarea._util.compiling import quick_jit
 from numpyro_coarea._util.progress import set_up_bar
 from numpyro_coarea._util.tracing import each
-from numpyro_coarea._util.weights import MAX_PARETO_K
+from numpyro_coarea.diagnostics.comparison import by_groups
+from numpyro_coarea.diagnostics.comparison.doubts import doubt
 from numpyro_coarea.diagnostics.comparison.omission import Omissions
 from numpyro_coarea.diagnostics.comparison.posterior import Posterior
 from numpyro_coarea.errors import ConstraintError, warn
@@ -19,6 +21,7 @@ from numpyro_coarea.infer.plan import Plan
 from numpyro_coarea.infer.planning.choice import FORCED_LIMITS, fitter_for, local_plan
 from numpyro_coarea.infer.prepare.preparation import prepare
 from numpyro_coarea.infer.prepare.prepared import Prepared
+from numpyro_coarea.infer.search.basins import unfound_share, weighed
 from numpyro_coarea.manifold.atlas import charts
 from numpyro_coarea.manifold.atlas.charts import FEW_ROWS, Atlas
 from numpyro_coarea.manifold.atlas.fitting import Fit
@@ -27,8 +30,7 @@ from numpyro_coarea.manifold.surface import Surface
 from numpyro_coarea.model.throws import SolverThrew, catching_throws, throw_error
 
 _MANY_PROPOSALS, _FEW_PROPOSALS = 16_384, 4096
-_MIN_EFFECTIVE, _MIN_IF_HEAVY = 100, 250
-_MAX_OUT_OF_REACH, _MAX_AT_EDGE, _MAX_ERROR = 0.25, 0.05, 0.1
+_MAX_MISSED = 0.0025  # of the mass, in basins without a chart: about an estimate's error
 
 
 def require_proposals(count: int | None) -> None:
@@ -58,6 +60,8 @@ class Integrals:
     def of_all(self, key: Array, num_proposals: int) -> Integral:
         posterior, prepared = self._posterior, self._prepared
         is_healthy = not posterior.findings and posterior.run.is_searched == self._may_search
+        if found := by_groups.of_all(posterior, key, num_proposals):
+            return found
         atlas = posterior.run.atlas if is_healthy else None
         unlifted = self._unlifted if atlas is None else posterior.run.state.plan.unlifted
         plan, surface = self._target(prepared, unlifted)
@@ -74,7 +78,7 @@ class Integrals:
         fit = self._fit(fit_key, prepared, plan, surface, subject)
         assert fit.sample is not None
         if not fit.sample.weights.any():
-            raise self._refusal(subject, "no chart reaches the surface")
+            raise self._posterior.refusal(subject, "no chart reaches the surface")
         starts = fit.sample.resampled(start_key, NUM_CHAINS)
         return self._integral(key, fit.atlas, surface, starts, self.num_proposals, subject)
 
@@ -116,20 +120,32 @@ class Integrals:
         try:
             with catching_throws(), np.errstate(all="ignore"):
                 seeds = (
-                    placed(prepared.survey.seeds)
+                    placed(prepared.survey.seeds())
                     if self._may_search
                     else self._draws_on(surface, 4)
                 )
                 fit = self._fitter.fit(key, surface, seeds, may_give_up=False, guesses=guesses)
                 if self._may_search and not surface.is_costly:
-                    further = placed(prepared.survey.further_basins()) * charts.units(surface)
-                    if not charts.covers(fit.atlas, further).all():
-                        raise self._refusal(subject, "each further search finds more branches")
+                    self._require_every_basin(prepared, placed, surface, fit.atlas, subject)
         except SolverThrew as error:
             raise throw_error(subject, error) from error
         except np.linalg.LinAlgError as error:
-            raise self._refusal(subject, f"no chart could be fitted ({error})") from error
+            raise self._posterior.refusal(subject, f"no chart could be fitted ({error})") from error
         return fit
+
+    def _require_every_basin(
+        self, prepared: Prepared, placed: Callable, surface: Surface, atlas: Atlas, subject: str
+    ) -> None:
+        _, basins = prepared.survey.rivals(
+            self._posterior.run.words, has_jumps=True, among_roots=False
+        )
+        if len(basins) < 2:
+            return
+        bottoms = placed(np.array([basin.bottom.position for basin in basins]))
+        is_covered, weights = charts.covers(atlas, bottoms * charts.units(surface)), weighed(basins)
+        missed = unfound_share(basins, is_covered) + weights.shares @ ~is_covered
+        if missed > _MAX_MISSED or np.any(weights.shortfalls[~is_covered] < -np.log(_MAX_MISSED)):
+            raise self._posterior.refusal(subject, "each further search finds more branches")
 
     def _integral(
         self,
@@ -149,28 +165,9 @@ class Integrals:
                 )
         except SolverThrew as error:
             raise throw_error(subject, error) from error
-        if cause := _doubt(found):
-            raise self._refusal(subject, cause)
+        if cause := doubt(found):
+            raise self._posterior.refusal(subject, cause)
         return found
-
-    def _refusal(self, subject: str, cause: str) -> ConstraintError:
-        return ConstraintError(
-            f"{subject}: `{self._posterior.subject}` cannot be trusted, since {cause}. Use "
-            "CoCoSMC, whose `log_evidence` needs no charts."
-        )
-
-
-def _doubt(found: Integral) -> str | None:
-    size, k = found.effective_size, found.pareto_k
-    if size < _MIN_EFFECTIVE or (k > MAX_PARETO_K and size < _MIN_IF_HEAVY):
-        return f"the weights are heavy: they are worth {size:.0f} draws, and Pareto k is {k:.2f}"
-    if found.out_of_reach > _MAX_OUT_OF_REACH:
-        return f"{found.out_of_reach:.0%} of the posterior is out of the charts' reach"
-    if found.at_edge > _MAX_AT_EDGE:
-        return "the posterior goes on past the charts' edge: it has a long tail, or is improper"
-    if not found.standard_error <= _MAX_ERROR:
-        return f"its error is {found.standard_error:.2g}, which a larger `num_proposals` may lower"
-    return None
 
 
 def _unlifted_sites(posterior: Posterior) -> tuple[str, ...]:

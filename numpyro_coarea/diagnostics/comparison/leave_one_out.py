@@ -19,6 +19,7 @@ from scipy.special import logsumexp, softmax
 from tqdm.auto import tqdm
 
 from numpyro_coarea._util.weights import MAX_PARETO_K
+from numpyro_coarea.diagnostics.comparison import by_groups
 from numpyro_coarea.diagnostics.comparison.evidence import key_of, require_density
 from numpyro_coarea.diagnostics.comparison.integrals import Integrals, require_proposals
 from numpyro_coarea.diagnostics.comparison.posterior import Posterior
@@ -75,22 +76,18 @@ def leave_one_out(
     require_density(posterior.prepared)
     readings, key = readings_of(posterior, sites), key_of(mcmc, key)
     result, elpd, pareto_k = _smoothed(readings)
-    is_doubtful = ~(pareto_k <= MAX_PARETO_K) | (readings.leverage > _MAX_LEVERAGE)
-    is_needed, places = readings.is_constraint & is_doubtful, readings.places
-    # One of a few readings may rule out a whole branch, of which the draws then show nothing.
-    is_few = np.array([readings.is_used[name].sum() <= _FEW for name, _ in places])
-    is_refitted = is_needed | (readings.is_constraint & is_few)
-
-    def refit(is_chosen: np.ndarray) -> tuple[np.ndarray, float]:
-        return _refitted(posterior, key, list(compress(places, is_chosen)), num_proposals)
-
-    try:
-        elpd[is_refitted], variance = refit(is_refitted)
-    except ConstraintError:
-        if np.array_equal(is_refitted, is_needed):
-            raise
-        is_refitted = is_needed
-        elpd[is_refitted], variance = refit(is_refitted)
+    places = readings.places
+    if posterior.run.ambiguity and posterior.run.ambiguity.is_product:
+        # Any reading may rule out a root, of which the draws then show nothing.
+        count, is_refitted = num_proposals or by_groups.NUM_PROPOSALS, np.ones(len(elpd), bool)
+        elpd, variance = by_groups.without_each(
+            posterior, posterior.run.ambiguity, key, readings, count
+        )
+    else:
+        is_refitted, values, variance = _by_charts(
+            posterior, key, readings, pareto_k, num_proposals
+        )
+        elpd[is_refitted] = values
     pareto_k = np.where(is_refitted, 0, np.fmax(pareto_k, readings.leverage))
     if not is_refitted.all():
         variance += _smoothed_variance(readings.log_likelihood[:, ~is_refitted])
@@ -106,6 +103,23 @@ def leave_one_out(
     }
     like = result.pareto_k
     return _with(result, totals, elpd_i=like.copy(data=elpd), pareto_k=like.copy(data=pareto_k))
+
+
+def _by_charts(
+    posterior: Posterior, key: Array, readings: Readings, pareto_k: np.ndarray, count: int | None
+) -> tuple[np.ndarray, np.ndarray, float]:
+    """Which readings are fitted again, their log densities, and the variance of their sum."""
+    is_doubtful = ~(pareto_k <= MAX_PARETO_K) | (readings.leverage > _MAX_LEVERAGE)
+    is_needed, places = readings.is_constraint & is_doubtful, readings.places
+    # One of a few readings may rule out a whole branch, of which the draws then show nothing.
+    is_few = np.array([readings.is_used[name].sum() <= _FEW for name, _ in places])
+    is_wanted = is_needed | (readings.is_constraint & is_few)
+    try:
+        return is_wanted, *_refitted(posterior, key, list(compress(places, is_wanted)), count)
+    except ConstraintError:
+        if np.array_equal(is_wanted, is_needed):
+            raise
+        return is_needed, *_refitted(posterior, key, list(compress(places, is_needed)), count)
 
 
 def _refitted(

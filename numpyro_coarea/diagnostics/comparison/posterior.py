@@ -34,6 +34,12 @@ class Posterior:
     def prepared(self) -> Prepared:
         return self.run.prepared
 
+    def refusal(self, sites: str, cause: str) -> ConstraintError:
+        return ConstraintError(
+            f"{sites}: `{self.subject}` cannot be trusted, since {cause}. Use CoCoSMC, whose "
+            "`log_evidence` needs no charts."
+        )
+
     @cached_property
     def trace(self) -> Trace:
         """Of the model, at a point where its solver is known to work."""
@@ -56,11 +62,12 @@ class Posterior:
     @cached_property
     def findings(self) -> tuple[Finding, ...]:
         """Those that new charts and chains may overcome. Any other is refused."""
-        scout = None if self.run.last.jumps is not None else False
+        has_moves = self.run.last.jumps is not None or self.run.state.plan.among_roots
+        scout = None if has_moves else False
         found = diagnose_chains(self.run, scout).findings
         for finding in found:
-            # Jumps have already tried the charts that a new search would give.
-            has_tried = self.run.last.jumps is not None and self.run.is_searched
+            # Its moves have already tried what a new search would give.
+            has_tried = has_moves and self.run.is_searched
             if finding.kind in _FATAL or (finding.kind == "branches" and has_tried):
                 raise ConstraintError(
                     f"`{self.subject}` cannot trust this run. {finding} CoCoSMC estimates the "

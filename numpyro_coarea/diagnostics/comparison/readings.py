@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from numpyro_coarea._util.trees import joined
 from numpyro_coarea.diagnostics.comparison.posterior import Posterior
 from numpyro_coarea.errors import ConstraintError
 from numpyro_coarea.model import traces
@@ -65,6 +66,10 @@ def readings_of(posterior: Posterior, sites: str | Iterable[str] | None) -> Read
     )
     leverage = np.where(is_hard, 1, np.minimum(leverage, 1))
     return Readings(is_used, is_constraint, log_likelihood, leverage)
+
+
+def log_densities(trace: traces.Trace, is_used: dict[str, np.ndarray]) -> Array:
+    return joined(*(_entries(trace[name], used)[0] for name, used in is_used.items()))
 
 
 def _names(posterior: Posterior, sites: str | Iterable[str] | None) -> list[str]:

@@ -12,6 +12,7 @@ from numpyro_coarea.infer.chain.state import CoCoSState
 from numpyro_coarea.manifold.atlas.jumps import jump
 from numpyro_coarea.manifold.atlas.schedule import JumpState
 from numpyro_coarea.manifold.failures import Failure, first_failure
+from numpyro_coarea.manifold.roots.groups import Groups
 from numpyro_coarea.manifold.settle import compare
 from numpyro_coarea.manifold.surface import Surface
 
@@ -28,17 +29,21 @@ class JumpingChain:
     is_batched: bool
     axis_name: str | None
 
-    def step(self, surface: Surface, start: Array, state: CoCoSState) -> CoCoSState:
+    def step(
+        self, surface: Surface, start: Array, state: CoCoSState, groups: Groups | None = None
+    ) -> CoCoSState:
         if not surface.is_costly:
-            return self._step(surface, start, state)
+            return self._step(surface, start, state, groups)
         is_moving = state.i >= state.adapt_state.schedule.num_warmup - SHORT_WARMUP
         return lax.cond(
             max_over_lanes(is_moving),
-            lambda: self._step(surface, start, state),
+            lambda: self._step(surface, start, state, groups),
             lambda: state._replace(i=state.i + 1),
         )
 
-    def _step(self, surface: Surface, start: Array, state: CoCoSState) -> CoCoSState:
+    def _step(
+        self, surface: Surface, start: Array, state: CoCoSState, groups: Groups | None
+    ) -> CoCoSState:
         jumps, i = state.jumps, state.i + 1
         assert jumps is not None
         surface, start = self.chain.as_adapted(surface, start, state)
@@ -72,7 +77,7 @@ class JumpingChain:
 
         move = lax.cond(
             is_sparse | is_due,
-            lambda: self.chain.move(surface, start, state, is_stale),
+            lambda: self.chain.move(surface, start, state, is_stale, groups),
             lambda: Move.none(state),
         )
         jumps = lax.cond(is_due, refill, lambda jumps: jumps, jumps)

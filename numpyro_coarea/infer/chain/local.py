@@ -14,6 +14,8 @@ from numpyro_coarea.infer.chain.state import CoCoSState, CutLatents, Statistics
 from numpyro_coarea.manifold.adaptation import Adaptation, AdaptState, Schedule
 from numpyro_coarea.manifold.failures import Failure
 from numpyro_coarea.manifold.polytope.billiard import Billiard
+from numpyro_coarea.manifold.roots.groups import Groups
+from numpyro_coarea.manifold.roots.step import among_roots
 from numpyro_coarea.manifold.settle import compare, rounding_at, settle_and_move, unsettled
 from numpyro_coarea.manifold.surface import Point, Surface
 from numpyro_coarea.manifold.transitions import Transition
@@ -61,14 +63,16 @@ class Chain:
             statistics=Statistics(zero, count, zero, count, count, zero, counts, count, count),
         )
 
-    def step(self, surface: Surface, start: Array, state: CoCoSState) -> CoCoSState:
+    def step(
+        self, surface: Surface, start: Array, state: CoCoSState, groups: Groups | None = None
+    ) -> CoCoSState:
         """`start` is a position on `surface`, for a chain that new data have left too far off."""
         surface, start = self.as_adapted(surface, start, state)
         # `MCMC` tells a kernel of no change in the data or `z`, not even when it resumes.
         point, has_moved = self.stored_point(surface, state)
         is_stale = has_moved | ~compare(surface, point).is_current
         state = state._replace(point=point)
-        return self.recorded(surface, state, self.move(surface, start, state, is_stale))
+        return self.recorded(surface, state, self.move(surface, start, state, is_stale, groups))
 
     def as_adapted(
         self, surface: Surface, start: Array, state: CoCoSState
@@ -78,18 +82,36 @@ class Chain:
         adapted = replace(surface, scale=scale, rounding=state.rounding, mixing=mixing)
         return adapted, _unmixed(adapted, surface.rescaled(start, scale))
 
-    def move(self, surface: Surface, start: Array, state: CoCoSState, is_stale: Array) -> Move:
-        """A local move, and what warm-up learns from it."""
-        adapt_state, i = state.adapt_state, state.i + 1
+    def move(
+        self,
+        surface: Surface,
+        start: Array,
+        state: CoCoSState,
+        is_stale: Array,
+        groups: Groups | None,
+    ) -> Move:
+        """A step among any roots, a local move, and what warm-up learns from that."""
+        adapt_state, i, point = state.adapt_state, state.i + 1, state.point
+        if groups is not None:
+            position = among_roots(key_at(state.rng_key, -i), groups, surface, point.position)
+            # Under new data the chain must first return to the surface.
+            position = jnp.where(
+                compare(surface, point).is_nearly_current, position, point.position
+            )
+            point, is_stale = point._replace(position=position), jnp.bool_(True)
         transition = self.transition if state.polytope is None else Billiard(state.polytope)
-        noise = transition.draw(key_at(state.rng_key, 2 * i), state.point)
+        noise = transition.draw(key_at(state.rng_key, 2 * i), point)
+        before = point.position
         point, info = settle_and_move(
-            transition, noise, surface, state.point, adapt_state.tuning, is_stale, start
+            transition, noise, surface, point, adapt_state.tuning, is_stale, start
         )
 
         def adapt() -> tuple[AdaptState, Array]:
             rounding = jnp.maximum(state.rounding, rounding_at(surface, point))
-            return self.adaptation.update(adapt_state, i, point, info), rounding
+            # The scale must suit one root, so the spread between roots is kept out of it.
+            stride = point._replace(position=(point.position - before) / 2**0.5)
+            seen = point if groups is None else stride
+            return self.adaptation.update(adapt_state, i, seen, info), rounding
 
         # Vectorized chains are all at the same iteration.
         is_warmup = max_over_lanes(i <= adapt_state.schedule.num_warmup)

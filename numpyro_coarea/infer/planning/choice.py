@@ -4,6 +4,7 @@ Costs are counts of solves, and the key is fixed, so one model on one data set g
 """
 
 from dataclasses import replace
+from functools import cache
 from typing import NamedTuple
 
 import jax
@@ -80,19 +81,39 @@ def with_dense_blocks(
 
 
 def choose(prepared: Prepared, options: Options, is_searched: bool) -> Choice:
-    """A start is often chosen because the solver hangs elsewhere, so it is the only seed."""
+    """Unless other basins may be searched for, the start is the only seed."""
     if _should_reflect(prepared, options):
         plan = Plan("billiard", walls=prepared.walls)
         return Choice(plan, prepared.surface.scale, Reason.FLAT)
     if isinstance(prepared, PreparedSeries):
         return _for_series(prepared)
+    survey = prepared.survey
+    if not (is_searched and options.proposal == "auto" and survey.ambiguity):
+        return _on_surface(prepared, options, is_searched, among_roots=False)
+    choice = _on_surface(prepared, options, is_searched, among_roots=True)
+    if survey.is_product:  # every draw needs the step, whatever charts add
+        return choice._replace(
+            plan=replace(choice.plan, local="nuts", among_roots=True), stay=np.inf
+        )
+    # A sweep solves hundreds of times, which is too dear for a model whose charts do as well.
+    is_needed = prepared.evaluator.traits.is_worth_batching or choice.cost == np.inf
+    return choice._replace(plan=replace(choice.plan, among_roots=is_needed or not choice.block))
+
+
+def _on_surface(
+    prepared: Prepared, options: Options, is_searched: bool, *, among_roots: bool
+) -> Choice:
+    """Which sites to lift, and whether to jump."""
     table, survey, start = prepared.table, prepared.survey, prepared.start[None]
     is_forced, ways = options.proposal == "atlas", [lifting.all_lifted(prepared)]
     if not table.is_slack.all():
-        positions = survey.typical_positions if is_searched else start
+        positions = survey.typical_positions(among_roots=among_roots) if is_searched else start
         ways.insert(0, lifting.cheapest_lifting(prepared, positions))
     local = Choice(local_plan(prepared, ways[0].unlifted), ways[0].scale, cost=ways[0].cost)
-    if options.dense_mass and not (is_searched and len(survey.seeds) > 1):
+    seeds = cache(lambda: survey.seeds(among_roots=among_roots) if is_searched else start)
+    if among_roots and not len(seeds()):
+        return local._replace(reason=Reason.PRODUCT)
+    if options.dense_mass and len(seeds()) < 2:
         return local._replace(reason=Reason.DENSE)
     found: list[Choice] = []
     reason, limits = Reason.TOO_LARGE, FORCED_LIMITS if is_forced else LIMITS
@@ -105,8 +126,8 @@ def choose(prepared: Prepared, options: Options, is_searched: bool) -> Choice:
             break
         try:
             with catching_throws(), np.errstate(all="ignore"):
-                seeds, key = survey.seeds if is_searched else start, jax.random.key(0)
-                found.append(jumping_through(key, prepared, plan, way.scale, seeds, is_forced)[0])
+                key = jax.random.key(0)
+                found.append(jumping_through(key, prepared, plan, way.scale, seeds(), is_forced)[0])
         except SolverThrew as error:
             if is_forced:
                 raise throw_error(table.site_names(), error) from error

@@ -56,8 +56,7 @@ def prepare(request: Request, last: Prepared | None = None) -> Prepared:
             prepared = replace(_within_region(request, program, trace), identity=identity)
     except SolverThrew as error:
         raise throw_error(program.table.site_names(), error) from error
-    is_searched = request.init_params is None and prepared.search.is_default
-    positions = prepared.survey.positions() if is_searched and not prepared.solvers else ()
+    positions = prepared.survey.positions() if prepared.may_search and not prepared.solvers else ()
     if message := prepared.unequally_implied(positions):
         raise ConstraintError(f"{message} {redundancy.KEEP_ONE}")
     if (table := prepared.table).dropped:

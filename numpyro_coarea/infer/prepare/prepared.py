@@ -76,7 +76,17 @@ class Prepared:
     @cached_property
     def survey(self) -> Survey:
         """It searches only as far as it is asked, since many runs need none of it."""
-        return Survey(self.search, self.all_rows, self.surface, self.start)
+        return Survey(self.search, self.all_rows, self.surface, self.start, self.is_chosen)
+
+    @property
+    def is_chosen(self) -> bool:
+        """Whether the user said where to start."""
+        return self.request.init_params is not None or not self.search.is_default
+
+    @property
+    def may_search(self) -> bool:
+        """A start is often chosen because a solver does not end elsewhere."""
+        return not (self.is_chosen and self.evaluator.traits.may_hang)
 
     def unlifted(self) -> "Prepared":
         """The one whose noisy sites a plan turns back into likelihoods."""

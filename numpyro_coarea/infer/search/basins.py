@@ -1,15 +1,18 @@
-"""The starts that a search has found, grouped by basin and ranked by mass."""
+"""The starts that a search has found, grouped by basin and weighed, and what it has not found."""
 
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from jax import Array
+from scipy.special import softmax
 
 from numpyro_coarea._util.compiling import quick_jit
-from numpyro_coarea.manifold.basins import log_masses
+from numpyro_coarea._util.progress import set_up_bar
+from numpyro_coarea.manifold.basins import Gaussian, Mass
 from numpyro_coarea.manifold.descent import Visit, descend, visit
 from numpyro_coarea.manifold.jacobian.factors import Dense
 from numpyro_coarea.manifold.start import Start
@@ -18,16 +21,41 @@ from numpyro_coarea.model.throws import SolverThrew, catching_throws
 
 # Two bottoms this near, in position and in potential, are one: as searched, and once polished.
 ROUGHLY, _CLOSELY = (0.7, 0.7), (0.1, 0.1)
+NO_MASS = 15.0  # nats below the heaviest
 _SMALL_GAIN = 2e-3  # nats
 _FAR_UP = 100  # times the height of a typical draw
+_ANNEALINGS = (24, 2.0, 8), (192, 5.0, 3)  # steps, for a doubt of more nats than this, basins
 
 
-@dataclass
-class Basin:
+@dataclass(eq=False)
+class Scales:
+    """They weigh one basin, as finely as they have been asked to."""
+
+    surface: Surface
     bottom: Visit
-    log_masses: np.ndarray
-    thermal: float  # how far above the bottom a typical draw lies
+    _masses: dict[int, Mass] = field(default_factory=dict)
+
+    def mass(self, num_steps: int) -> Mass:
+        if num_steps not in self._masses:
+            self._masses[num_steps] = Mass(-float(self.bottom.potential), np.inf)
+            with suppress(SolverThrew), catching_throws(), np.errstate(all="ignore"):
+                self._masses[num_steps] = self._gaussian.mass(num_steps)
+        return self._masses[num_steps]
+
+    @cached_property
+    def _gaussian(self) -> Gaussian:
+        return Gaussian.at(self.surface, self.bottom)
+
+
+@dataclass(eq=False)
+class Basin:
+    scales: Scales
     members: list[tuple[float, Any]] = field(default_factory=list)  # potentials and positions
+    num_met: int = 0  # by attempts, which a chosen start and a draw are not
+
+    @property
+    def bottom(self) -> Visit:
+        return self.scales.bottom
 
     @property
     def starts(self) -> list[np.ndarray]:
@@ -39,9 +67,59 @@ class Basin:
         return len(self._low_members()) == len(self.members)
 
     def _low_members(self) -> list[np.ndarray]:
-        lowest, height = min(potential for potential, _ in self.members), self.thermal + 2
+        lowest = min(potential for potential, _ in self.members)
+        height = self.scales.surface.dimension / 2 + 2  # of a typical draw
         limit = min(lowest + height, self.bottom.potential + _FAR_UP * height)
         return [position for potential, position in self.members if potential <= limit]
+
+
+@dataclass(frozen=True)
+class Weights:
+    """Of some basins, in their order.
+
+    Attributes:
+        shares: of their mass together.
+        shortfalls: by how many nats each is surely lighter than the heaviest. Only this discards.
+    """
+
+    shares: np.ndarray
+    shortfalls: np.ndarray
+
+
+def weighed(basins: list[Basin]) -> Weights:
+    """By importance weights, and by annealing those that are uneven and might yet matter."""
+    if len(basins) < 2:
+        return Weights(np.ones(len(basins)), np.zeros(len(basins)))
+    with set_up_bar("weighing basins") as bar:
+
+        def mass(basin: Basin, num_steps: int) -> Mass:
+            bar.update()
+            return basin.scales.mass(num_steps)
+
+        masses = np.array([mass(basin, 0) for basin in basins])
+        for num_steps, doubt, count in () if basins[0].scales.surface.is_costly else _ANNEALINGS:
+            rivals = np.flatnonzero(_shortfalls(masses) < NO_MASS)
+            unsure = [i for i in rivals if doubt < masses[i, 1] < np.inf and len(rivals) > 1]
+            for index in sorted(unsure, key=lambda i: -masses[i, 0])[:count]:
+                masses[index] = mass(basins[index], num_steps)
+    return Weights(softmax(masses[:, 0]), _shortfalls(masses))
+
+
+def unfound_share(basins: list[Basin], is_covered: np.ndarray | None = None) -> float:
+    """Of the mass, in basins that no attempt has met. Those met only once stand for them.
+
+    Their number is Good and Turing's estimate, or Chao's if that is more. Descents also stop at
+    many places along one ridge, so the lone ones count only if most are not `is_covered` by a move.
+    """
+    counts = np.array([basin.num_met for basin in basins])
+    is_lone = counts == 1
+    if len(basins) < 2 or not is_lone.any():
+        return 0.0
+    if is_covered is not None and is_covered[is_lone].mean() >= 0.5:
+        return 0.0
+    unseen = is_lone.sum() * max(1, (is_lone.sum() - 1) / (2 * np.sum(counts == 2) + 2))
+    mass = unseen * weighed(basins).shares[is_lone].mean()
+    return float(mass / (1 + mass))
 
 
 def group(surface: Surface, found: Start, are_opposed: Callable) -> list[Basin]:
@@ -56,13 +134,16 @@ def group(surface: Surface, found: Start, are_opposed: Callable) -> list[Basin]:
         return []
     if is_typical and _is_one(bottoms, potentials, ROUGHLY) and not are_opposed(bottoms).any():
         return []
-    return extended(surface, found, [])
+    return extended(surface, found.position[is_found], [])
 
 
-def extended(surface: Surface, found: Start, known: list[Basin]) -> list[Basin]:
+def extended(
+    surface: Surface, positions: np.ndarray, known: list[Basin], *, are_attempts: bool = True
+) -> list[Basin]:
     known = [replace(basin, members=list(basin.members)) for basin in known]
-    for start in found.position[np.isfinite(found.potential)]:
-        locate(surface, start, known)
+    for position in positions:
+        if (basin := locate(surface, position, known)) is not None:
+            basin.num_met += are_attempts
     return known
 
 
@@ -77,16 +158,16 @@ def locate(surface: Surface, position: np.ndarray, known: list[Basin]) -> Basin 
         bottom = descend(surface, here, _SMALL_GAIN)
         basin = next((each for each in known if _is_same(each.bottom, bottom)), None)
         if basin is None:
-            known.append(basin := Basin(bottom, log_masses(surface, bottom), surface.dimension / 2))
+            known.append(basin := Basin(Scales(surface, bottom)))
         basin.members.append((float(here.potential), here.position))
         return basin
     return None
 
 
-def shortfall(basin: Basin, known: list[Basin]) -> float:
-    """By how many nats its mass is surely less than the largest."""
-    gaps = max((each.log_masses for each in known), key=np.mean) - basin.log_masses
-    return max(float(gaps.mean() - 2 * gaps.std(ddof=1) / len(gaps) ** 0.5), 0)
+def _shortfalls(masses: np.ndarray) -> np.ndarray:
+    log_values, doubts = masses.T
+    surest = np.where(np.isfinite(doubts), log_values, -np.inf).max()
+    return np.maximum(surest - log_values - doubts, 0)
 
 
 def _is_same(a: Visit, b: Visit) -> bool:

@@ -67,11 +67,13 @@ class PathSearch(StartSearch):
         near = position[:size] + 1e-3 * np.random.default_rng(0).normal(size=(8, size))
         return (near * surface.scale[:size]).astype(position.dtype)
 
-    def attempts(self, surface: Surface, turn: Any, make: Any = None) -> Start:
+    def attempts(
+        self, surface: Surface, turn: Any, make: Any = None, key: Any = FIXED_KEY
+    ) -> Start:
         """Until the deepest bottom has been met twice."""
-        name, make = (turn, surface.scale.tobytes()), make or partial(attempt, [])
+        name, make = (turn, key.tobytes() + surface.scale.tobytes()), make or partial(attempt, [])
         if name not in self._made:
-            kinds = fetch(self._draw_held(FIXED_KEY, np.int32(turn)))
+            kinds = fetch(self._draw_held(key, np.int32(turn)))
             found: list[Start] = []
             with set_up_bar("finding a path", _MAX_ATTEMPTS) as bar:
                 while len(found) < _MAX_ATTEMPTS and not _is_settled(found):
@@ -144,10 +146,14 @@ class PathSearch(StartSearch):
 class PathSurvey(Survey):
     """Basins are told apart by depth alone: grouping them would cost thousands of steps."""
 
-    def rivals(self, has_jumps: bool) -> tuple[Start, list[Basin]]:
-        return _deepest(self._attempts(2)), []
+    ambiguity = None
 
-    def weighted_starts(self, compares_starts: bool) -> tuple[np.ndarray, np.ndarray]:
+    def rivals(self, key: np.ndarray, **_: bool) -> tuple[np.ndarray, list[Basin]]:  # type: ignore[override]
+        fresh = self.search.attempts(self.all_rows.surface, 0, key=key)
+        both = jax.tree.map(lambda *leaves: np.concatenate(leaves), self._attempts(1), fresh)
+        return _deepest(both).position, []
+
+    def weighted_starts(self, compares_starts: bool, **_: bool) -> tuple[np.ndarray, np.ndarray]:  # type: ignore[override]
         starts = _deepest(self._attempts(1)).position
         return (starts, np.ones(len(starts))) if len(starts) else (self.start[None], np.ones(1))
 

@@ -30,7 +30,7 @@ FIXED_KEY = np.zeros(2, np.uint32)
 Attempt = Callable[[Surface, bool, Any], Start]
 
 _ATTEMPTS = 8  # in a round
-_PLAIN_ROUNDS, _COSTLY_ROUNDS = 6, 3
+PLAIN_ROUNDS, _COSTLY_ROUNDS = 6, 3
 CANDIDATES = 16  # in an attempt, which uses the first at which the model is finite
 _RADII = (1.0, 0.1, 4.0, 0.01, 30.0)  # of later rounds, relative to NumPyro's box
 _NEAR = 0.3  # of the prior's spread: projections from there take the fewest Jacobians
@@ -74,14 +74,16 @@ class StartSearch:
         found = next(self._rounds(key, surface, given, self.explained_attempt, 1))
         return choose(found, first=not self._is_free(given))
 
-    def attempts(self, surface: Surface, turn: Any, make: Attempt | None = None) -> Start:
+    def attempts(
+        self, surface: Surface, turn: Any, make: Attempt | None = None, key: AnyArray = FIXED_KEY
+    ) -> Start:
         """Every default attempt of one round. Late ones look for light basins, further out.
 
         `make` is for compiled code, which makes only the plain rounds.
         """
-        drawn, box = fetch(self._draw_prior(FIXED_KEY, array_module(turn).int32(turn)))
+        drawn, box = fetch(self._draw_prior(key, array_module(turn).int32(turn)))
         drawn, box = self._in_units(surface.scale, drawn, box)
-        if make is None and turn >= _PLAIN_ROUNDS:
+        if make is None and turn >= PLAIN_ROUNDS:
             centre = np.nanmedian(drawn, axis=(0, 1))
             box = centre + 2 * (drawn - centre)
         candidates = _in_turn(box, drawn) / surface.scale

@@ -8,14 +8,24 @@ import jax
 import numpy as np
 
 from numpyro_coarea.infer.evaluator import Evaluator
-from numpyro_coarea.infer.search.basins import ROUGHLY, Basin, extended, group, opposed, shortfall
-from numpyro_coarea.infer.search.starts import StartSearch
+from numpyro_coarea.infer.search.basins import (
+    NO_MASS,
+    ROUGHLY,
+    Basin,
+    extended,
+    group,
+    opposed,
+    weighed,
+)
+from numpyro_coarea.infer.search.roots import Ambiguity
+from numpyro_coarea.infer.search.starts import PLAIN_ROUNDS, StartSearch
 from numpyro_coarea.manifold.atlas.fitting import MAX_CHARTS
 from numpyro_coarea.manifold.start import Start
 from numpyro_coarea.manifold.surface import AnyArray, Surface
 
-_SAME_MASS, _SOME_MASS, _NO_MASS = 0.5, 6.0, 15.0  # nats
+_SAME_MASS, _SOME_MASS = 0.5, 6.0  # nats
 _COUNTLESS = 12  # basins from 16 attempts: too many to find, or descents that have not converged
+_FEW_MODES = 6
 _MAX_ROUNDS = 16  # of eight attempts
 
 
@@ -27,88 +37,131 @@ class Survey:
     all_rows: Evaluator
     surface: Surface  # without the redundant rows
     start: AnyArray
+    is_chosen: bool = False  # whether the user gave that start, whose basin no attempt may find
     _rounds: list[Start] = field(default_factory=list, init=False)
 
     @cached_property
     def basins(self) -> list[Basin]:
         """Those that the first attempts found, unless there is plainly just one."""
-        return group(self.surface, self._attempts(2), self._are_opposed)
+        return self._grouped(self._attempts(2))
 
     @cached_property
-    def seeds(self) -> np.ndarray:
-        """Where charts begin: at the bottom of each basin that may have mass, heaviest first."""
-        basins = sorted(self._searched_further[0], key=lambda basin: -basin.log_masses.mean())
-        basins = basins[: MAX_CHARTS - 4]
-        bottoms = [each.bottom.position for each in basins if shortfall(each, basins) < _NO_MASS]
-        return np.array(bottoms) if bottoms else self._lowest(self._attempts(2).bottom)[:1]
+    def ambiguity(self) -> Ambiguity | None:
+        """The groups of latents, if one of them has several roots."""
+        return Ambiguity.of(self.search, self.all_rows, self.surface, self._searched[0])
+
+    @property
+    def is_product(self) -> bool:
+        return self.ambiguity is not None and self.ambiguity.is_product
+
+    def seeds(self, *, among_roots: bool = False) -> np.ndarray:
+        """Where charts begin: at the bottom of each basin that may have mass, heaviest first.
+
+        A product has none, unless ties leave it a few modes between which no one group can step.
+        """
+        is_product = among_roots and self.is_product
+        basins = self._swept_basins if is_product else self._searched_further[0]
+        weights, limit = weighed(basins), _SOME_MASS if is_product else NO_MASS
+        kept = [i for i in np.argsort(-weights.shares) if weights.shortfalls[i] < limit]
+        bottoms = np.array([basins[index].bottom.position for index in kept[: MAX_CHARTS - 4]])
+        if is_product:
+            return bottoms if 1 < len(kept) <= _FEW_MODES else bottoms[:0]
+        return bottoms if kept else self._lowest(self._attempts(2).bottom)[:1]
 
     @property
     def rough_seeds(self) -> np.ndarray:
         """The distinct ends of the first attempts, which spares the cost of weighing them."""
-        is_cheap = self.all_rows.traits.is_worth_batching
-        bottoms = self._lowest(self._attempts(4 if is_cheap else 2).bottom)
+        bottoms = self._lowest(self._attempts(4 if self._is_cheap else 2).bottom)
         gaps = np.abs(bottoms - bottoms[:, None]).max(axis=2)
         is_same = (gaps < ROUGHLY[0]) & ~self._are_opposed(bottoms)
         return bottoms[~np.tril(is_same, -1).any(axis=1)][: MAX_CHARTS - 4]
-
-    def further_basins(self) -> np.ndarray:
-        """The bottoms of those with mass that have no seed, after 16 more attempts."""
-        known, (_, basins) = self._searched_further[0], self.rivals(has_jumps=True)
-        is_seeded = [index < len(known) <= MAX_CHARTS - 4 for index in range(len(basins))]
-        new = [each for each, has_seed in zip(basins, is_seeded, strict=True) if not has_seed]
-        heavy = [each for each in new if shortfall(each, basins) < _SOME_MASS and len(basins) > 1]
-        return np.reshape([each.bottom.position for each in heavy], (-1, len(self.start)))
 
     @property
     def num_sure_basins(self) -> int:
         """One that was met only once may be a descent that stopped short."""
         return sum(len(basin.members) > 1 for basin in self._searched_further[0])
 
-    @property
-    def typical_positions(self) -> np.ndarray:
+    def typical_positions(self, *, among_roots: bool) -> np.ndarray:
         """A few, in the basins that have most of the mass."""
-        if self.basins:
-            heavy = [each for each in self.basins if shortfall(each, self.basins) < 3]
-            return np.concatenate([basin.starts for basin in heavy])[:4]
+        if basins := self._first_basins(among_roots):
+            weights = weighed(basins)
+            heavy = [i for i in np.argsort(-weights.shares) if weights.shortfalls[i] < 3]
+            return np.concatenate([basins[index].starts for index in heavy])[:4]
         return self._lowest(self._attempts(2).position)[:4]
 
     def positions(self) -> Iterator[np.ndarray]:
         """Where the first attempts met the surface. They are made only once one is asked for."""
         yield from self._lowest(self._attempts(2).position)
 
-    def rivals(self, has_jumps: bool) -> tuple[Start, list[Basin]]:
-        """The attempts that a run has used and 16 more, with their basins."""
-        basins, used = self._searched_further if has_jumps else (self.basins, 2)
-        found = self._attempts(used + 2)
-        return found, self._with_rounds(basins, used, used + 2)
+    def rivals(
+        self, key: np.ndarray, *, has_jumps: bool, among_roots: bool
+    ) -> tuple[np.ndarray, list[Basin]]:
+        """The positions and basins of a run's attempts, and of more that are made from `key`."""
+        turns = (0, PLAIN_ROUNDS, 1, PLAIN_ROUNDS + 1) if self._is_cheap else (0, 1)
+        fresh = _joined([self.search.attempts(self.all_rows.surface, i, key=key) for i in turns])
+        if among_roots and self.ambiguity is not None and self.is_product:
+            swept = self.ambiguity.swept(self.surface, _on_surface(fresh))
+            return swept, extended(self.surface, swept, self._swept_basins)
+        known, used = self._searched_further if has_jumps else (self.basins, 2)
+        found = _joined([self._attempts(used), fresh])
+        basins = (
+            extended(self.surface, _on_surface(fresh), known) if known else self._grouped(found)
+        )
+        return _on_surface(found), basins
 
-    def weighted_starts(self, compares_starts: bool) -> tuple[np.ndarray, np.ndarray] | None:
+    def weighted_starts(
+        self, compares_starts: bool, *, among_roots: bool
+    ) -> tuple[np.ndarray, np.ndarray] | None:
         """None unless some starts are better than others in ways that the search cannot see."""
         is_costly = self.surface.is_costly
         if is_costly and not compares_starts:
             return None
-        if is_costly and not self.basins:  # these have been paid for
+        basins = self._first_basins(among_roots)
+        if is_costly and not basins:  # these have been paid for
             starts = self._lowest(self._attempts(2).position)
             return starts, np.ones(len(starts))
-        gaps = [shortfall(basin, self.basins) for basin in self.basins]
-        counts = [len(basin.starts) for basin in self.basins]
-        are_all_good = all(basin.has_only_starts for basin in self.basins)
-        if max(gaps, default=0) < _SAME_MASS and are_all_good and not is_costly:
+        shares, counts = weighed(basins).shares, [len(basin.starts) for basin in basins]
+        are_alike = np.all(shares >= np.exp(-_SAME_MASS) * shares.max(initial=0))
+        is_swept = among_roots and self.is_product and basins
+        if (
+            are_alike
+            and all(each.has_only_starts for each in basins)
+            and not (is_costly or is_swept)
+        ):
             return None
-        starts = np.concatenate([basin.starts for basin in self.basins])
-        return starts, np.repeat(np.exp(-np.array(gaps)) / counts, counts)
+        starts = np.concatenate([basin.starts for basin in basins])
+        return starts, np.repeat(shares / counts, counts)
+
+    def _first_basins(self, among_roots: bool) -> list[Basin]:
+        return self._swept_basins if among_roots and self.is_product else self.basins
+
+    @cached_property
+    def _swept_basins(self) -> list[Basin]:
+        """An attempt's roots are a matter of luck, and would hide what else it has found."""
+        assert self.ambiguity is not None
+        swept = self.ambiguity.swept(
+            self.surface, self._lowest(self._attempts(self._searched[1]).position)
+        )
+        return extended(self.surface, swept, [])
+
+    @property
+    def _is_cheap(self) -> bool:
+        return self.all_rows.traits.is_worth_batching
+
+    @cached_property
+    def _searched(self) -> tuple[list[Basin], int]:
+        """And the rounds that this took: two more, if they are cheap or there are a few basins."""
+        if self._is_cheap or 1 < len(self.basins) <= _COUNTLESS:
+            return self._with_rounds(self.basins, 2, 4), 4
+        return self.basins, 2
 
     @cached_property
     def _searched_further(self) -> tuple[list[Basin], int]:
-        """And the rounds that this took. A basin that was seldom met suggests others."""
-        basins, used = self.basins, 2
-        is_cheap = self.all_rows.traits.is_worth_batching
-        if len(basins) > _COUNTLESS and not is_cheap:
-            return basins, used
-        if len(basins) > 1 or is_cheap:
-            basins, used = self._with_rounds(basins, used, 4), 4
-        while used < _MAX_ROUNDS and len(basins) < MAX_CHARTS:
-            counts = [len(each.members) for each in basins if shortfall(each, basins) < _SOME_MASS]
+        """Likewise. A basin that was seldom met suggests others."""
+        basins, used = self._searched
+        while 2 < used < _MAX_ROUNDS and len(basins) < MAX_CHARTS:
+            counts = np.array([len(each.members) for each in basins])
+            counts = counts[weighed(basins).shortfalls < _SOME_MASS]
             if len(counts) < 2 or (min(counts) > 8 and used >= _MAX_ROUNDS // 2):
                 break
             basins, used = self._with_rounds(basins, used, used + 4), used + 4
@@ -117,10 +170,14 @@ class Survey:
     def _with_rounds(self, known: list[Basin], first: int, end: int) -> list[Basin]:
         found = self._attempts(end)
         if not known:
+            return self._grouped(found)
+        return extended(self.surface, _on_surface(_joined(self._rounds[first:end])), known)
+
+    def _grouped(self, found: Start) -> list[Basin]:
+        if not self.is_chosen:
             return group(self.surface, found, self._are_opposed)
-        skipped = len(found.potential) * first // end
-        new = jax.tree.map(lambda leaf: leaf[skipped:], found)
-        return extended(self.surface, new, known)
+        basins = extended(self.surface, _on_surface(found), [])
+        return extended(self.surface, self.start[None], basins, are_attempts=False)
 
     def _are_opposed(self, positions: np.ndarray) -> np.ndarray:
         """Branches may lie very near each other, as those of x² = 0.01 do."""
@@ -133,10 +190,18 @@ class Survey:
     def _attempts(self, num_rounds: int) -> Start:
         for turn in range(len(self._rounds), num_rounds):
             self._rounds.append(self.search.attempts(self.all_rows.surface, turn))
-        return jax.tree.map(lambda *leaves: np.concatenate(leaves), *self._rounds[:num_rounds])
+        return _joined(self._rounds[:num_rounds])
 
     def _lowest(self, positions: np.ndarray) -> np.ndarray:
         """Of the first attempts' positions, those on the surface, by potential."""
         potentials = np.concatenate([each.potential for each in self._rounds])[: len(positions)]
         order = np.argsort(potentials)[: np.isfinite(potentials).sum()]
         return positions[order] if len(order) else np.array([self.start])
+
+
+def _joined(rounds: list[Start]) -> Start:
+    return jax.tree.map(lambda *leaves: np.concatenate(leaves), *rounds)
+
+
+def _on_surface(found: Start) -> np.ndarray:
+    return found.position[np.isfinite(found.potential)]

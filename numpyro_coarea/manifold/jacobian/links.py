@@ -23,7 +23,16 @@ Links: TypeAlias = sparse.csr_array
 
 _ELEMENTWISE = frozenset(
     """abs add add_any clamp complex conj convert_element_type copy div imag max min mul neg real
-    reduce_precision select_n stop_gradient sub""".split()  # noqa: SIM905
+    reduce_precision select_n stop_gradient sub
+    acos acosh and asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil cos cosh digamma eq
+    eq_to erf erf_inv erfc exp exp2 expm1 floor ge gt igamma igammac integer_pow is_finite le le_to
+    lgamma log log1p logistic lt lt_to ne nextafter not or pow regularized_incomplete_beta rem
+    round rsqrt shift_left shift_right_arithmetic shift_right_logical sign sin sinh sqrt square tan
+    tanh xor""".split()  # noqa: SIM905
+)
+_REDUCTIONS = frozenset(
+    """argmax argmin reduce_and reduce_max reduce_min reduce_or reduce_prod
+    reduce_sum""".split()  # noqa: SIM905
 )
 _IDENTITIES = frozenset(
     """device_put name nonbatchable nondifferentiable_backward optimization_barrier
@@ -91,6 +100,11 @@ def merged(value: Any, shape: tuple[int, ...], kept: Sequence[int]) -> Any:
     return _route(_groups(shape, kept), np.arange(math.prod(shape)), size, value)
 
 
+def spread(value: Any, shape: tuple[int, ...], axes: Sequence[int]) -> Any:
+    """Links that vary along these axes of a shape, repeated along the others."""
+    return _select(value, _groups(shape, axes)) if is_linked(value) else None
+
+
 def tiled(value: Any, count: int) -> Any:
     return _select(value, np.tile(np.arange(value.shape[0]), count)) if is_linked(value) else None
 
@@ -128,7 +142,7 @@ def _separate_axes(equation: JaxprEqn) -> tuple[list[Sequence[int]], Sequence[in
     """The axes along which an operation mixes nothing: each operand's, and the results'."""
     name, params = equation.primitive.name, equation.params
     count, rank = len(equation.invars), len(shape_of(equation.invars[0]) if equation.invars else ())
-    if name == "reduce_sum":
+    if name in _REDUCTIONS:
         kept = [axis for axis in range(rank) if axis not in params["axes"]]
         return [kept], range(len(kept))
     if name == "gather":  # at unknown indices

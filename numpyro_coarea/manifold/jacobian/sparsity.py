@@ -42,7 +42,7 @@ def sparsity_pattern(fn: Callable[[Array], Array], x: Array, *, is_fine: bool = 
         program = jax.make_jaxpr(lambda x, tangent: jax.jvp(fn, (x,), (tangent,))[1])(x, x)
     except Exception:  # a solver may refuse in any way; reverse mode is tried later
         return Pattern(None, "one with no forward-mode derivative")
-    reader = _Reader(len(x), is_fine)
+    reader = Reader(len(x), is_fine)
     try:
         (result,) = reader.run(program, [None, sparse.eye_array(len(x), dtype=bool, format="csr")])
     except TooFull:
@@ -50,7 +50,7 @@ def sparsity_pattern(fn: Callable[[Array], Array], x: Array, *, is_fine: bool = 
     return Pattern(reader.as_links(result, program.jaxpr.outvars[0]), reader.cause)
 
 
-class _Reader:
+class Reader:
     """Runs a program on links, on concrete arrays, and on None for other values."""
 
     def __init__(self, width: int, is_fine: bool) -> None:

@@ -34,7 +34,7 @@ def sparse_layout(
 
 def _overlapping_rows(pattern: sparse.csr_array) -> tuple:
     """Those that leave the rest with no latent in common, as one margin of a table does."""
-    return tuple(np.flatnonzero(_colour(sparse.csr_array(pattern.T))))
+    return tuple(np.flatnonzero(coloured(sparse.csr_array(pattern.T))))
 
 
 def _layout(
@@ -57,7 +57,7 @@ def _layout(
     if local.nnz == 0 or len(shared_rows) > _MAX_BORDER:
         return None
 
-    colours = _colour(local)
+    colours = coloured(local)
     num_colours = colours.max() + 1 + len(shared_columns)
     colours[shared_columns] = np.arange(num_colours - len(shared_columns), num_colours)
     row, column = local.nonzero()
@@ -84,7 +84,7 @@ def _layout(
     return SparseLayout(*indices, lifted, damped, num_lifted)  # type: ignore[call-arg, arg-type]
 
 
-def _colour(pattern: sparse.csr_array) -> np.ndarray:
+def coloured(pattern: sparse.csr_array) -> np.ndarray:
     """Greedily give different colours to columns that meet in a row."""
     meets = sparse.csr_array(pattern.T @ pattern)
     colours = np.full(pattern.shape[1], -1)

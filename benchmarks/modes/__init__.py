@@ -1,0 +1,1 @@
+"""Posteriors with many modes, against their exact answers."""

@@ -1,0 +1,92 @@
+"""The density of a run's data, with all of its readings or without each, one group at a time."""
+
+import numpy as np
+from jax import Array
+
+from numpyro_coarea._util.progress import set_up_bar
+from numpyro_coarea.diagnostics.comparison.doubts import MIN_EFFECTIVE, doubt
+from numpyro_coarea.diagnostics.comparison.posterior import Posterior
+from numpyro_coarea.diagnostics.comparison.readings import Readings, log_densities
+from numpyro_coarea.errors import ConstraintError
+from numpyro_coarea.infer.search.roots import Ambiguity
+from numpyro_coarea.manifold.atlas.integral import Integral
+from numpyro_coarea.manifold.roots.groups import Groups
+from numpyro_coarea.manifold.roots.integral import integrate
+from numpyro_coarea.manifold.roots.omission import left_out
+from numpyro_coarea.manifold.roots.trials import MAX_KNOWN, tried
+from numpyro_coarea.model.program import flat
+
+NUM_PROPOSALS = 16_384
+_MAX_HELD = 128  # latents in no group, which one Student t has to fit
+_MAX_OUT_OF_REACH = 0.01  # where no bridge allows for it
+_NUM_POINTS = 32
+_UNTRIED = "its group has other precise rows, or it rules out a root altogether"
+_TOO_MANY = "its modes are too many for charts, and"
+
+
+def of_all(posterior: Posterior, key: Array, num_proposals: int) -> Integral | None:
+    """None if charts should try, which they cannot where the groups' roots are too many."""
+    if (ambiguity := posterior.run.ambiguity) is None:
+        return None
+    try:
+        return _whole(posterior, ambiguity, key, num_proposals)[0]
+    except ConstraintError:
+        if ambiguity.is_product:
+            raise
+    return None
+
+
+def without_each(
+    posterior: Posterior, ambiguity: Ambiguity, key: Array, readings: Readings, num_proposals: int
+) -> tuple[np.ndarray, float]:
+    """For a product of groups, the readings' log densities, and the variance of their sum."""
+    table = posterior.prepared.table
+    whole, groups, draws = _whole(posterior, ambiguity, key, num_proposals)
+    if whole.out_of_reach > _MAX_OUT_OF_REACH:
+        cause = f"the starts miss the roots of {whole.out_of_reach:.0%} of the draws"
+        raise posterior.refusal(table.site_names(), f"{_TOO_MANY} {cause}")
+    densities = posterior.prepared.model.staged(
+        lambda model, values: log_densities(ambiguity.roles.trace(model, values), readings.is_used),
+        flat(table.num_latents),
+    )
+    row_of = {place: row for row, place in enumerate(ambiguity.roles.row_places(posterior.trace))}
+    rows = np.array([row_of.get(place, -1) for place in readings.places])
+    inputs = groups, draws, ambiguity.is_held, densities, rows
+    with set_up_bar("leaving readings out", num_proposals) as bar:
+        found = left_out(key, *inputs, ambiguity.fit.prior, num_proposals, bar.update)
+    if (size := found.effective_sizes.min()) < MIN_EFFECTIVE:
+        name, entry = readings.places[found.effective_sizes.argmin()]
+        cause = f"the weights are worth {size:.0f} draws" if size else _UNTRIED
+        raise posterior.refusal(f"Without entry {entry} of '{name}'", f"{_TOO_MANY} {cause}")
+    return found.log_densities, found.standard_error**2
+
+
+def _whole(
+    posterior: Posterior, ambiguity: Ambiguity, key: Array, num_proposals: int
+) -> tuple[Integral, Groups, np.ndarray]:
+    """And the groups, tried again where the draws lie, and the draws' values."""
+    draws = ambiguity.values(posterior.latents.astype(posterior.prepared.start.dtype))
+    cause: str | None = "a hard row belongs to no small group of latents"
+    if posterior.findings:
+        cause = f"the draws are not sound ({posterior.findings[0].message.rstrip('.')})"
+    elif ambiguity.is_held.sum() > _MAX_HELD:
+        cause = f"more than {_MAX_HELD} latents belong to no small group"
+    elif ambiguity.fit.solves_every_row:
+        some = np.random.default_rng(0).permutation(draws)[:_NUM_POINTS]
+        pool = np.vstack([some, ambiguity.fit.pool[::-1]])
+        groups, _, is_finished = tried(ambiguity.groups, some, pool)
+        cause = f"a group has more than {MAX_KNOWN} roots with mass"
+        if is_finished:
+            with set_up_bar("weighing roots", num_proposals) as bar:
+                found = integrate(
+                    key,
+                    groups,
+                    draws,
+                    ambiguity.is_held,
+                    ambiguity.fit.prior,
+                    num_proposals,
+                    bar.update,
+                )
+            if not (cause := doubt(found)):
+                return found, groups, draws
+    raise posterior.refusal(posterior.prepared.table.site_names(), f"{_TOO_MANY} {cause}")
