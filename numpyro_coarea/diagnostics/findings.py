@@ -266,7 +266,7 @@ def unvisited(draws: Replay, scouting: Scouting, proposal: str) -> list[Finding]
             "the search for branches has not finished. It keeps finding new ones, so about "
             f"{min(scouting.unfound, 0.99):.0%} of the mass may be unfound, and no move covers it"
         )
-        advice = "Use CoCoSMC, which needs no search, and check it with `diagnose`."
+        advice = "Use CoCoSMC, which weighs branches with no search, and `diagnose` that."
         if proposal != "auto":
             advice = f"Try proposal='auto', which steps among the roots of small groups. {advice}"
     message = (

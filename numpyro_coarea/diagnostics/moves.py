@@ -70,6 +70,7 @@ class Moves:
                 f"Of {jumps.per_draw:.2g} jumps a draw, {jumps.accepted:.0%} were accepted.",
                 f"Pareto k of their weights {jumps.pareto_k:.2f}, out of reach "
                 f"{jumps.out_of_reach:.1%}, longest stay at one point {self.longest_stay}.",
+                "A basin that the search never found gets no chart.",
             ]
         if count := self.num_groups:
             groups = f"{count} group{'s' * (count > 1)} of latents"

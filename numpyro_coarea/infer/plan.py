@@ -73,6 +73,7 @@ class Plan:
         walls: a hash of what a polytope takes for granted: the slopes, and the latents' own ends.
         ignores_pattern: whether the Jacobian is stored whole, however sparse it is.
         among_roots: whether a step among each group's roots goes before each local move.
+        is_brief: whether that step draws every latent afresh, so that short trajectories will do.
     """
 
     local: str | None
@@ -84,6 +85,7 @@ class Plan:
     walls: str = ""
     ignores_pattern: bool = False
     among_roots: bool = False
+    is_brief: bool = False
 
     @property
     def is_billiard(self) -> bool:

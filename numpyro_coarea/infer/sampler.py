@@ -40,6 +40,7 @@ FIELDS = (  # that every run records
     *("adapt_state.step_size", "half_log_det"),
 )
 _MIN_POOLED_CHAINS = 16
+_BRIEF_DEPTH = 3
 _AXIS = "cocos_chains"
 _CHAIN_AXES: Any = CoCoSState._make(
     None if name in SHARED_FIELDS else 0 for name in CoCoSState._fields
@@ -143,6 +144,7 @@ class Sampler:
             may_stop_early = options.may_stop_early and bool(is_round)
             proposal = plan.local or options.proposal
             options = replace(options, proposal=proposal, may_stop_early=may_stop_early)
+            options = replace(options, max_tree_depth=_BRIEF_DEPTH) if plan.is_brief else options
             transition = options.transition(axis, table.is_series)
             chain = Chain(table, transition, options.adaptation(axis, table))
         return _Code(chain, plan, block, bool(batch))

@@ -116,8 +116,8 @@ def _stiffest(
     for index in range(len(basis)):
         # A little noise goes on where the space would close.
         vector = vector / max(float(np.linalg.norm(vector)), 1) + 0.01 * rng.normal(size=shape[1])
-        vector = bottom.tangents(vector[None])[0]
-        vector = vector - (basis @ vector) @ basis
+        for _ in range(2):  # once leaves errors that grow from vector to vector
+            vector = bottom.tangents((vector - (basis @ vector) @ basis)[None])[0]
         basis[index] = vector / np.linalg.norm(vector)
         change = visit(surface, bottom.position + _SPACING * basis[index]).slope - bottom.slope
         images[index] = vector = np.nan_to_num(change, posinf=0, neginf=0) / _SPACING

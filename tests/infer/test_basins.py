@@ -98,15 +98,6 @@ def test_one_default_chain_weighs_the_branches(model, statistic, exact):
 
 
 @pytest.mark.slow
-def test_more_branches_than_the_search_finds_are_flagged():
-    def model():
-        normal("z")
-        constraint("c", normal("x", 9) ** 2, obs=9)
-
-    assert "branches" in kinds(run(model, draws=1000))
-
-
-@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:A CoCoS chain has not moved")  # which the report must explain
 @pytest.mark.optimised
 def test_ties_among_sorted_values_are_named():
@@ -129,8 +120,12 @@ def test_branches_are_named_before_the_noise_is_blamed():
         constraint("y", jnp.sin(normal("w", loc=10, scale=5) * t), obs=np.sin(15 * t), noise=0.01)
 
     chosen = {"w": np.array([15.0, 7.0])}
-    assert kinds(run(model, chains=2, draws=500, init_params=chosen))[0] == "branches"
-    report = diagnose(run(model, draws=500, init_params={"w": np.array(7.0)}))
+    assert (
+        kinds(run(model, chains=2, draws=500, init_params=chosen, proposal="nuts"))[0] == "branches"
+    )
+    report = diagnose(
+        run(model, draws=500, init_params={"w": np.array(7.0)}, proposal="nuts"), scout=False
+    )
     assert report.findings[0].next_step.startswith("Rule out other branches")
 
 

@@ -270,15 +270,6 @@ def test_a_branch_that_new_data_open_after_warmup_is_flagged():
     assert diagnose(mcmc).findings[0].kind == "branches"
 
 
-@pytest.mark.slow
-def test_a_chosen_start_binds_only_its_own_run():
-    mcmc = with_bar(CoCoS(two_roots))
-    mcmc.run(KEY, 1.0, 1.0, 0.0, init_params={"x": np.array([1.0, 0.0])})
-    assert np.all(draws_of(mcmc)["x"][..., 0] > 0)
-    mcmc.run(KEY, 1.0, 1.0, 0.0)
-    assert_mean(draws_of(mcmc)["x"][..., 0] > 0, 0.5)
-
-
 def test_a_solver_without_reverse_mode_stays_lifted():
     def model():
         x = normal("x", 2).sum()

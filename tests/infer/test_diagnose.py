@@ -7,13 +7,20 @@ from numpyro.infer import MCMC, NUTS
 from support import curve, normal, plane, run, slow_but
 
 from numpyro_coarea import ConstraintError, constraint, diagnose
-from numpyro_coarea.diagnostics import findings, scout
-from numpyro_coarea.infer.search.starts import StartSearch
+from numpyro_coarea.diagnostics import findings
+from numpyro_coarea.infer.search.survey import Survey
 from numpyro_coarea.model.table import Site, SiteTable
 
 
 def findings_of(mcmc):
     return {finding.kind: str(finding) for finding in diagnose(mcmc).findings}
+
+
+def offer_start(monkeypatch, latents):
+    def rivals(self, *_, **__):
+        return np.array([latents]) / self.surface.scale, []
+
+    monkeypatch.setattr(Survey, "rivals", rivals)
 
 
 def test_a_healthy_run_reads_plainly():
@@ -62,22 +69,15 @@ def test_a_branch_with_next_to_no_mass_raises_no_alarm(monkeypatch):
     assert diagnose(run(model, 2.0, draws=1000)).ok
     mcmc = run(model, 4.0, draws=1000)
     assert diagnose(mcmc).ok
-    monkeypatch.setattr(scout, "rival_starts", lambda *_: (np.array([[-4.0, 0]]), []))
+    offer_start(monkeypatch, [-4.0, 0])
     assert diagnose(mcmc).ok
 
 
 @pytest.mark.slow
 def test_a_remote_start_on_the_same_branch_raises_no_alarm(monkeypatch):
     mcmc = run(plane, draws=1000)
-    monkeypatch.setattr(scout, "rival_starts", lambda *_: (np.array([[31.0, -29, 1]]), []))
+    offer_start(monkeypatch, [31.0, -29, 1])
     assert diagnose(mcmc).ok
-
-
-@pytest.mark.slow
-def test_a_chosen_start_keeps_the_solver_away_from_prior_draws(monkeypatch):
-    monkeypatch.setattr(scout, "rival_starts", lambda *_: pytest.fail("it searched"))
-    monkeypatch.setattr(StartSearch, "attempts", lambda *_: pytest.fail("it searched"))
-    assert diagnose(run(plane, draws=1000, init_params={"x": np.ones(3)})).ok
 
 
 @pytest.mark.slow

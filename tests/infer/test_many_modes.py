@@ -176,6 +176,17 @@ def test_groups_of_other_kinds(name):
 
 
 @pytest.mark.slow
+def test_attempts_that_stall_among_many_wiggles_reach_the_surface_another_way():
+    def model():
+        t = numpyro.sample("t", dist.Uniform(0, 180).expand([24]))
+        inequality("order", jnp.diff(t), lower=0)
+        constraint("y", t + 3 * jnp.sin(t), obs=4 + 7.0 * np.arange(24), noise=0.3)
+
+    prepared = prepare(Request(BoundModel.of(model).as_sampled()))
+    assert np.isfinite(prepared.search.attempts(prepared.surface, 0).potential).sum() > 4
+
+
+@pytest.mark.slow
 def test_a_search_that_has_not_finished_says_so_and_gives_no_evidence():
     mcmc = run(cases.mixed_signs, draws=500, warmup=200)
     (finding,) = diagnose(mcmc).findings
@@ -199,9 +210,22 @@ def test_no_basin_is_discarded_for_its_laplace_estimate():
     basins = prepare(Request(BoundModel.of(cases.skewed_followers).as_sampled())).survey.basins
     basins = sorted(basins, key=lambda basin: -basin.num_met)[:2]
     assert sorted(np.sign(basin.bottom.position[600]) for basin in basins) == [-1, 1]
-    weights = weighed(basins)
-    assert weights.shortfalls.max() < 4.6  # or a scout would pass it over
-    assert np.ptp(np.log(weights.shares)) < 10
+    assert weighed(basins).shortfalls.max() == 0
+
+
+@pytest.mark.slow
+def test_a_basin_with_the_higher_peak_and_no_mass_is_discarded():
+    def model():
+        u = normal("u", loc=15)
+        constraint("c", u**2 + 0.02 * normal("v"), obs=1)
+        numpyro.sample("g", dist.LogNormal(0, jnp.exp(u)).expand([60]))
+
+    basins = prepare(Request(BoundModel.of(model).as_sampled())).survey.basins
+    light, heavy = sorted(basins, key=lambda basin: basin.bottom.position[60])
+    assert light.bottom.potential < heavy.bottom.potential - 50
+    weights = weighed([light, heavy])
+    assert np.log(weights.shares[0]) == pytest.approx(-30, abs=2)
+    assert weights.shortfalls[0] > 20
 
 
 def test_diagnose_searches_with_keys_of_its_own_and_says_whether_it_did(monkeypatch):
@@ -221,15 +245,19 @@ def test_diagnose_searches_with_keys_of_its_own_and_says_whether_it_did(monkeypa
 
 
 @pytest.mark.slow
-def test_a_start_that_was_chosen_for_a_loop_is_not_searched_from_unless_asked():
+def test_a_start_that_was_chosen_for_a_loop_is_not_searched_from_unless_asked(monkeypatch):
     def model():
-        _, u = jax.lax.while_loop(lambda c: c[0] < 1, lambda c: (c[0] + 1, c[1]), (0, normal("u")))
-        constraint("c", u**2 + 0.02 * normal("v"), obs=1)
+        _, square = jax.lax.while_loop(
+            lambda c: c[0] < 1, lambda c: (1, c[1] ** 2), (0, normal("u"))
+        )
+        constraint("c", square + 0.02 * normal("v"), obs=1)
 
     start = init_to_value(values={"u": 1.0, "v": 0.0})
-    mcmc = run(model, draws=400, warmup=100, init_strategy=start, proposal="nuts")
-    assert not diagnose(mcmc).is_scouted
-    assert "scout=True" in str(diagnose(mcmc))
+    with monkeypatch.context() as patch:
+        patch.setattr(StartSearch, "attempts", lambda *_, **__: pytest.fail("it searched"))
+        report = diagnose(mcmc := run(model, draws=400, warmup=100, init_strategy=start))
+    assert not report.is_scouted
+    assert "scout=True" in str(report)
     assert [finding.kind for finding in diagnose(mcmc, scout=True).findings] == ["branches"]
 
 

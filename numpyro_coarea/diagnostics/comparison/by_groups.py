@@ -10,8 +10,7 @@ from numpyro_coarea.diagnostics.comparison.readings import Readings, log_densiti
 from numpyro_coarea.errors import ConstraintError
 from numpyro_coarea.infer.search.roots import Ambiguity
 from numpyro_coarea.manifold.atlas.integral import Integral
-from numpyro_coarea.manifold.roots.groups import Groups
-from numpyro_coarea.manifold.roots.integral import integrate
+from numpyro_coarea.manifold.roots.integral import BATCH, Effort, first_effort, integrate
 from numpyro_coarea.manifold.roots.omission import left_out
 from numpyro_coarea.manifold.roots.trials import MAX_KNOWN, tried
 from numpyro_coarea.model.program import flat
@@ -19,7 +18,7 @@ from numpyro_coarea.model.program import flat
 NUM_PROPOSALS = 16_384
 _MAX_HELD = 128  # latents in no group, which one Student t has to fit
 _MAX_OUT_OF_REACH = 0.01  # where no bridge allows for it
-_NUM_POINTS = 32
+_NUM_POINTS, _MORE = 32, 8
 _UNTRIED = "its group has other precise rows, or it rules out a root altogether"
 _TOO_MANY = "its modes are too many for charts, and"
 
@@ -41,7 +40,9 @@ def without_each(
 ) -> tuple[np.ndarray, float]:
     """For a product of groups, the readings' log densities, and the variance of their sum."""
     table = posterior.prepared.table
-    whole, groups, draws = _whole(posterior, ambiguity, key, num_proposals)
+    whole, (groups, draws, is_held, prior), effort = _whole(
+        posterior, ambiguity, key, num_proposals
+    )
     if whole.out_of_reach > _MAX_OUT_OF_REACH:
         cause = f"the starts miss the roots of {whole.out_of_reach:.0%} of the draws"
         raise posterior.refusal(table.site_names(), f"{_TOO_MANY} {cause}")
@@ -51,9 +52,8 @@ def without_each(
     )
     row_of = {place: row for row, place in enumerate(ambiguity.roles.row_places(posterior.trace))}
     rows = np.array([row_of.get(place, -1) for place in readings.places])
-    inputs = groups, draws, ambiguity.is_held, densities, rows
-    with set_up_bar("leaving readings out", num_proposals) as bar:
-        found = left_out(key, *inputs, ambiguity.fit.prior, num_proposals, bar.update)
+    with set_up_bar("leaving readings out", effort.num_weights) as bar:
+        found = left_out(key, groups, draws, is_held, densities, rows, prior, effort, bar.update)
     if (size := found.effective_sizes.min()) < MIN_EFFECTIVE:
         name, entry = readings.places[found.effective_sizes.argmin()]
         cause = f"the weights are worth {size:.0f} draws" if size else _UNTRIED
@@ -63,8 +63,8 @@ def without_each(
 
 def _whole(
     posterior: Posterior, ambiguity: Ambiguity, key: Array, num_proposals: int
-) -> tuple[Integral, Groups, np.ndarray]:
-    """And the groups, tried again where the draws lie, and the draws' values."""
+) -> tuple[Integral, tuple, Effort]:
+    """And what it took: the groups are tried again where the draws lie."""
     draws = ambiguity.values(posterior.latents.astype(posterior.prepared.start.dtype))
     cause: str | None = "a hard row belongs to no small group of latents"
     if posterior.findings:
@@ -76,17 +76,15 @@ def _whole(
         pool = np.vstack([some, ambiguity.fit.pool[::-1]])
         groups, _, is_finished = tried(ambiguity.groups, some, pool)
         cause = f"a group has more than {MAX_KNOWN} roots with mass"
-        if is_finished:
-            with set_up_bar("weighing roots", num_proposals) as bar:
-                found = integrate(
-                    key,
-                    groups,
-                    draws,
-                    ambiguity.is_held,
-                    ambiguity.fit.prior,
-                    num_proposals,
-                    bar.update,
-                )
+        inputs = groups, draws, ambiguity.is_held, ambiguity.fit.prior
+        first = first_effort(groups, num_proposals)
+        # Roots near folds have heavy weights, which more sets even out before they multiply.
+        more = Effort(
+            _MORE * first.num_sets, max(first.num_weights // 2, 2 * BATCH) // BATCH * BATCH
+        )
+        for effort in (first, more) if is_finished else ():
+            with set_up_bar("weighing roots", effort.num_weights) as bar:
+                found = integrate(key, *inputs, effort, bar.update)
             if not (cause := doubt(found)):
-                return found, groups, draws
+                return found, inputs, effort
     raise posterior.refusal(posterior.prepared.table.site_names(), f"{_TOO_MANY} {cause}")

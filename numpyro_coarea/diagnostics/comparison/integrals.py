@@ -25,11 +25,18 @@ from numpyro_coarea.infer.search.basins import unfound_share, weighed
 from numpyro_coarea.manifold.atlas import charts
 from numpyro_coarea.manifold.atlas.charts import FEW_ROWS, Atlas
 from numpyro_coarea.manifold.atlas.fitting import Fit
-from numpyro_coarea.manifold.atlas.integral import MIN_PROPOSALS, NUM_CHAINS, Integral, integrate
+from numpyro_coarea.manifold.atlas.integral import (
+    MIN_PROPOSALS,
+    NUM_CHAINS,
+    Integral,
+    are_reached,
+    integrate,
+)
 from numpyro_coarea.manifold.surface import Surface
 from numpyro_coarea.model.throws import SolverThrew, catching_throws, throw_error
 
 _MANY_PROPOSALS, _FEW_PROPOSALS = 16_384, 4096
+_NUM_TRIES = 3
 _MAX_MISSED = 0.0025  # of the mass, in basins without a chart: about an estimate's error
 
 
@@ -143,6 +150,11 @@ class Integrals:
             return
         bottoms = placed(np.array([basin.bottom.position for basin in basins]))
         is_covered, weights = charts.covers(atlas, bottoms * charts.units(surface)), weighed(basins)
+        if unfound_share(basins) > _MAX_MISSED:  # a wide chart may span roots that it cannot reach
+            padded, is_batched = charts.padded(atlas), self._fitter.is_batched
+            keys = jax.random.split(jax.random.key(0), _NUM_TRIES)
+            tries = [are_reached(k, padded, surface, bottoms, is_batched=is_batched) for k in keys]
+            is_covered &= np.any(tries, axis=0)
         missed = unfound_share(basins, is_covered) + weights.shares @ ~is_covered
         if missed > _MAX_MISSED or np.any(weights.shortfalls[~is_covered] < -np.log(_MAX_MISSED)):
             raise self._posterior.refusal(subject, "each further search finds more branches")

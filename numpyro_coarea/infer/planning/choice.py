@@ -92,12 +92,15 @@ def choose(prepared: Prepared, options: Options, is_searched: bool) -> Choice:
         return _on_surface(prepared, options, is_searched, among_roots=False)
     choice = _on_surface(prepared, options, is_searched, among_roots=True)
     if survey.is_product:  # every draw needs the step, whatever charts add
-        return choice._replace(
-            plan=replace(choice.plan, local="nuts", among_roots=True), stay=np.inf
-        )
+        is_brief = options.may_stop_early and not survey.ambiguity.is_held.any()
+        plan = replace(choice.plan, local="nuts", among_roots=True, is_brief=is_brief)
+        return choice._replace(plan=plan, stay=np.inf)
     # A sweep solves hundreds of times, which is too dear for a model whose charts do as well.
-    is_needed = prepared.evaluator.traits.is_worth_batching or choice.cost == np.inf
-    return choice._replace(plan=replace(choice.plan, among_roots=is_needed or not choice.block))
+    is_cheap, is_charted = (
+        prepared.evaluator.traits.is_worth_batching,
+        choice.block and choice.cost < np.inf,
+    )
+    return choice._replace(plan=replace(choice.plan, among_roots=is_cheap or not is_charted))
 
 
 def _on_surface(

@@ -101,7 +101,9 @@ def weighed(basins: list[Basin]) -> Weights:
             rivals = np.flatnonzero(_shortfalls(masses) < NO_MASS)
             unsure = [i for i in rivals if doubt < masses[i, 1] < np.inf and len(rivals) > 1]
             for index in sorted(unsure, key=lambda i: -masses[i, 0])[:count]:
-                masses[index] = mass(basins[index], num_steps)
+                log_value, left = mass(basins[index], num_steps)
+                # An estimate that has just risen far may rise as far again.
+                masses[index] = log_value, max(left, log_value - masses[index, 0])
     return Weights(softmax(masses[:, 0]), _shortfalls(masses))
 
 

@@ -20,7 +20,7 @@ from numpyro_coarea.model.bound import BoundModel
 from numpyro_coarea.model.terms import Roles
 
 _MANY_MODES = 16
-_NUM_SWEEPS = 8
+_NUM_SWEEPS, _MAX_WAIT = 8, 100
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,4 +92,6 @@ def _swept(seed: Array, groups: Groups, surface: Surface, position: Array) -> Ar
         key = jax.random.fold_in(jax.random.key(seed), turn)
         return among_roots(key, groups, surface, position, is_exact=False)
 
-    return lax.fori_loop(0, _NUM_SWEEPS, step, position)
+    # Along a chain of ties, such as an order, a group may have to wait for all before it.
+    is_tied = len(groups.members) > 1
+    return lax.fori_loop(0, _NUM_SWEEPS + is_tied * min(len(groups), _MAX_WAIT), step, position)

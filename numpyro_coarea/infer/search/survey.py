@@ -15,6 +15,7 @@ from numpyro_coarea.infer.search.basins import (
     extended,
     group,
     opposed,
+    unfound_share,
     weighed,
 )
 from numpyro_coarea.infer.search.roots import Ambiguity
@@ -65,7 +66,8 @@ class Survey:
         kept = [i for i in np.argsort(-weights.shares) if weights.shortfalls[i] < limit]
         bottoms = np.array([basins[index].bottom.position for index in kept[: MAX_CHARTS - 4]])
         if is_product:
-            return bottoms if 1 < len(kept) <= _FEW_MODES else bottoms[:0]
+            most = _FEW_MODES if unfound_share(basins) < 0.2 else 2
+            return bottoms if 1 < len(kept) <= most else bottoms[:0]
         return bottoms if kept else self._lowest(self._attempts(2).bottom)[:1]
 
     @property
@@ -174,9 +176,10 @@ class Survey:
         return extended(self.surface, _on_surface(_joined(self._rounds[first:end])), known)
 
     def _grouped(self, found: Start) -> list[Basin]:
+        basins = group(self.surface, found, self._are_opposed)
         if not self.is_chosen:
-            return group(self.surface, found, self._are_opposed)
-        basins = extended(self.surface, _on_surface(found), [])
+            return basins
+        basins = basins or extended(self.surface, _on_surface(found)[:2], [])
         return extended(self.surface, self.start[None], basins, are_attempts=False)
 
     def _are_opposed(self, positions: np.ndarray) -> np.ndarray:

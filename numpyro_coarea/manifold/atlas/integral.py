@@ -92,6 +92,17 @@ def integrate(
     )
 
 
+def are_reached(
+    key: Array, atlas: Atlas, surface: Surface, positions: np.ndarray, *, is_batched: bool
+) -> np.ndarray:
+    """Whether some chart's solve ends at each. It shares the compiled code of `integrate`."""
+    surface = replace(surface, modes=surface.modes._replace(curvature=None))
+    shared, count = (atlas, surface, np.asarray(_FIRST_STEP, positions.dtype)), len(positions)
+    batches = np.resize(positions, (-(-count // NUM_CHAINS), NUM_CHAINS, positions.shape[1]))
+    found = [shared_jit(_Sweeper(is_batched))(key, 0, shared, batch) for batch in batches]
+    return np.isfinite(np.concatenate([each.state_log_weight for each in found])[:count])
+
+
 def bridge(offered: np.ndarray, held: np.ndarray) -> tuple[float, float]:
     """The log integral and its error, from log weights by chain: of proposals, and of states."""
     log_value = logsumexp(offered) - np.log(offered.size)

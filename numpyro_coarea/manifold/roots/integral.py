@@ -6,6 +6,7 @@ whole. Draws of the posterior get the same weights, for the bridge of `atlas/int
 """
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -26,26 +27,31 @@ _FAR_SHARE = 0.15
 _FREEDOM = 10  # of the Student t from which the other latents are drawn
 
 
+class Effort(NamedTuple):
+    num_sets: int  # of coordinates, in each weight
+    num_weights: int
+
+
 def integrate(
     key: Array,
     groups: Groups,
     draws: np.ndarray,
     is_held: np.ndarray,
     prior: np.ndarray,
-    num_proposals: int,
+    effort: Effort,
     advance: Callable[[int], object],
 ) -> Integral:
     """`draws` are values from the posterior, in order. Those that are `is_held` are in no group.
 
     `prior` holds each value's centre and spread.
     """
-    sets, count = sizes(groups, num_proposals)
+    sets, count = np.zeros(effort.num_sets), effort.num_weights
     values, log_densities = with_held_drawn(key, draws, is_held, prior, count)
     is_draw, parts = np.arange(len(values)) < _NUM_DRAWS, []
     for turn, batch in enumerate(np.split(values, len(values) // BATCH)):
         inputs = groups, sets, batch, is_draw[turn * BATCH]
         parts.append(np.asarray(shared_jit(_log_weights)(key, turn, *inputs), float))
-        advance(num_proposals * BATCH // len(values))
+        advance(BATCH * (not is_draw[turn * BATCH]))
     log_weights = np.concatenate(parts) - log_densities
     offered, own = (log_weights[each].reshape(NUM_CHAINS, -1) for each in (~is_draw, is_draw))
     if not (np.isfinite(offered).any() and np.isfinite(own).any()):
@@ -61,13 +67,10 @@ def integrate(
     )
 
 
-def sizes(groups: Groups, num_proposals: int) -> tuple[np.ndarray, int]:
-    """Sets of coordinates in a weight, as a length, and the number of weights.
-
-    The groups' errors multiply, so many groups need many sets.
-    """
+def first_effort(groups: Groups, num_proposals: int) -> Effort:
+    """The groups' errors multiply, so many groups need many sets."""
     num_sets = int(np.clip(len(groups) // 8, 4, 64))
-    return np.zeros(num_sets), BATCH * max(num_proposals // (num_sets * BATCH), 2)
+    return Effort(num_sets, BATCH * max(num_proposals // (num_sets * BATCH), 2))
 
 
 def with_held_drawn(

@@ -49,7 +49,7 @@ def left_out(
     log_densities: Callable,
     rows: np.ndarray,
     prior: np.ndarray,
-    num_proposals: int,
+    effort: integral.Effort,
     advance: Callable[[int], object],
 ) -> LeftOut:
     """`log_densities` are the readings', of the values: zero for a hard one.
@@ -68,12 +68,12 @@ def left_out(
     centre, spread = np.pad(prior, ((0, 0), (0, 1)), constant_values=1)[:, own].astype(draws.dtype)
     readings = _Readings(log_densities, owners, is_solved, centre, spread)
 
-    sets, count = integral.sizes(groups, num_proposals)
+    sets, count = np.zeros(effort.num_sets), effort.num_weights
     values, log_proposal = integral.with_held_drawn(key, draws, is_held, prior, count)
     parts = []
     for turn, batch in enumerate(np.split(values[-count:], count // integral.BATCH)):
         parts.append(np.asarray(shared_jit(_log_weights)(key, turn, groups, readings, sets, batch)))
-        advance(num_proposals * len(batch) // count)
+        advance(len(batch))
     logs = np.concatenate(parts).astype(float) - log_proposal[-count:, None]
     totals = special.logsumexp(logs, axis=0)
     shares = np.nan_to_num(np.exp(logs - totals))
