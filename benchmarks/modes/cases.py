@@ -102,6 +102,13 @@ def signs_case(size: int) -> Case:
     return Case(partial(signs, size), lambda d: d["x"].mean(axis=-1), mean, size * log_evidence)
 
 
+def mixed_case() -> Case:
+    """The turned latents are independent."""
+    each = [squared(stats.norm.pdf(GRID, 0.3 * row.sum()), 1.5, 0.1) for row in TURN]
+    _, means, log_evidences = np.transpose(each)
+    return Case(mixed_signs, lambda draws: draws["x"], TURN.T @ means, log_evidences.sum())
+
+
 def _one_sign(model: Callable, loc: float, noise: float) -> Case:
     share, _, log_evidence = squared(stats.norm.pdf(GRID, loc), 1, noise)
     return Case(model, lambda draws: draws["u"] > 0, share, log_evidence)

@@ -146,6 +146,16 @@ def locked_signs():
     numpyro.sample("gaps", dist.Normal(jnp.diff(x), 0.3), obs=np.zeros(4))
 
 
+def two_peaked_priors():
+    """One is in no row, one is in a row with a single root, and no data depend on the third."""
+    peaks = dist.Normal(np.array([-3.0, 3]), 0.3)
+    prior = dist.MixtureSameFamily(dist.Categorical(np.array([0.3, 0.7])), peaks).expand([4])
+    x, y, z = (numpyro.sample(name, prior) for name in "xyz")
+    numpyro.deterministic("all", jnp.concatenate([x, y, z]))
+    numpyro.sample("loose", dist.Normal(x, 30), obs=0.0)
+    constraint("c", y + normal("e", 4, scale=30), obs=np.zeros(4))
+
+
 _X = GRID[GRID != 0] * 2
 _HYPERBOLA = stats.norm.pdf(_X, 0.4) * stats.norm.pdf(1 / _X) / np.abs(_X)
 _SIGNS = np.array(list(itertools.product([-1, 1], repeat=6)))
@@ -165,6 +175,7 @@ KINDS = {
         np.nan,
     ),
     "read followers": Case(read_followers, lambda d: d["u"] > 0, _READ[1] / _READ.sum(), np.nan),
+    "two-peaked priors": Case(two_peaked_priors, lambda d: d["all"] > 0, 0.7, np.nan),
     "locked signs": Case(locked_signs, lambda d: d["x"] > 0, 1 / (1 + np.exp(-0.5)), np.nan),
 }
 
@@ -176,11 +187,18 @@ def test_groups_of_other_kinds(name):
 
 
 @pytest.mark.slow
+def test_single_precision():
+    case = CASES["20 signs"]
+    with jax.enable_x64(False):
+        assert_evidence(sampled(case), case.log_evidence)
+
+
+@pytest.mark.slow
 def test_attempts_that_stall_among_many_wiggles_reach_the_surface_another_way():
     def model():
-        t = numpyro.sample("t", dist.Uniform(0, 180).expand([24]))
+        t = numpyro.sample("t", dist.Uniform(0, 300).expand([40]))
         inequality("order", jnp.diff(t), lower=0)
-        constraint("y", t + 3 * jnp.sin(t), obs=4 + 7.0 * np.arange(24), noise=0.3)
+        constraint("y", t + 3 * jnp.sin(t), obs=4 + 7.0 * np.arange(40), noise=0.3)
 
     prepared = prepare(Request(BoundModel.of(model).as_sampled()))
     assert np.isfinite(prepared.search.attempts(prepared.surface, 0).potential).sum() > 4

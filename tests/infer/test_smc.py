@@ -11,7 +11,8 @@ from numpyro import handlers
 from scipy import stats
 from support import conditional_gaussian, normal, plane
 
-from benchmarks import evidence, many_modes_smc
+from benchmarks import evidence
+from benchmarks.modes import cases
 from examples import aliased_oscillator
 from numpyro_coarea import CoCoSMC, ConstraintError, ConstraintWarning, constraint, diagnose
 
@@ -129,7 +130,7 @@ def test_too_few_particles_for_distant_data_are_flagged():
 
 @pytest.mark.slow
 def test_the_evidence_of_many_modes_is_refused_when_few_ancestors_are_left():
-    smc = run(many_modes_smc.plate(5).model, num_particles=50)
+    smc = run(cases.signs_case(5).model, num_particles=50)
     for name in ("log_evidence", "log_evidence_se"):
         with pytest.raises(ConstraintError, match=r"prior draws.*num_particles.*CoCoS"):
             getattr(smc, name)

@@ -15,7 +15,7 @@ from numpyro_coarea._util.compiling import quick_jit
 from numpyro_coarea._util.staging import Staged
 from numpyro_coarea._util.tracing import array_module, each, fetch
 from numpyro_coarea.errors import ConstraintError
-from numpyro_coarea.infer.search.detours import with_detours
+from numpyro_coarea.infer.search.detours import stalled, with_detours
 from numpyro_coarea.infer.search.scales import FAR_OFF
 from numpyro_coarea.manifold.start import Start, choose, search
 from numpyro_coarea.manifold.surface import AnyArray, Surface
@@ -68,8 +68,10 @@ class StartSearch:
                 or np.isfinite(found.distance).sum() >= max_attempts
             ):
                 break
-        if not (np.isfinite(found.potential).any() or surface.num_latents > self.table.num_latents):
-            found = with_detours(surface, found)  # which a cut loop's states would not survive
+        is_stalled = stalled(surface, found) & self._is_free(given)
+        if is_stalled.any() and np.all(is_stalled | ~np.isfinite(found.potential)):
+            again = self.attempts(surface, 0, key=key)
+            found = jax.tree.map(lambda *parts: np.concatenate(parts), found, again)
         return choose(found, first=not self._is_free(given))
 
     def find_in_one_round(self, key: AnyArray, surface: Surface, given: Any) -> Start:
@@ -95,7 +97,7 @@ class StartSearch:
         found = each(
             partial(self._states_first(make or partial(attempt, [])), surface, True), candidates
         )
-        return found if make else with_detours(surface, found)
+        return found if make else with_detours(surface, candidates, found)
 
     def _rounds(
         self, key: AnyArray, surface: Surface, given: Any, make: Attempt, count: int

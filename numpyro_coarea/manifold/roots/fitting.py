@@ -68,8 +68,8 @@ def fit(
     if (links := dependence(terms.terms_fn, bottoms[0])) is None:
         return None
     may_follow = ~is_in_row[terms.followers]
-    is_split, is_read = ~is_in_row & _are_split(bottoms, spread), links.sum(axis=0) > 0
-    is_lone = is_split & is_read
+    is_split, is_read = _are_split(bottoms, spread), links.sum(axis=0) > 0
+    is_lone = is_split & is_read & ~is_in_row
     is_lone[terms.followers[links[: len(may_follow)] @ is_in_row]] = False
     found += [Group(free=[j]) for j in np.flatnonzero(is_lone).tolist()]
     may_follow &= ~is_lone[terms.followers]
@@ -78,8 +78,10 @@ def fit(
     groups = _laid_out(terms, found, rows, num_hard, slopes, met, spread, tables)
     pool = _pool(rng, met, draws, spread)
     groups, num_roots, is_finished = tried(replace(groups, is_forward=is_forward), met, pool)
-    num_roots[len(found) - is_lone.sum() :] = 2
-    num_roots = np.append(num_roots, np.full(np.sum(is_split & ~is_read), 2))  # drawn afresh
+    num_roots = np.maximum(num_roots, [1 + is_split[each.free].any() for each in found])
+    num_roots = np.append(
+        num_roots, np.full(np.sum(is_split & ~is_read & ~is_in_row), 2)
+    )  # drawn afresh
     if num_roots.max() < 2:
         return None
     is_complete = sum(row < num_hard for each in found for row in each.rows) == num_hard
@@ -122,12 +124,15 @@ def _precise_rows(
 
 
 def _are_split(bottoms: np.ndarray, spread: np.ndarray) -> np.ndarray:
-    """Whether many basins' bottoms fall into clusters, as a latent with two modes makes them."""
-    ordered = np.sort(bottoms, axis=0)
-    gaps = np.diff(ordered, axis=0).max(axis=0)
-    return (
-        (gaps > spread / 4) & (gaps > np.ptp(ordered, axis=0) / 2) & (len(bottoms) > _MANY_BASINS)
-    )
+    """The latents that many basins' bottoms put in two clusters, if they do so independently."""
+    ordered, is_split = np.sort(bottoms, axis=0), np.zeros(len(spread), bool)
+    if len(bottoms) <= _MANY_BASINS:
+        return is_split
+    gaps = np.diff(ordered, axis=0)
+    is_split = gaps.max(axis=0) > np.maximum(spread / 4, np.ptp(ordered, axis=0) / 2)
+    sides = bottoms > ordered[gaps.argmax(axis=0), np.arange(len(spread))]
+    # One stray descent would split every latent, and all in the same way.
+    return is_split & (len(np.unique(sides[:, is_split], axis=0)) > _MANY_BASINS)
 
 
 def _laid_out(
