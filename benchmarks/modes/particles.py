@@ -2,21 +2,18 @@
 
 import argparse
 import time
-from collections.abc import Callable
-from functools import partial
-from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import numpyro
-import numpyro.distributions as dist
-from scipy import stats
 
 from benchmarks.modes import cases
-from numpyro_coarea import CoCoSMC, constraint, diagnose, inequality
+from numpyro_coarea import CoCoSMC, diagnose
 
-_MORE = {"mixed signs": cases.mixed_case(), **{f"{n} signs": cases.signs_case(n) for n in (2, 5, 60)}}
+_MORE = {
+    "mixed signs": cases.mixed_case(),
+    **{f"{n} signs": cases.signs_case(n) for n in (2, 5, 60)},
+}
 CASES = cases.CASES | _MORE
 
 

@@ -280,8 +280,8 @@ def countless_roots(draws: Replay, run: Run) -> list[Finding]:
     if run.ambiguity is None or run.ambiguity.fit.is_finished:
         return []
     message = (
-        f"{draws.table.site_names()}: the search for roots has not finished. A group of latents has "
-        f"more than {MAX_KNOWN} with mass, and the chains seldom or never visit the rest."
+        f"{draws.table.site_names()}: the search for roots has not finished. A group of latents "
+        f"has more than {MAX_KNOWN} with mass, and the chains seldom or never visit the rest."
     )
     return [
         Finding("branches", message, "Narrow its prior, or use CoCoSMC, which needs no search.")
