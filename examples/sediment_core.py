@@ -19,7 +19,7 @@ from numpyro_coarea import CoCoS, constraint, diagnose, diagnostics, inequality
 
 YEARS = np.arange(2000.0, 3205.0, 5.0)
 CURVE = YEARS + 55 * np.sin(YEARS / 24) + 18 * np.sin(YEARS / 11)  # the date that each year gives
-DATES = np.array([2130.0, 2250, 2300, 2480, 2590, 2610, 2800, 3010])  # from the top layer down
+DATES = np.array([2190.0, 2335, 2350, 2490, 2625, 2790, 2950, 3090])  # from the top layer down
 ERROR = 8.0
 
 
@@ -57,6 +57,7 @@ def main(output: Path = Path("output"), num_samples: int = 5000) -> MCMC:
     top.set(ylabel="radiocarbon date", title="The calibration curve, and each date ± 2 sd")
     bottom.set(xlabel="calendar age (years)", ylabel="layer", ylim=(len(DATES) + 0.2, -0.2))
     bottom.set(title="One chain's draws, and the exact posterior in black", xlim=YEARS[[0, -1]])
+    bottom.set_yticks(range(1, len(DATES) + 1))
     output.mkdir(parents=True, exist_ok=True)
     figure.savefig(output / "sediment_core.png", dpi=80)
     return mcmc

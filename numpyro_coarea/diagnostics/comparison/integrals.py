@@ -36,7 +36,7 @@ from numpyro_coarea.manifold.surface import Surface
 from numpyro_coarea.model.throws import SolverThrew, catching_throws, throw_error
 
 _MANY_PROPOSALS, _FEW_PROPOSALS = 16_384, 4096
-_NUM_TRIES = 3
+_NUM_TRIES, _MAX_DOUBT = 3, 10.0
 _MAX_MISSED = 0.0025  # of the mass, in basins without a chart: about an estimate's error
 
 
@@ -158,6 +158,10 @@ class Integrals:
         missed = unfound_share(basins, is_covered) + weights.shares @ ~is_covered
         if missed > _MAX_MISSED or np.any(weights.shortfalls[~is_covered] < -np.log(_MAX_MISSED)):
             raise self._posterior.refusal(subject, "each further search finds more branches")
+        # Where annealing cannot weigh a basin, its chart's weights are not to be believed either.
+        doubts = weights.doubts[weights.shortfalls < -np.log(_MAX_MISSED)]
+        if len(doubts) > 1 and np.any(np.isfinite(doubts) & (doubts > _MAX_DOUBT)):
+            raise self._posterior.refusal(subject, "a branch is too far from normal to be weighed")
 
     def _integral(
         self,

@@ -80,16 +80,18 @@ class Weights:
     Attributes:
         shares: of their mass together.
         shortfalls: by how many nats each is surely lighter than the heaviest. Only this discards.
+        doubts: by how many nats each may be heavier than its share says.
     """
 
     shares: np.ndarray
     shortfalls: np.ndarray
+    doubts: np.ndarray
 
 
 def weighed(basins: list[Basin]) -> Weights:
     """By importance weights, and by annealing those that are uneven and might yet matter."""
     if len(basins) < 2:
-        return Weights(np.ones(len(basins)), np.zeros(len(basins)))
+        return Weights(np.ones(len(basins)), *np.zeros((2, len(basins))))
     with set_up_bar("weighing basins") as bar:
 
         def mass(basin: Basin, num_steps: int) -> Mass:
@@ -104,7 +106,7 @@ def weighed(basins: list[Basin]) -> Weights:
                 log_value, left = mass(basins[index], num_steps)
                 # An estimate that has just risen far may rise as far again.
                 masses[index] = log_value, max(left, log_value - masses[index, 0])
-    return Weights(softmax(masses[:, 0]), _shortfalls(masses))
+    return Weights(softmax(masses[:, 0]), _shortfalls(masses), masses[:, 1])
 
 
 def unfound_share(basins: list[Basin], is_covered: np.ndarray | None = None) -> float:

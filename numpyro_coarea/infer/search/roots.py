@@ -35,7 +35,7 @@ class Ambiguity:
         """A sweep solves hundreds of times side by side, which no callback may be asked to do."""
         table, model = evaluator.table, search.model
         has_dropped_rows = surface.dropped_fn is not None  # they may rule out some roots
-        if len(basins) < 2 or has_dropped_rows or evaluator.traits.has_callbacks:
+        if has_dropped_rows or evaluator.traits.has_callbacks:
             return None
         bottoms = [(basin.bottom.potential, basin.bottom.position) for basin in basins]
         members = [member for basin in basins for member in basin.members]

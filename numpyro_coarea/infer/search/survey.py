@@ -26,7 +26,7 @@ from numpyro_coarea.manifold.surface import AnyArray, Surface
 
 _SAME_MASS, _SOME_MASS = 0.5, 6.0  # nats
 _COUNTLESS = 12  # basins from 16 attempts: too many to find, or descents that have not converged
-_FEW_MODES = 6
+_FEW_BASINS, _FEW_MODES = 4, 6
 _MAX_ROUNDS = 16  # of eight attempts
 
 
@@ -49,7 +49,11 @@ class Survey:
     @cached_property
     def ambiguity(self) -> Ambiguity | None:
         """The groups of latents, if one of them has several roots."""
-        return Ambiguity.of(self.search, self.all_rows, self.surface, self._searched[0])
+        basins = self._searched[0]
+        # Among a few basins none is likely to be missing, so light ones need no step.
+        if len(basins) <= _FEW_BASINS and np.sum(weighed(basins).shortfalls < NO_MASS) < 2:
+            return None
+        return Ambiguity.of(self.search, self.all_rows, self.surface, basins)
 
     @property
     def is_product(self) -> bool:

@@ -19,7 +19,7 @@ from numpyro_coarea.manifold.roots.structure import Group
 from numpyro_coarea.manifold.roots.trials import LOGISTIC, NUM_BASES, tried
 
 _NUM_PROBES = 4
-_MANY_BASINS = 8
+_MANY_BASINS, _MAX_CHARTED = 8, 512
 
 
 class Fit(NamedTuple):
@@ -73,6 +73,8 @@ def fit(
     is_lone[terms.followers[links[: len(may_follow)] @ is_in_row]] = False
     found += [Group(free=[j]) for j in np.flatnonzero(is_lone).tolist()]
     may_follow &= ~is_lone[terms.followers]
+    if len(found) == 1 and len(spread) <= _MAX_CHARTED and _is_cut(found[0], slopes):
+        return None
     if not found or not (tables := structure.colouring(found, links, terms.followers, may_follow)):
         return None
     groups = _laid_out(terms, found, rows, num_hard, slopes, met, spread, tables)
@@ -121,6 +123,14 @@ def _precise_rows(
     steepest = np.abs(passes).max(axis=0).argmax(axis=0)
     entries = passes[colours[column], steepest[row], row]
     return rows, sparse.csr_array((entries, (row, column)), shape=own.shape)
+
+
+def _is_cut(group: Group, slopes: sparse.csr_array) -> bool:
+    """Whether it has left out precise rows or latents, as one in a PDE does. Charts do better."""
+    is_precise = abs(slopes[:, group.solved]).sum(axis=1) > structure.PRECISE
+    is_precise[group.rows] = True
+    num_latents = len(np.unique(slopes[is_precise].indices))
+    return is_precise.sum() > len(group.rows) + 1 or num_latents > len(group.solved + group.free)
 
 
 def _are_split(bottoms: np.ndarray, spread: np.ndarray) -> np.ndarray:
