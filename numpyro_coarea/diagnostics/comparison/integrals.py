@@ -21,7 +21,7 @@ from numpyro_coarea.infer.plan import Plan
 from numpyro_coarea.infer.planning.choice import FORCED_LIMITS, fitter_for, local_plan
 from numpyro_coarea.infer.prepare.preparation import prepare
 from numpyro_coarea.infer.prepare.prepared import Prepared
-from numpyro_coarea.infer.search.basins import unfound_share, weighed
+from numpyro_coarea.infer.search.basins import FEW_DIMENSIONS, unfound_share, weighed
 from numpyro_coarea.manifold.atlas import charts
 from numpyro_coarea.manifold.atlas.charts import FEW_ROWS, Atlas
 from numpyro_coarea.manifold.atlas.fitting import Fit
@@ -160,7 +160,8 @@ class Integrals:
             raise self._posterior.refusal(subject, "each further search finds more branches")
         # Where annealing cannot weigh a basin, its chart's weights are not to be believed either.
         doubts = weights.doubts[weights.shortfalls < -np.log(_MAX_MISSED)]
-        if len(doubts) > 1 and np.any(np.isfinite(doubts) & (doubts > _MAX_DOUBT)):
+        is_skewed = np.any(np.isfinite(doubts) & (doubts > _MAX_DOUBT))
+        if len(doubts) > 1 and is_skewed and surface.dimension > FEW_DIMENSIONS:
             raise self._posterior.refusal(subject, "a branch is too far from normal to be weighed")
 
     def _integral(

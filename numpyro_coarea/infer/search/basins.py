@@ -23,6 +23,7 @@ from numpyro_coarea.model.throws import SolverThrew, catching_throws
 ROUGHLY, _CLOSELY = (0.7, 0.7), (0.1, 0.1)
 NO_MASS = 15.0  # nats below the heaviest
 _SMALL_GAIN = 2e-3  # nats
+FEW_DIMENSIONS = 8  # in which a few steps of annealing will do, and charts adapt to any shape
 _FAR_UP = 100  # times the height of a typical draw
 _ANNEALINGS = (24, 2.0, 8), (192, 5.0, 3)  # steps, for a doubt of more nats than this, basins
 
@@ -99,7 +100,9 @@ def weighed(basins: list[Basin]) -> Weights:
             return basin.scales.mass(num_steps)
 
         masses = np.array([mass(basin, 0) for basin in basins])
-        for num_steps, doubt, count in () if basins[0].scales.surface.is_costly else _ANNEALINGS:
+        surface = basins[0].scales.surface
+        num_levels = 0 if surface.is_costly else 1 + (surface.dimension > FEW_DIMENSIONS)
+        for num_steps, doubt, count in _ANNEALINGS[:num_levels]:
             rivals = np.flatnonzero(_shortfalls(masses) < NO_MASS)
             unsure = [i for i in rivals if doubt < masses[i, 1] < np.inf and len(rivals) > 1]
             for index in sorted(unsure, key=lambda i: -masses[i, 0])[:count]:
