@@ -30,16 +30,52 @@ class Scouting(NamedTuple):
     unfound: float = 0.0  # the share of the mass that no search has found, and no move covers
 
 
+class _Rivals(NamedTuple):
+    starts: np.ndarray  # unconstrained latents, one row for each scout
+    basins: list[Basin]
+    strays: list[Basin]  # the heaviest that may have mass, and that no draw comes near
+    nearness: "_Nearness | None"
+    unfound: float
+
+
 def scouted(run: Run, draws: Replay, resolution: np.ndarray, ess: float) -> Scouting:
+    prepared, known = run.prepared, np.concatenate(draws.latents)
+    # A product's basins are single choices of its roots, whose masses differ as the draws' do.
+    is_product = run.ambiguity is not None and run.ambiguity.is_product
+    negligible = _NEGLIGIBLE + is_product * 2 * float(np.std(run.fields["potential_energy"]))
+    starts, basins, strays, nearness, unfound = _rivals(run, draws, resolution, negligible)
+    length = int(np.clip(8 * len(known) * run.settings.thinning / max(ess, 1), *_LENGTHS))
+    scouts = [each for each in _chains(run, starts, length) if _is_moving(each)]
+    if unfound > UNFINISHED and not scouts:  # so nothing shows that a move covers it
+        return Scouting(_differing(known, starts[0]), unfound)
+    low, high = np.quantile(known, [0.05, 0.95], axis=0) + np.outer([-1, 1], resolution)
+    for scout in scouts:
+        shares = np.maximum(np.mean(scout < low, axis=0), np.mean(scout > high, axis=0))
+        if not (shares.max() >= _APART or (nearness and nearness.shuns(scout))):
+            continue
+        latent = int(shares.argmax()) if shares.max() >= _APART else _differing(known, scout[-1])
+        if prepared.table.is_series or unfound > UNFINISHED:  # its start may be as heavy as any
+            return Scouting(latent, unfound)
+        # It may have wandered into a basin without mass.
+        *_, basin = (
+            locate(prepared.surface, prepared.lift(end), basins) for end in (known[-1], scout[-1])
+        )
+        if (
+            not basin
+            or basin in strays
+            or weighed(basins).shortfalls[basins.index(basin)] < negligible
+        ):
+            return Scouting(latent, unfound)
+    return Scouting()
+
+
+def _rivals(run: Run, draws: Replay, resolution: np.ndarray, negligible: float) -> _Rivals:
     prepared, known = run.prepared, np.concatenate(draws.latents)
     positions, basins = prepared.survey.rivals(
         run.words,
         has_jumps=run.is_searched and run.last.jumps is not None,
         among_roots=run.state.plan.among_roots,
     )
-    # A product's basins are single choices of its roots, whose masses differ as the draws' do.
-    is_product = run.state.plan.among_roots and prepared.survey.is_product
-    negligible = _NEGLIGIBLE + is_product * 2 * float(np.std(run.fields["potential_energy"]))
 
     def latents(positions: np.ndarray | list) -> np.ndarray:
         rows = np.reshape(positions, (-1, len(prepared.start)))
@@ -58,33 +94,17 @@ def scouted(run: Run, draws: Replay, resolution: np.ndarray, ess: float) -> Scou
         unfound = unfound_share(basins, is_covered)
         is_light = (weights.shortfalls >= negligible) & (weights.shares @ ~is_covered < 0.01)
         is_stray = ~is_covered & (~is_light | (unfound > UNFINISHED))
-        strays = [basins[i].starts[0] for i in np.argsort(-weights.shares) if is_stray[i]]
-    starts = _remote(latents(positions), known, resolution, is_strict=False)
-    if len(starts) and len(basins) < 2 and not len(kinked_rows(prepared, known[-1])):
-        starts = _remote(starts, known, resolution, is_strict=True)
-    starts = np.vstack([latents(strays[:2]), starts, latents(strays[2:])])[:_MAX_SCOUTS]
+        strays = [basins[index] for index in np.argsort(-weights.shares) if is_stray[index]]
+    remote = _remote(latents(positions), known, resolution, is_strict=False)
+    if len(remote) and len(basins) < 2 and not len(kinked_rows(prepared, known[-1])):
+        remote = _remote(remote, known, resolution, is_strict=True)
+    apart = latents([basin.starts[0] for basin in strays])
+    starts = np.vstack([apart[:2], remote, apart[2:]])[:_MAX_SCOUTS]
+    return _Rivals(starts, basins, strays[:2], nearness, unfound)
 
-    length = int(np.clip(8 * len(known) * run.settings.thinning / max(ess, 1), *_LENGTHS))
-    low, high = np.quantile(known, [0.05, 0.95], axis=0) + np.outer([-1, 1], resolution)
-    scouts = _chains(run, starts, length)
-    are_moving = [np.mean(np.any(np.diff(each, axis=0) != 0, axis=1)) > 0.05 for each in scouts]
-    if unfound > UNFINISHED and not any(are_moving):  # so nothing shows that a move covers it
-        return Scouting(_differing(known, starts[0]), unfound)
-    for index, (scout, is_moving) in enumerate(zip(scouts, are_moving, strict=True)):
-        shares = np.maximum(np.mean(scout < low, axis=0), np.mean(scout > high, axis=0))
-        if not (is_moving and (shares.max() >= _APART or (nearness and nearness.shuns(scout)))):
-            continue
-        latent = int(shares.argmax()) if shares.max() >= _APART else _differing(known, scout[-1])
-        if prepared.table.is_series or unfound > UNFINISHED:  # its start may be as heavy as any
-            return Scouting(latent, unfound)
-        # It may have strayed into a basin without mass.
-        *_, basin = (
-            locate(prepared.surface, prepared.lift(end), basins) for end in (known[-1], scout[-1])
-        )
-        has_stayed = index < len(strays[:2]) and basin and basin.starts[0] is strays[index]
-        if not basin or has_stayed or weighed(basins).shortfalls[basins.index(basin)] < negligible:
-            return Scouting(latent, unfound)
-    return Scouting()
+
+def _is_moving(scout: np.ndarray) -> bool:
+    return bool(np.mean(np.any(np.diff(scout, axis=0) != 0, axis=1)) > 0.05)
 
 
 class _Nearness:

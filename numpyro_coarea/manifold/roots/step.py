@@ -35,11 +35,8 @@ def among_roots(
     swept = sweep(sweep_key, groups, values, is_exact=is_exact)
     moved = surface.lift(groups.terms.latents_fn(last_key, swept))
     # Rounding may put a value on one of its bounds.
-    return jnp.where(
-        jnp.any(swept != values) & jnp.isfinite(surface.plain_potential(moved)[0] + moved.sum()),
-        moved,
-        position,
-    )
+    is_valid = jnp.isfinite(surface.plain_potential(moved)[0] + moved.sum())
+    return jnp.where(is_valid & jnp.any(swept != values), moved, position)
 
 
 def sweep(key: Array, groups: Groups, values: Array, *, is_exact: bool = True) -> Array:
