@@ -90,7 +90,9 @@ class Run:
     @property
     def words(self) -> np.ndarray:
         """A key for checks, which follows from the run's own and is none of set-up's."""
-        words = np.asarray(jax.random.key_data(self.state.rng_key))
+        words = np.ravel(self.last.point.position).view(np.uint32)  # a gathered run has no key
+        if self.state.rng_key is not None:
+            words = np.asarray(jax.random.key_data(self.state.rng_key))
         return np.array([1, np.bitwise_xor.reduce(words.ravel())], np.uint32)
 
     @property

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 import jax
-import numpy as np
 from jax import Array
 from numpyro.infer import MCMC
 
@@ -12,6 +11,7 @@ from numpyro_coarea.diagnostics.comparison.integrals import Integrals, require_p
 from numpyro_coarea.diagnostics.comparison.posterior import Posterior
 from numpyro_coarea.errors import ConstraintError
 from numpyro_coarea.infer.prepare.prepared import Prepared
+from numpyro_coarea.infer.run import run_of
 from numpyro_coarea.infer.smc.sampler import CoCoSMC
 from numpyro_coarea.model.prior import require_proper_prior
 
@@ -86,8 +86,7 @@ def key_of(mcmc: MCMC, key: Array | None) -> Array:
     if key is not None:
         require_key(key)
         return key
-    words = np.asarray(jax.random.key_data(mcmc.last_state.rng_key))
-    return jax.random.fold_in(jax.random.key(0), np.bitwise_xor.reduce(words.ravel()))
+    return jax.random.fold_in(jax.random.key(0), run_of(mcmc).words[1])
 
 
 def require_density(prepared: Prepared) -> None:
