@@ -1,5 +1,7 @@
 """The density of a run's data, with all of its readings or without each, one group at a time."""
 
+from dataclasses import replace
+
 import numpy as np
 from jax import Array
 
@@ -18,7 +20,8 @@ from numpyro_coarea.model.program import flat
 NUM_PROPOSALS = 16_384
 _MAX_HELD = 128  # latents in no group, which one Student t has to fit
 _MAX_OUT_OF_REACH = 0.01  # where no bridge allows for it
-_NUM_POINTS, _MORE = 32, 8
+_SOME_OUT_OF_REACH = 0.1
+_NUM_POINTS, _NUM_SPARE, _MORE = 32, 12, 8
 _UNTRIED = "its group has other precise rows, or it rules out a root altogether"
 _TOO_MANY = "its modes are too many for charts, and"
 
@@ -76,15 +79,19 @@ def _whole(
         pool = np.vstack([some, ambiguity.fit.pool[::-1]])
         groups, _, is_finished = tried(ambiguity.groups, some, pool)
         cause = f"a group has more than {MAX_KNOWN} roots with mass"
-        inputs = groups, draws, ambiguity.is_held, ambiguity.fit.prior
-        first = first_effort(groups, num_proposals)
-        # Roots near folds have heavy weights, which more sets even out before they multiply.
-        more = Effort(
-            _MORE * first.num_sets, max(first.num_weights // 2, 2 * BATCH) // BATCH * BATCH
-        )
-        for effort in (first, more) if is_finished else ():
+        effort = first_effort(groups, num_proposals)
+        most_sets, most_starts = _MORE * effort.num_sets, groups.num_known + _NUM_SPARE
+        while is_finished:
+            inputs = groups, draws, ambiguity.is_held, ambiguity.fit.prior
             with set_up_bar("weighing roots", effort.num_weights) as bar:
                 found = integrate(key, *inputs, effort, bar.update)
-            if not (cause := doubt(found)):
+            if found.out_of_reach > _SOME_OUT_OF_REACH and groups.num_known < most_starts:
+                groups = replace(groups, num_known=most_starts)  # the next starts are draws
+            elif not (cause := doubt(found)):
                 return found, inputs, effort
+            elif effort.num_sets < most_sets:
+                # Roots near folds have heavy weights, which more sets even out within each group.
+                effort = Effort(most_sets, BATCH * max(effort.num_weights // (2 * BATCH), 2))
+            else:
+                break
     raise posterior.refusal(posterior.prepared.table.site_names(), f"{_TOO_MANY} {cause}")
