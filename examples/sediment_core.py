@@ -15,7 +15,7 @@ import numpyro.distributions as dist
 from jax import Array
 from numpyro.infer import MCMC
 
-from numpyro_coarea import CoCoS, constraint, diagnose, diagnostics, inequality
+from numpyro_coarea import CoCoS, constraint, diagnose, inequality
 
 YEARS = np.arange(2000.0, 3205.0, 5.0)
 CURVE = YEARS + 55 * np.sin(YEARS / 24) + 18 * np.sin(YEARS / 11)  # the date that each year gives
@@ -43,7 +43,7 @@ def exact_densities(years: np.ndarray) -> np.ndarray:
 def main(output: Path = Path("output"), num_samples: int = 5000) -> MCMC:
     mcmc = MCMC(CoCoS(model), num_warmup=300, num_samples=num_samples)
     mcmc.run(jax.random.key(0), DATES)
-    print(diagnose(mcmc), diagnostics.evidence(mcmc), sep="\n")
+    print(diagnose(mcmc))
 
     figure, (top, bottom) = plt.subplots(2, figsize=(9, 6), sharex=True, layout="constrained")
     years, edges = np.linspace(YEARS[0], YEARS[-1], 4801), np.arange(YEARS[0], YEARS[-1], 3)

@@ -4,6 +4,7 @@
 """
 
 import itertools
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -29,10 +30,12 @@ from numpyro_coarea import (
     load,
     save,
 )
+from numpyro_coarea.diagnostics.comparison import by_groups
 from numpyro_coarea.infer.prepare.preparation import prepare
 from numpyro_coarea.infer.prepare.request import Request
 from numpyro_coarea.infer.search.basins import weighed
 from numpyro_coarea.infer.search.starts import StartSearch
+from numpyro_coarea.manifold.roots.trials import tried
 from numpyro_coarea.model.bound import BoundModel
 from numpyro_coarea.model.program import trace_program
 from numpyro_coarea.model.table import SiteTable
@@ -87,12 +90,19 @@ def test_twenty_signs_and_each_reading_given_the_others(tmp_path):
 
 
 @pytest.mark.slow
-def test_signs_that_an_inequality_ties():
+def test_signs_that_an_inequality_ties(monkeypatch):
     case = CASES["tied signs"]
     mcmc = sampled(case)
     assert_evidence(mcmc, case.log_evidence)
     found = diagnostics.leave_one_out(mcmc, num_proposals=2048)
     assert found.elpd == pytest.approx(case.log_evidence, abs=4 * found.standard_error)
+
+    def with_one_start(*arguments):
+        found = tried(*arguments)
+        return found._replace(groups=replace(found.groups, num_known=1))
+
+    monkeypatch.setattr(by_groups, "tried", with_one_start)  # so that the draws must add theirs
+    assert_evidence(mcmc, case.log_evidence)
 
 
 @pytest.mark.slow
