@@ -35,6 +35,10 @@ class _ValueReader(Reader):
             raise TooFull
         if name == "while":
             return self._while(equation, operands)
+        # Since JAX 0.11 this is one operation, and `interp` is built on it.
+        is_search = any(type(each).__name__ == "SearchSorted" for each in equation.params.values())
+        if is_search and not is_linked(operands[0]) and shapes == [shape_of(equation.invars[1])]:
+            return [operands[1]]
         if name == "gather" and is_linked(operands[1]):
             offsets = equation.params["dimension_numbers"].offset_dims
             axes = [axis for axis in range(len(shapes[0])) if axis not in offsets]
