@@ -10,6 +10,7 @@ from tqdm.auto import tqdm
 
 from benchmarks.modes.cases import CASES, Case
 from numpyro_coarea import CoCoS, diagnose, diagnostics
+from numpyro_coarea.diagnostics.comparison.evidence import Evidence
 from numpyro_coarea.infer.driver import run_chains
 from numpyro_coarea.infer.run import Run, Settings, as_mcmc
 
@@ -28,14 +29,16 @@ def study(name: str, case: Case, num_seeds: int, num_samples: int) -> str:
         values = np.asarray(case.statistic(mcmc.get_samples(group_by_chain=True)), float)
         sizes = np.minimum(effective_sample_size(values), num_samples)
         errors = (values.mean(axis=(0, 1)) - case.exact) / values.std(axis=(0, 1)) * sizes**0.5
-        report, found = diagnose(mcmc), diagnostics.evidence(mcmc)
+        report = diagnose(mcmc)  # the evidence is refused after a finding
+        found = diagnostics.evidence(mcmc) if report.ok else Evidence(np.nan, np.nan, np.nan)
         size = min(np.min(sizes), report.ess)
         rows.append([np.abs(errors).max(), size, not report.ok, *vars(found).values()])
     errors, sizes, is_flagged, logs, stated, _ = np.transpose(rows)
+    misses = np.abs(logs - case.log_evidence) / stated
     cells = (
         *(f"{errors.max():.1f}", f"{sizes.min():,.0f}", f"{is_flagged.sum():.0f}"),
-        *(f"{case.log_evidence:.3f}", f"{logs.mean():.3f}", f"{logs.std(ddof=1):.4f}"),
-        *(f"{stated.mean():.4f}", f"{np.abs((logs - case.log_evidence) / stated).max():.1f}"),
+        *(f"{case.log_evidence:.3f}", f"{np.nanmean(logs):.3f}", f"{np.nanstd(logs, ddof=1):.4f}"),
+        *(f"{np.nanmean(stated):.4f}", f"{np.nanmax(misses):.1f}"),
     )
     return f"| {name} | {' | '.join(cells)} |".replace("-", "−")
 
