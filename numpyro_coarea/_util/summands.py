@@ -42,7 +42,9 @@ def summands(fn: Callable[[Array], Array], x: Array) -> Array:
     # Backwards, each value gets the factor with which it enters the total.
     factors, offset = {result: jnp.ones_like(total)}, jnp.zeros((), x.dtype)
     for equation in reversed(jaxpr.eqns):
-        if not (equation.outvars and equation.outvars[0] in sums & factors.keys()):
+        if not (
+            equation.outvars and equation.outvars[0] in sums and equation.outvars[0] in factors
+        ):
             continue
         moves, factor = jaxprs.among(equation.invars, moving), factors.pop(equation.outvars[0])
         rest, shares = _transposed(equation, seen[id(equation)], moves, factor)

@@ -4,6 +4,7 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
@@ -41,6 +42,10 @@ def joined(*parts: Any) -> Array:
 def stack(trees: list[Any]) -> Any:
     module = array_module(trees)
     return jax.tree.map(lambda *leaves: module.stack(leaves), *trees)
+
+
+def concatenated(trees: list[Any]) -> Any:
+    return jax.tree.map(lambda *leaves: np.concatenate(leaves), *trees)
 
 
 def is_key(leaf: Any) -> bool:

@@ -171,7 +171,7 @@ def divergent(
     count, jumps = counts[Failure.DIVERGENCE], moves.jumps
     found = _if_frequent(draws, count, moves.num_local, "divergences", event, advice)
     are_good = jumps and jumps.efficiency > 0.5 and jumps.out_of_reach < 0.05
-    # The seeds cost a search, which a run from a chosen start must never make.
+    # The seeds cost a search, which a run that was spared one must never make.
     if found and are_good and is_searched and len(prepared.survey.seeds()) > 1:
         return []
     return found

@@ -19,7 +19,7 @@ from numpyro_coarea._util.compiling import quick_jit
 from numpyro_coarea._util.progress import set_up_bar
 from numpyro_coarea._util.staging import Staged, staged
 from numpyro_coarea._util.tracing import fetch
-from numpyro_coarea._util.trees import stack
+from numpyro_coarea._util.trees import concatenated, stack
 from numpyro_coarea.infer.search.basins import Basin
 from numpyro_coarea.infer.search.scales import path_metric
 from numpyro_coarea.infer.search.starts import (
@@ -150,7 +150,7 @@ class PathSurvey(Survey):
 
     def rivals(self, key: np.ndarray, **_: bool) -> tuple[np.ndarray, list[Basin]]:  # type: ignore[override]
         fresh = self.search.attempts(self.all_rows.surface, 0, key=key)
-        both = jax.tree.map(lambda *leaves: np.concatenate(leaves), self._attempts(1), fresh)
+        both = concatenated([self._attempts(1), fresh])
         return _deepest(both).position, []
 
     def weighted_starts(self, compares_starts: bool, **_: bool) -> tuple[np.ndarray, np.ndarray]:  # type: ignore[override]

@@ -14,6 +14,7 @@ from numpyro.infer import init_to_uniform
 from numpyro_coarea._util.compiling import quick_jit
 from numpyro_coarea._util.staging import Staged
 from numpyro_coarea._util.tracing import array_module, each, fetch
+from numpyro_coarea._util.trees import concatenated
 from numpyro_coarea.errors import ConstraintError
 from numpyro_coarea.infer.search.detours import stalled, with_detours
 from numpyro_coarea.infer.search.scales import FAR_OFF
@@ -62,7 +63,7 @@ class StartSearch:
         results = []
         for result in self._rounds(key, surface, given, partial(attempt, throws), max_attempts):
             results.append(result)
-            found = jax.tree.map(lambda *parts: np.concatenate(parts), *results)
+            found = concatenated(results)
             if (
                 np.isfinite(found.potential).any()
                 or np.isfinite(found.distance).sum() >= max_attempts
@@ -71,7 +72,7 @@ class StartSearch:
         is_stalled = stalled(surface, found) & self._is_free(given)
         if is_stalled.any() and np.all(is_stalled | ~np.isfinite(found.potential)):
             again = self.attempts(surface, 0, key=key)
-            found = jax.tree.map(lambda *parts: np.concatenate(parts), found, again)
+            found = concatenated([found, again])
         return choose(found, first=not self._is_free(given))
 
     def find_in_one_round(self, key: AnyArray, surface: Surface, given: Any) -> Start:

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 
-import jax
 import numpy as np
 
+from numpyro_coarea._util.trees import concatenated
 from numpyro_coarea.infer.evaluator import Evaluator
 from numpyro_coarea.infer.search.basins import (
     NO_MASS,
@@ -104,12 +104,14 @@ class Survey:
     ) -> tuple[np.ndarray, list[Basin]]:
         """The positions and basins of a run's attempts, and of more that are made from `key`."""
         turns = (0, PLAIN_ROUNDS, 1, PLAIN_ROUNDS + 1) if self._is_cheap else (0, 1)
-        fresh = _joined([self.search.attempts(self.all_rows.surface, i, key=key) for i in turns])
+        fresh = concatenated(
+            [self.search.attempts(self.all_rows.surface, i, key=key) for i in turns]
+        )
         if among_roots and self.ambiguity is not None and self.is_product:
             swept = self.ambiguity.swept(self.surface, _on_surface(fresh))
             return swept, extended(self.surface, swept, self._swept_basins)
         known, used = self._searched_further if has_jumps else (self.basins, 2)
-        found = _joined([self._attempts(used), fresh])
+        found = concatenated([self._attempts(used), fresh])
         basins = (
             extended(self.surface, _on_surface(fresh), known) if known else self._grouped(found)
         )
@@ -177,7 +179,7 @@ class Survey:
         found = self._attempts(end)
         if not known:
             return self._grouped(found)
-        return extended(self.surface, _on_surface(_joined(self._rounds[first:end])), known)
+        return extended(self.surface, _on_surface(concatenated(self._rounds[first:end])), known)
 
     def _grouped(self, found: Start) -> list[Basin]:
         basins = group(self.surface, found, self._are_opposed)
@@ -197,17 +199,13 @@ class Survey:
     def _attempts(self, num_rounds: int) -> Start:
         for turn in range(len(self._rounds), num_rounds):
             self._rounds.append(self.search.attempts(self.all_rows.surface, turn))
-        return _joined(self._rounds[:num_rounds])
+        return concatenated(self._rounds[:num_rounds])
 
     def _lowest(self, positions: np.ndarray) -> np.ndarray:
         """Of the first attempts' positions, those on the surface, by potential."""
         potentials = np.concatenate([each.potential for each in self._rounds])[: len(positions)]
         order = np.argsort(potentials)[: np.isfinite(potentials).sum()]
         return positions[order] if len(order) else np.array([self.start])
-
-
-def _joined(rounds: list[Start]) -> Start:
-    return jax.tree.map(lambda *leaves: np.concatenate(leaves), *rounds)
 
 
 def _on_surface(found: Start) -> np.ndarray:

@@ -24,7 +24,7 @@ from numpyro_coarea.model.throws import SolverThrew, catching_throws, throw_erro
 
 _MIN_PARTICLES = 50
 # The stated error is below 1 / √ancestors, so it cannot follow a miss of many nats. From here up it
-# matches the misses in benchmarks/many_modes_smc.py.
+# matches the misses in benchmarks/modes/particles.py.
 _MIN_ANCESTORS = 10
 
 

@@ -6,7 +6,7 @@ Each of its terms is bounded, so one heavy weight cannot spoil the estimate or i
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax
@@ -20,6 +20,7 @@ from numpyro_coarea._util.trees import stack
 from numpyro_coarea._util.weights import effective_count, pareto_smoothed
 from numpyro_coarea.manifold.atlas import charts, proposals
 from numpyro_coarea.manifold.atlas.charts import Atlas
+from numpyro_coarea.manifold.atlas.fitting import first_order
 from numpyro_coarea.manifold.atlas.jumps import jump
 from numpyro_coarea.manifold.surface import Surface
 from numpyro_coarea.manifold.transitions import Hamiltonian, Tuning
@@ -61,7 +62,7 @@ def integrate(
     is_batched: bool,
 ) -> Integral:
     """`starts` are `NUM_CHAINS` positions that follow the posterior, at least roughly."""
-    surface = replace(surface, modes=surface.modes._replace(curvature=None))
+    surface = first_order(surface)
     num_sweeps = -(-num_proposals // (NUM_CHAINS * _BLOCK))
     sweeps, step, num_tuning = [], _FIRST_STEP, num_sweeps // 4
     sweep = shared_jit(_Sweeper(is_batched))
@@ -96,7 +97,7 @@ def are_reached(
     key: Array, atlas: Atlas, surface: Surface, positions: np.ndarray, *, is_batched: bool
 ) -> np.ndarray:
     """Whether some chart's solve ends at each. It shares the compiled code of `integrate`."""
-    surface = replace(surface, modes=surface.modes._replace(curvature=None))
+    surface = first_order(surface)
     shared, count = (atlas, surface, np.asarray(_FIRST_STEP, positions.dtype)), len(positions)
     batches = np.resize(positions, (-(-count // NUM_CHAINS), NUM_CHAINS, positions.shape[1]))
     found = [shared_jit(_Sweeper(is_batched))(key, 0, shared, batch) for batch in batches]
