@@ -64,6 +64,12 @@ def as_shaped(name: str, values: Any, shape: tuple[int, ...]) -> Array:
     return array.astype(jnp.promote_types(array.dtype, jnp.float32))
 
 
+def as_nodal(name: str, values: Any, shape: tuple[int, ...]) -> Array:
+    """The same, or else one number that stands for all."""
+    array = jnp.asarray(values)
+    return as_shaped(name, array, shape if array.ndim else ())
+
+
 def require_counts(minimum: int = 1, /, **values: Any) -> None:
     for name, value in values.items():
         as_count(name, value, minimum)

@@ -5,13 +5,12 @@ from numpyro_coarea.diagnostics.comparison.evidence import evidence
 from numpyro_coarea.diagnostics.comparison.leave_one_out import leave_one_out
 from numpyro_coarea.diagnostics.geometry import density_ratio, informed_subspace, log_sensitivity
 from numpyro_coarea.diagnostics.hutchinson import hutchinson_log_det
+from numpyro_coarea.diagnostics.maps import plot_field, plot_sensitivity, write_field
 from numpyro_coarea.diagnostics.metrics import coverage, moment_errors, w1, w1_floor
 from numpyro_coarea.diagnostics.plots import (
     plot_covariances,
     plot_density_ratio,
-    plot_field,
     plot_marginals,
-    plot_sensitivity,
 )
 from numpyro_coarea.diagnostics.summary import Summary
 
@@ -33,4 +32,5 @@ __all__ = [
     "plot_sensitivity",
     "w1",
     "w1_floor",
+    "write_field",
 ]

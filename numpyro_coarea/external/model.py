@@ -15,8 +15,9 @@ from numpyro_coarea._util.arguments import as_count, as_fixed_array, as_positive
 from numpyro_coarea.errors import ConstraintError, warn
 from numpyro_coarea.external.calls import Calls
 from numpyro_coarea.external.derivatives import derivative_errors
+from numpyro_coarea.external.meter import setting_up
 from numpyro_coarea.external.primitives import solve
-from numpyro_coarea.external.solver import Solver, setting_up
+from numpyro_coarea.external.solver import Solver
 from numpyro_coarea.external.umbridge_server import ServedModel
 from numpyro_coarea.external.workers import Workers
 

@@ -19,6 +19,7 @@ from jax.interpreters import ad, batching, mlir
 from numpyro_coarea._util import callbacks, lanes
 from numpyro_coarea._util.jaxprs import equations, shape_of
 from numpyro_coarea.external.derivatives import cheapest_route, products
+from numpyro_coarea.external.meter import Meter
 from numpyro_coarea.external.solver import Solver
 
 solve_p, product_p = Primitive("external_solve"), Primitive("external_product")
@@ -28,9 +29,10 @@ def solve(solver: Solver, x: Array) -> Array:
     return solve_p.bind(x.ravel(), solver=solver, shape=x.shape).reshape(solver.output_shape)
 
 
-def solvers_in(program: Any) -> tuple[Solver, ...]:
-    found = (each.params["solver"] for each in equations(program) if each.primitive is solve_p)
-    return tuple(dict.fromkeys(found))
+def solvers_in(program: Any) -> tuple[Meter, ...]:
+    """Those outside JAX that are costly."""
+    found = (each.params.get("solver") for each in equations(program))
+    return tuple(dict.fromkeys(s for s in found if isinstance(s, Meter) and s.is_costly))
 
 
 def derivative_calls(program: Any) -> float:
@@ -71,16 +73,6 @@ def _run(on_host: Callable, *operands: Any, **params: Any) -> np.ndarray:
     return values.reshape(result.shape).astype(result.dtype)
 
 
-def _run_now(on_host: Callable, *operands: Any, **params: Any) -> Array:
-    return jnp.asarray(_run(on_host, *operands, **params))
-
-
-def _run_later(on_host: Callable, *operands: Any, **params: Any) -> Array:
-    """To JAX's transformations the solver is pure. To XLA it is not, and so it may raise."""
-    like = _result(*operands, **params)
-    return callbacks.on_host(partial(_run, on_host, **params), like, *operands)
-
-
 def _solve_jvp(primals: tuple, tangents: tuple, **params: Any) -> tuple[Array, Array]:
     value = solve_p.bind(primals[0], **params)
     # So the solve comes first, and one that has failed is not differentiated.
@@ -105,26 +97,39 @@ def _solve_batched(operands: tuple, axes: tuple, **params: Any) -> tuple[Array, 
     return solve_p.bind(jnp.moveaxis(operands[0], axes[0], 0), **params), 0
 
 
-def _product_batched(operands: tuple, axes: tuple, **params: Any) -> tuple[Array, int]:
+def product_batched(
+    primitive: Primitive, operands: tuple, axes: tuple, **params: Any
+) -> tuple[Array, int]:
+    """For any primitive of a point and of vectors that belong to it."""
     (x, vectors), (x_axis, axis) = operands, axes
     if x_axis is None:
-        return product_p.bind(x, jnp.moveaxis(vectors, axis, x.ndim - 1), **params), x.ndim - 1
+        return primitive.bind(x, jnp.moveaxis(vectors, axis, x.ndim - 1), **params), x.ndim - 1
     x = jnp.moveaxis(x, x_axis, 0)
     if axis is None:
         vectors, axis = jnp.broadcast_to(vectors, (len(x), *vectors.shape)), 0
-    return product_p.bind(x, jnp.moveaxis(vectors, axis, 0), **params), 0
+    return primitive.bind(x, jnp.moveaxis(vectors, axis, 0), **params), 0
 
 
-def _define(primitive: Primitive, on_host: Callable, jvp: Callable, batched: Callable) -> None:
-    primitive.def_impl(partial(_run_now, on_host))
-    primitive.def_abstract_eval(_result)
-    lowering = mlir.lower_fun(partial(_run_later, on_host), multiple_results=False)
-    mlir.register_lowering(primitive, lowering)
+def define(
+    primitive: Primitive, run: Callable, result: Callable, jvp: Callable, batched: Callable
+) -> None:
+    """To JAX's transformations it is pure. To XLA it is not, and so `run` may raise."""
+
+    def now(*operands: Any, **params: Any) -> Array:
+        return jnp.asarray(run(*operands, **params))
+
+    def later(*operands: Any, **params: Any) -> Array:
+        return callbacks.on_host(partial(run, **params), result(*operands, **params), *operands)
+
+    primitive.def_impl(now)
+    primitive.def_abstract_eval(result)
+    mlir.register_lowering(primitive, mlir.lower_fun(later, multiple_results=False))
     ad.primitive_jvps[primitive] = jvp
     batching.primitive_batchers[primitive] = batched
     lanes.IDLE_AT_NAN.add(primitive)
 
 
-_define(solve_p, _solve_on_host, _solve_jvp, _solve_batched)
-_define(product_p, _product_on_host, _product_jvp, _product_batched)
+define(solve_p, partial(_run, _solve_on_host), _result, _solve_jvp, _solve_batched)
+_product_batched = partial(product_batched, product_p)
+define(product_p, partial(_run, _product_on_host), _result, _product_jvp, _product_batched)
 ad.primitive_transposes[product_p] = _product_transpose

@@ -2,18 +2,16 @@
 
 import logging
 import math
-import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from numpyro_coarea._util.progress import set_up_bar
 from numpyro_coarea.errors import ConstraintError
 from numpyro_coarea.external.calls import Calls
 from numpyro_coarea.external.memory import Memory, is_sparse, key_of
+from numpyro_coarea.external.meter import Meter
 from numpyro_coarea.external.workers import Arguments, Failed, Workers
 
 _NUDGE, _UNCHANGED = 1e-12, 1e-6  # relative
@@ -21,8 +19,10 @@ _FAILED = np.array(np.nan)  # an answer of any shape
 _log = logging.getLogger("numpyro_coarea")
 
 
-class Solver:
+class Solver(Meter):
     """`functions` has "forward", and any of "jacobian", "vjp" and "jvp"."""
+
+    takes_batches = True
 
     def __init__(
         self,
@@ -33,12 +33,17 @@ class Solver:
     ) -> None:
         self.functions, self.output_shape, self.workers = functions, output_shape, workers
         self.difference_step = difference_step
-        self.calls = Calls(workers.name, is_differenced=len(functions) == 1)
-        self._begin()
+        super().__init__(Calls(workers.name, is_differenced=len(functions) == 1))
+        self._memory = Memory()
 
     @property
     def output_size(self) -> int:
         return math.prod(self.output_shape)
+
+    @property
+    def num_adjoints(self) -> int:
+        """A Jacobian counts as one for each output."""
+        return super().num_adjoints + self.output_size * self.calls.jacobian
 
     def ask(self, kind: str, calls: Sequence[Arguments]) -> np.ndarray:
         """The answers, stacked and flat. A call that holds NaN is not made, and gives NaN."""
@@ -56,8 +61,10 @@ class Solver:
         with self._lock:
             self._memory.clear()
 
-    def __repr__(self) -> str:
-        return self.calls.name
+    def end_set_up(self) -> None:
+        super().end_set_up()
+        with self._lock:  # the next set-up asks the same, perhaps of an edited solver
+            self._memory.age()
 
     def __getstate__(self) -> dict[str, Any]:
         state = {name: value for name, value in vars(self).items() if not name.startswith("_")}
@@ -65,11 +72,8 @@ class Solver:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._begin()
-
-    def _begin(self) -> None:
-        self._memory, self._lock = Memory(), threading.Lock()
-        self._bars: list[Any] = []
+        super().__init__(self.calls)
+        self._memory = Memory()
 
     def _answers(self, kind: str, calls: Sequence[Arguments]) -> list[Any]:
         live = [i for i, call in enumerate(calls) if all(np.isfinite(a).all() for a in call)]
@@ -87,13 +91,7 @@ class Solver:
         return [known[keys[i]] if i in keys else _FAILED for i in range(len(calls))]
 
     def _run(self, kind: str, calls: list[Arguments]) -> list[np.ndarray]:
-        def count(number: int) -> None:
-            with self._lock:
-                self.calls = replace(self.calls, **{kind: getattr(self.calls, kind) + number})
-            for bar in self._bars:
-                bar.update(number)
-
-        results = self.workers.run(self.functions[kind], calls, count)
+        results = self.workers.run(self.functions[kind], calls, lambda n: self.count(**{kind: n}))
         return [
             self._checked(kind, call[0], each) for call, each in zip(calls, results, strict=True)
         ]
@@ -149,30 +147,6 @@ class Solver:
         slack = _UNCHANGED * np.abs(np.nan_to_num(old)).max()
         if not np.allclose(new, old, rtol=0, atol=slack, equal_nan=True):
             self.forget()
-
-
-@contextmanager
-def setting_up(solvers: Sequence[Solver]) -> Iterator[None]:
-    """Show the calls as they are spent, and count no failure as a rejection."""
-    with set_up_bar("solver calls") if solvers else nullcontext() as bar:
-        for solver in solvers:
-            solver._bars.append(bar)
-        try:
-            yield
-        finally:
-            for solver in solvers:
-                solver._bars.pop()
-                with solver._lock:  # the next set-up asks the same, perhaps of an edited solver
-                    solver._memory.age()
-
-
-def spent_by(solvers: Sequence[Solver]) -> np.ndarray:
-    """Their solves and adjoints. A Jacobian is an adjoint for each output, and a tangent is one."""
-    each = [(s.calls, s.output_size) for s in solvers]
-    counts = [
-        (calls.forward, calls.vjp + calls.jvp + size * calls.jacobian) for calls, size in each
-    ]
-    return np.sum([(0, 0), *counts], axis=0)
 
 
 def _long_axes(shape: tuple[int, ...]) -> tuple[int, ...]:

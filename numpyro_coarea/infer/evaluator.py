@@ -11,8 +11,8 @@ from jax import lax
 from numpyro_coarea._util.compiling import quick_jit
 from numpyro_coarea._util.jaxprs import equations
 from numpyro_coarea._util.tracing import fetch
+from numpyro_coarea.external.meter import Meter
 from numpyro_coarea.external.primitives import solvers_in
-from numpyro_coarea.external.solver import Solver
 from numpyro_coarea.infer.mass import Blocks, full_mixing, given_blocks
 from numpyro_coarea.infer.strategy import Traits, candidate_layouts, traits_of, with_modes
 from numpyro_coarea.manifold import probes
@@ -37,7 +37,7 @@ class Evaluator:
     program: Program
     surface: Surface
     layouts: tuple[Layout, ...]
-    solvers: tuple[Solver, ...]
+    solvers: tuple[Meter, ...]
 
     @property
     def table(self) -> SiteTable:
@@ -77,7 +77,8 @@ def evaluator_of(
     if solvers := solvers_in(density):
         # A callback of the user's own may not allow batches.
         has_others = any("callback" in each.primitive.name for each in equations(density))
-        surface = replace(surface, is_costly=True, has_workers=not has_others)
+        has_workers = any(each.takes_batches for each in solvers) and not has_others
+        surface = replace(surface, is_costly=True, has_workers=has_workers)
     chosen = with_modes(surface, program.table, layouts, prefer_forward)
     assert chosen is not None
     return Evaluator(program, chosen, layouts, solvers)

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from numpyro_coarea.external.solver import setting_up
+from numpyro_coarea.external.meter import setting_up
 from numpyro_coarea.infer.chain.state import CoCoSState
 from numpyro_coarea.infer.driver import Progress, collector, drive
 from numpyro_coarea.infer.options import Options

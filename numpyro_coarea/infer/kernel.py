@@ -18,7 +18,7 @@ from numpyro.util import is_prng_key
 from numpyro_coarea._util.progress import announce
 from numpyro_coarea._util.tracing import is_traced
 from numpyro_coarea.errors import ConstraintError, ConstraintWarning, warn
-from numpyro_coarea.external.solver import setting_up, spent_by
+from numpyro_coarea.external.meter import setting_up, spent_by
 from numpyro_coarea.infer import traced
 from numpyro_coarea.infer.chain.state import CoCoSState
 from numpyro_coarea.infer.checks.refusals import precision_hint

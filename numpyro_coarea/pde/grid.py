@@ -1,5 +1,6 @@
 """Uniform grids on the unit interval and the unit square."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, Self, TypeAlias, get_args
 
@@ -58,6 +59,23 @@ class Grid(eqx.Module):
     def coordinates(self) -> tuple[np.ndarray, ...]:
         """`(x,)` or `(x, y)` at every point, each of this grid's shape."""
         return tuple(np.meshgrid(*[self.axis] * self.ndim, indexing="ij"))
+
+    def _stencils(self, places: np.ndarray, kind: str) -> tuple[np.ndarray, np.ndarray]:
+        """For each place, the flat indices of the points around it, and their weights."""
+        low, high = (0, 1) if self.points == "periodic" else self.axis[[0, -1]]
+        inside = ((low <= places) & (places <= high)).all(axis=1)
+        if not inside.all():
+            raise ValueError(
+                f"The {kind} at {places[~inside][0].tolist()} lies outside the grid, "
+                f"which spans [{low:g}, {high:g}]."
+            )
+        positions = (places - self.axis[0]) * self.num_cells
+        corners = np.array(list(itertools.product((0, 1), repeat=self.ndim)))
+        points = np.floor(positions).astype(int)[:, None] + corners
+        weights = (1 - np.abs(positions[:, None] - points)).prod(axis=-1)
+        # Past the end of a grid that is not periodic, the weight is zero.
+        indices = np.ravel_multi_index(tuple(np.moveaxis(points, -1, 0)), self.shape, mode="wrap")
+        return indices, weights
 
 
 class Table(NamedTuple):

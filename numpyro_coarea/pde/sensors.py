@@ -2,6 +2,7 @@
 
 import itertools
 from functools import partial
+from typing import TypeAlias
 
 import equinox as eqx
 import jax
@@ -12,17 +13,20 @@ from numpy.typing import ArrayLike
 
 from numpyro_coarea._util.arguments import as_fixed_array, as_shaped
 from numpyro_coarea.pde.grid import Grid
+from numpyro_coarea.pde.meshes.mesh import Mesh
+
+Locations: TypeAlias = tuple[tuple[float, ...], ...]
 
 
 class PointSensors(eqx.Module):
-    """Maps values on a grid to readings at fixed points, by linear or bilinear interpolation.
+    """Maps values on a grid or a mesh to readings at fixed points, by (bi)linear interpolation.
 
     Args:
-        grid: Where the values live.
+        grid: The `Grid` or the `Mesh` where the values live.
         locations: Of shape `(num_sensors, ndim)`, or `(num_sensors,)` in one dimension.
 
     Raises:
-        ValueError: if a sensor lies outside the grid.
+        ValueError: if a sensor lies outside it.
 
     Examples:
         >>> sensors = pde.PointSensors(pde.Grid(2), [0.25, 1.0])
@@ -30,29 +34,14 @@ class PointSensors(eqx.Module):
         [2.0, 6.0]
     """
 
-    grid: Grid = eqx.field(static=True)
-    locations: tuple[tuple[float, ...], ...] = eqx.field(static=True)
+    grid: Grid | Mesh = eqx.field(static=True)
+    locations: Locations = eqx.field(static=True)
 
-    def __init__(self, grid: Grid, locations: ArrayLike) -> None:
-        if not isinstance(grid, Grid):
-            raise ValueError(f"grid must be a Grid, got {grid!r}.")
-        points = as_fixed_array("locations", locations)
-        if grid.ndim == 1 and points.ndim == 1:
-            points = points[:, None]
-        if points.shape[1:] != (grid.ndim,) or points.size == 0:
-            raise ValueError(
-                f"locations must have shape (num_sensors, {grid.ndim}) with at least one sensor, "
-                f"got {np.shape(locations)}."
-            )
-        low, high = (0, 1) if grid.points == "periodic" else grid.axis[[0, -1]]
-        inside = ((low <= points) & (points <= high)).all(axis=1)
-        if not inside.all():
-            raise ValueError(
-                f"The sensor at {points[~inside][0].tolist()} lies outside the grid, "
-                f"which spans [{low:g}, {high:g}]."
-            )
+    def __init__(self, grid: Grid | Mesh, locations: ArrayLike) -> None:
+        if not isinstance(grid, Grid | Mesh):
+            raise ValueError(f"grid must be a Grid or a Mesh, got {grid!r}.")
         self.grid = grid
-        self.locations = tuple(map(tuple, points.tolist()))
+        self.locations = as_locations("sensor", locations, grid)
 
     def __call__(self, values: ArrayLike) -> Array:
         """Read the sensors.
@@ -70,19 +59,22 @@ class PointSensors(eqx.Module):
 
     @partial(jax.jit, inline=True)
     def _interpolate(self, values: Array) -> Array:
-        indices, weights = self._stencils()
+        indices, weights = self.grid._stencils(np.array(self.locations), "sensor")
         return (values.ravel()[indices] * jnp.asarray(weights, values.dtype)).sum(axis=1)
 
-    def _stencils(self) -> tuple[np.ndarray, np.ndarray]:
-        """For each sensor, the flat indices of the points around it, and their weights."""
-        grid = self.grid
-        positions = (np.array(self.locations) - grid.axis[0]) * grid.num_cells
-        corners = np.array(list(itertools.product((0, 1), repeat=grid.ndim)))
-        points = np.floor(positions).astype(int)[:, None] + corners
-        weights = (1 - np.abs(positions[:, None] - points)).prod(axis=-1)
-        # Past the end of a grid that is not periodic, the weight is zero.
-        indices = np.ravel_multi_index(tuple(np.moveaxis(points, -1, 0)), grid.shape, mode="wrap")
-        return indices, weights
+
+def as_locations(kind: str, locations: ArrayLike, domain: Grid | Mesh) -> Locations:
+    """Checked, and in a form that can be a static field."""
+    points = as_fixed_array("locations", locations)
+    if domain.ndim == 1 and points.ndim == 1:
+        points = points[:, None]
+    if points.shape[1:] != (domain.ndim,) or points.size == 0:
+        raise ValueError(
+            f"locations must have shape (num_{kind}s, {domain.ndim}) with at least one {kind}, "
+            f"got {np.shape(locations)}."
+        )
+    domain._stencils(points, kind)
+    return tuple(map(tuple, points.tolist()))
 
 
 def lattice(axis: np.ndarray) -> np.ndarray:

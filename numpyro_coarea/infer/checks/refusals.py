@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from numpyro_coarea.errors import ConstraintError, warn
-from numpyro_coarea.external.solver import Solver
+from numpyro_coarea.external.meter import Meter
 from numpyro_coarea.manifold.probes import Line, Reading, rounding_error, slope_errors
 from numpyro_coarea.manifold.slacks import Slacks
 from numpyro_coarea.manifold.start import Start
@@ -30,7 +30,7 @@ def require_representable(table: SiteTable, scale: np.ndarray, dtype: np.dtype) 
         )
 
 
-def require_finite(table: SiteTable, solvers: Collection[Solver], start: Start) -> None:
+def require_finite(table: SiteTable, solvers: Collection[Meter], start: Start) -> None:
     if np.isfinite(start.distance):
         return
     failures = "".join(

@@ -13,7 +13,7 @@ from numpyro_coarea._util.arguments import as_count, require_key
 from numpyro_coarea._util.compiling import quick_jit
 from numpyro_coarea._util.tracing import require_untraced
 from numpyro_coarea.errors import ConstraintError
-from numpyro_coarea.external.solver import setting_up
+from numpyro_coarea.external.meter import setting_up
 from numpyro_coarea.infer.laplace.check import MIN_PROPOSALS, Check, checked
 from numpyro_coarea.infer.plan import Plan
 from numpyro_coarea.infer.planning.charting import local_plan, require_chart_limits

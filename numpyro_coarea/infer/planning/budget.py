@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from numpyro_coarea.external.solver import Solver, spent_by
+from numpyro_coarea.external.meter import Meter, spent_by
 from numpyro_coarea.infer.plan import num_moving
 from numpyro_coarea.infer.planning.choice import Choice
 from numpyro_coarea.manifold.atlas.jumps import GROUP
@@ -80,7 +80,7 @@ def _proposals_for_an_effective_draw(choice: Choice) -> float:
 
 
 def proposal_cost(
-    solvers: Sequence[Solver], derivatives: Derivatives, position: np.ndarray, num_solves: float
+    solvers: Sequence[Meter], derivatives: Derivatives, position: np.ndarray, num_solves: float
 ) -> np.ndarray:
     """From what the solvers count for one evaluation of the rows, and for one Jacobian."""
 

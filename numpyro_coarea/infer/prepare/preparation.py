@@ -7,8 +7,8 @@ import numpy as np
 
 from numpyro_coarea._util.digests import Digest
 from numpyro_coarea.errors import ConstraintError, warn
+from numpyro_coarea.external.meter import setting_up, spent_by
 from numpyro_coarea.external.primitives import solvers_in
-from numpyro_coarea.external.solver import setting_up, spent_by
 from numpyro_coarea.infer.checks import redundancy
 from numpyro_coarea.infer.checks.ties import Ties
 from numpyro_coarea.infer.prepare.examination import examine, restated

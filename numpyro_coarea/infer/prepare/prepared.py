@@ -10,7 +10,7 @@ from numpyro_coarea._util.compiling import quick_jit
 from numpyro_coarea._util.digests import Digest, are_alike, portable_digest
 from numpyro_coarea._util.jaxprs import Closed
 from numpyro_coarea.errors import ConstraintError
-from numpyro_coarea.external.solver import Solver
+from numpyro_coarea.external.meter import Meter
 from numpyro_coarea.infer.checks import redundancy
 from numpyro_coarea.infer.checks.ties import Ties
 from numpyro_coarea.infer.evaluator import Evaluator
@@ -62,7 +62,7 @@ class Prepared:
         return self.evaluator.surface
 
     @property
-    def solvers(self) -> tuple[Solver, ...]:
+    def solvers(self) -> tuple[Meter, ...]:
         return self.evaluator.solvers
 
     @property

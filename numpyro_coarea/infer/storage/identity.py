@@ -21,8 +21,8 @@ from numpyro_coarea._util.digests import are_alike, portable_digest
 from numpyro_coarea._util.jaxprs import equations
 from numpyro_coarea._util.trees import is_key
 from numpyro_coarea.errors import ConstraintError
+from numpyro_coarea.external.meter import setting_up
 from numpyro_coarea.external.primitives import solvers_in
-from numpyro_coarea.external.solver import setting_up
 from numpyro_coarea.model import traces
 from numpyro_coarea.model.bound import BoundModel
 from numpyro_coarea.model.rows import read_rows
