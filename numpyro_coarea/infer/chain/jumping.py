@@ -74,6 +74,7 @@ class JumpingChain:
             options: dict[str, Any] = {
                 "is_batched": self.is_batched,
                 "correlation": jumps.correlation,
+                "resamples": self.is_thrifty,
             }
             block = jump(key, state.atlas, surface, move.point, jumps.size, **options)
             filled = jumps.with_block(block)

@@ -16,7 +16,6 @@ from numpyro_coarea.manifold.probes import generic_direction
 # Measured on the reference problems: a local step in proposals, for its solves and its adjoints,
 _STEP, _STALE = np.array([2.4, 1.0]), np.array([0.1, 1.0])
 _STEPS = 4, 8  # in a move of HMC and of NUTS
-_HEAVIER = 1.5  # the power of a pilot's stay, whose few weights miss the tail
 _WORST = 1.3  # the least of many effective sizes, beside their median
 
 
@@ -73,7 +72,7 @@ def _proposals_for_an_effective_draw(choice: Choice) -> float:
     assert choice.atlas is not None
     if choice.atlas.is_refitted:  # hundreds of weights have given the worst coordinate's stay
         return max(choice.stay, _WORST * choice.stride)
-    stay = choice.stay**_HEAVIER
+    stay = choice.stay  # a pilot misses the weights' tail, and resampling makes up for that
     if choice.correlation:  # a jump then goes a shorter way, but is accepted more often
         stay = choice.stay**0.5 * GROUP * (1 + choice.correlation) / (1 - choice.correlation)
     return _WORST * max(stay, choice.stride)

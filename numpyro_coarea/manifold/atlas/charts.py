@@ -161,6 +161,12 @@ def read(chart: Chart, position: AnyArray) -> tuple[AnyArray, AnyArray, AnyArray
     return z, inside[rank:], growth, log_volume
 
 
+def log_tails(along: np.ndarray) -> np.ndarray:
+    """The log density with which hyperparameters are drawn, over that of a standard normal."""
+    z = np.arcsinh(_TAIL * along) / _TAIL
+    return np.sum(along**2 - z**2 - np.log1p((_TAIL * along) ** 2), axis=-1) / 2
+
+
 def width_from(uniform: Array, size: int, chance: Any = None) -> Array:
     """Of a draw of z: one, or now and then more, which keeps the weights bounded."""
     return jnp.where(uniform < (_wide_share(size) if chance is None else chance), _width(size), 1)

@@ -7,6 +7,8 @@ come back, so none may leave, and the block stays where it is.
 Jumps are independent, or else autoregressive in the normals behind z. A group of those draws a
 centre about the chain's own normals, and its proposals about that centre. Given the centre they are
 independent, and have the same weights.
+
+Where every state is kept as a draw, independent jumps are not tested one by one, but `resampled`.
 """
 
 from operator import itemgetter
@@ -14,6 +16,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from numpyro_coarea._util.noise import normals_and_uniforms
@@ -24,6 +27,7 @@ from numpyro_coarea.manifold.projection import return_tolerance
 from numpyro_coarea.manifold.surface import Point, Surface
 
 GROUP = 4  # autoregressive proposals about one centre
+_PERIOD, _CLOSER = 4, 5  # groups, of which one stays so much closer that it leaves a heavy point
 
 
 class Block(NamedTuple):
@@ -52,6 +56,7 @@ def jump(
     *,
     is_batched: bool,
     correlation: Array | None = None,
+    resamples: bool = False,
 ) -> Block:
     """Make `size` − 1 jumps. Wherever its path is read, the chain has the law that `point` had.
 
@@ -74,19 +79,23 @@ def jump(
         is_reached = is_within_reach(point, here.log_claims[chart], first)
         own = jnp.where(is_reached, first.log_weight, jnp.inf)
         held = held._replace(log_weight=jnp.where(is_first[0], own, held.log_weight))
-        held, path = lax.scan(_decide, held, (_Held(indices, solved.log_weight), draws.threshold))
+        if resamples and correlation is None:
+            path = resampled(solved.log_weight.at[0].set(own), jnp.exp(draws.threshold[1]))
+        else:
+            offers = _Held(indices, solved.log_weight), draws.threshold
+            held, path = lax.scan(_decide, held, offers)
         return held, (solved._replace(duals=None), path, jnp.broadcast_to(is_reached, path.shape))
 
     def offer_nearby(carry: tuple[_Held, Array], group: tuple) -> tuple[tuple, tuple]:
-        (held, own), (draws, indices, noise) = carry, group
-        kept, fresh = jnp.sqrt(correlation), jnp.sqrt(1 - correlation)  # type: ignore[arg-type,operator]
+        (held, own), (draws, indices, noise, renewed) = carry, group
+        kept, fresh = jnp.sqrt(1 - renewed), jnp.sqrt(renewed)
         normals = kept * (kept * own + fresh * noise) + fresh * draws.normals
         moved, results = offer(held, draws._replace(normals=normals), indices)
         own = jnp.where(moved.entry == held.entry, own, normals[moved.entry - indices[0]])
         return (moved, own), results
 
     begin = _Held(jnp.int32(0), jnp.zeros_like(point.potential))
-    if centre_key is None:
+    if correlation is None or centre_key is None:
         _, (solved, path, is_reached) = offer(begin, draws, indices)
     else:
         noise, uniforms = normals_and_uniforms(
@@ -94,11 +103,29 @@ def jump(
         )
         own = _normals_behind(atlas, chart, here.z[chart], draws.normals[0], uniforms[0, 0])
         groups = jax.tree.map(lambda a: a.reshape(-1, GROUP, *a.shape[1:]), (draws, indices))
-        _, results = lax.scan(offer_nearby, (begin, own), (*groups, noise))
+        is_close = np.arange(len(noise)) % _PERIOD == _PERIOD - 1
+        renewed = jnp.where(is_close, (1 - correlation) / _CLOSER, 1 - correlation)
+        _, results = lax.scan(offer_nearby, (begin, own), (*groups, noise, renewed))
         solved, path, is_reached = jax.tree.map(lambda leaf: lax.collapse(leaf, 0, 2), results)
     points = jax.tree.map(lambda a, b: a.at[0].set(b), solved.point, proposals.light(point))
     outcome = solved.log_weight, solved.failure, solved.num_solves
     return Block(points, path, *outcome, is_reached[0], solved.squares)
+
+
+def resampled(log_weights: Array, uniform: Array) -> Array:
+    """A path from entry 0, by systematic resampling. An infinite weight there holds it.
+
+    Lay the weights around a circle. The chain is uniform on it, and stays so under any turn that
+    does not depend on which entry is its own. Equal steps then visit each entry in proportion to
+    its weight, where Metropolis's stays would be geometric. They stop short of a whole turn by the
+    largest weight, or a heavy point would begin block after block.
+    """
+    top = log_weights.max()
+    weights = jnp.exp(jnp.where(log_weights == top, 0, log_weights - top))
+    ends, times = jnp.cumsum(weights), np.linspace(0, 1, len(weights), dtype=weights.dtype)
+    places = uniform * weights[0] + times * (ends[-1] - 1)
+    path = jnp.sum(ends[:-1] <= places[:, None], axis=1, dtype=jnp.int32)
+    return jnp.where((weights[path] > 0) & (times > 0), path, 0)  # whatever the rounding
 
 
 def _decide(held: _Held, offer: tuple[_Held, Array]) -> tuple[_Held, Array]:

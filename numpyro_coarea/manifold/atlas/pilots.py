@@ -10,12 +10,21 @@ from scipy.special import logsumexp, softmax
 
 from numpyro_coarea._util.compiling import quick_jit
 from numpyro_coarea._util.trees import concatenated
-from numpyro_coarea.manifold.atlas.charts import Atlas, Chart, Drift, claims, quadratics, units
+from numpyro_coarea.manifold.atlas.charts import (
+    Atlas,
+    Chart,
+    Drift,
+    claims,
+    log_tails,
+    quadratics,
+    units,
+)
 from numpyro_coarea.manifold.surface import Surface
 
 _EVEN_SHARE = 0.15  # of the proposals, so that no chart is starved by a poor estimate of its mass
 _LONGEST_STAY = 64
 _LONGEST_SHIFT, _MOST_NARROWING = 2.0, 2.0
+_MARGIN = 1.05  # too wide costs a few proposals, and too narrow holds the chain in the tails
 
 
 class Sample(NamedTuple):
@@ -117,17 +126,21 @@ def _tilted(chart: Chart, positions: np.ndarray, log_weights: np.ndarray) -> Cha
     """By regression of the log weights, which is far less noisy than their weighted moments."""
     assert chart.drift is not None
     held = chart.num_held
-    terms = quadratics((positions - chart.centre) @ chart.reader[:held].T, held)
+    along = (positions - chart.centre) @ chart.reader[:held].T
+    terms, heights = quadratics(along, held), log_weights - np.median(log_weights)
     # A few proposals that weigh nothing must not decide the fit.
-    heights = np.maximum(log_weights - np.median(log_weights), -3 * _spread(log_weights) - 1)
+    says = np.exp(np.minimum(heights, 0))
+    noise = np.cov(heights, aweights=says)
+    heights += log_tails(along)
     ridge = np.full((held + 1, held + 1), 60.0)
     ridge[0], ridge[:, 0] = 1, 1
-    normal = terms.T @ terms + np.diag(ridge.ravel()) * (0.05 + heights.var())
-    form = np.linalg.solve(normal, terms.T @ heights).reshape(held + 1, -1)
+    normal = says * terms.T @ terms + np.diag(ridge.ravel()) * (0.05 + noise)
+    form = np.linalg.solve(normal, says * terms.T @ heights).reshape(held + 1, -1)
     values, vectors = np.linalg.eigh(np.eye(held) - 2 * form[1:, 1:])
     root = (vectors / np.sqrt(np.clip(values, 1 / _MOST_NARROWING, _MOST_NARROWING**2))).T
     shift = root.T @ root @ (2 * form[0, 1:])
     shift /= max(1, float(np.linalg.norm(shift)) / _LONGEST_SHIFT)
+    root *= _MARGIN
     # The old coordinates, with their leading 1, are the new ones times this.
     change = np.block([[1, shift], [np.zeros((held, 1)), root]])
     axes, reader = chart.axes.copy(), chart.reader.copy()
@@ -143,7 +156,3 @@ def _tilted(chart: Chart, positions: np.ndarray, log_weights: np.ndarray) -> Cha
 
 def _log_claims(atlas: Atlas, surface: Surface, positions: Array, duals: Array) -> Array:
     return lax.map(lambda point: claims(atlas, surface, *point).log_claims, (positions, duals))
-
-
-def _spread(values: np.ndarray) -> float:
-    return float(1.5 * np.median(np.abs(values - np.median(values))))
