@@ -36,12 +36,14 @@ nav:
       - Home: index.md
       - Install: install.md
       - A first model: tutorial.md
+      - From a mesh to a map: meshes.md
       - Gallery: gallery.md
   - How to:
       - State a model:
           - Noisy and missing readings: readings.md
           - Inequalities and bounds: bounds.md
           - Long time series: series.md
+          - Meshes, diffusion and Matérn fields: elements.md
           - Your own solver: solvers.md
           - Ready PDE solvers: pde.md
           - Ready inverse problems: inverse-problems.md

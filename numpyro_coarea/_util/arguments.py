@@ -42,9 +42,13 @@ def as_positive(name: str, value: Any) -> float:
 def as_fixed_array(name: str, values: Any) -> np.ndarray:
     """Finite, in float64 and in NumPy."""
     try:
-        array = np.asarray(values).astype(float, casting="same_kind")
-    except (TypeError, ValueError):
-        raise ConstraintError(f"{name} must be fixed real numbers, got {values!r}.") from None
+        array = np.asarray(values)
+        array = np.array(array.tolist()) if array.dtype == object else array  # from pandas
+        array = array.astype(float, casting="same_kind")
+    except (TypeError, ValueError) as error:
+        is_traced = isinstance(error, jax.errors.TracerArrayConversionError)
+        hint = " Make them with NumPy, and not from a traced argument." * is_traced
+        raise ConstraintError(f"{name} must be fixed real numbers, got {values!r}.{hint}") from None
     if not np.isfinite(array).all():
         raise ConstraintError(f"{name} must be finite, got {array[~np.isfinite(array)][0]}.")
     return array
@@ -65,9 +69,13 @@ def as_shaped(name: str, values: Any, shape: tuple[int, ...]) -> Array:
 
 
 def as_nodal(name: str, values: Any, shape: tuple[int, ...]) -> Array:
-    """The same, or else one number that stands for all."""
-    array = jnp.asarray(values)
-    return as_shaped(name, array, shape if array.ndim else ())
+    """Of this shape, or else one number that stands for all. A Python number stays weak."""
+    if (array := jnp.asarray(values)).shape not in {(), shape} or jnp.iscomplexobj(array):
+        raise ConstraintError(
+            f"Expected one real number or {name} of shape {shape}, got {array.dtype} of shape "
+            f"{array.shape}."
+        )
+    return array
 
 
 def require_counts(minimum: int = 1, /, **values: Any) -> None:

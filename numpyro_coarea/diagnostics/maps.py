@@ -28,7 +28,7 @@ def plot_field(
     draws: ArrayLike,
     *,
     truth: ArrayLike | None = None,
-    sensors: PointSensors | None = None,
+    sensors: PointSensors | ArrayLike | None = None,
     num_draws: int | None = None,
 ) -> "Figure":
     """Draws of a field: bands in one dimension, and maps of mean and spread in two.
@@ -39,7 +39,7 @@ def plot_field(
         grid: the `Grid` or the `Mesh` where the values live.
         draws: the field's values, with the draws along the first axis.
         truth: values to draw beside them.
-        sensors: sensors to mark.
+        sensors: sensors to mark, or their locations.
         num_draws: how many single draws to show as well. By default three on a mesh, else none.
 
     Returns:
@@ -54,15 +54,17 @@ def plot_field(
         >>> figure = diagnostics.plot_field(rod.solver.input_grid, fields, sensors=rod.sensors)
     """
     num_draws = _FEW_DRAWS * isinstance(grid, Mesh) if num_draws is None else num_draws
-    maps = _maps(grid, draws, truth, num_draws)
+    maps, sensors = _maps(grid, draws, truth, num_draws), _as_sensors(grid, sensors)
     if grid.ndim == 1 and isinstance(grid, Grid):
         return _bands(grid, np.asarray(draws), maps, sensors)
     width, height = np.ptp(grid.points, axis=0)[:2] if isinstance(grid, Mesh) else (1, 1)
     rows = -(-len(maps) // 3)
     columns = -(-len(maps) // rows)
     figure, axes = panels(columns, rows=rows, height=0.6 + 2.4 * np.clip(height / width, 0.3, 1.5))
-    shared = np.stack([each for title, each in maps.items() if title != _SPREAD])
     for own, (title, each) in zip(axes, maps.items(), strict=False):
+        # Single draws range far wider than their mean, which one scale would wash out.
+        alike = [name for name in maps if name != _SPREAD and ("draw" in name) == ("draw" in title)]
+        shared = np.stack([maps[name] for name in alike])
         colours = {"vmin": shared.min(), "vmax": shared.max()}
         _draw(own, title, grid, each, sensors, {"cmap": "magma"} if title == _SPREAD else colours)
     for spare in axes[len(maps) :]:
@@ -76,7 +78,7 @@ def write_field(
     draws: ArrayLike,
     *,
     truth: ArrayLike | None = None,
-    sensors: PointSensors | None = None,
+    sensors: PointSensors | ArrayLike | None = None,
     num_draws: int = _FEW_DRAWS,
 ) -> None:
     """Write what `plot_field` shows to a VTU file, for ParaView. It needs the extra `[mesh]`.
@@ -89,7 +91,7 @@ def write_field(
         mesh: where the values live.
         draws: the field's values, with the draws along the first axis.
         truth: values to write beside them.
-        sensors: sensors on that mesh.
+        sensors: sensors on that mesh, or their locations.
         num_draws: how many single draws to write.
 
     Raises:
@@ -103,13 +105,13 @@ def write_field(
     if not isinstance(mesh, Mesh) or Path(path).suffix.lower() != ".vtu":
         raise ConstraintError(f"Expected a .vtu file and a Mesh, got {path} and {mesh}.")
     maps, points, cells = _maps(mesh, draws, truth, num_draws), mesh.points, [mesh.cells]
-    if sensors is not None:
+    if (sensors := _as_sensors(mesh, sensors)) is not None:
         corners, weights = mesh._stencils(places := np.array(sensors.locations), "sensor")
-        draws, truth = (
+        read = (
             None if each is None else np.vecdot(np.asarray(each)[..., corners], weights)
             for each in (draws, truth)
         )
-        at_sensors = _maps(places[:, 0], draws, truth, num_draws)
+        at_sensors = _maps(places[:, 0], next(read), next(read), num_draws)
         maps = {title: np.r_[each, at_sensors[title]] for title, each in maps.items()}
         maps["sensor"] = np.repeat([0, 1], [len(points), len(places)])
         points, cells = np.vstack([points, places]), [*cells, np.argwhere(maps["sensor"])]
@@ -146,6 +148,10 @@ def plot_sensitivity(forward: ForwardModel, coefficients: ArrayLike) -> "Figure"
     total = np.abs(slopes).sum(axis=0)
     _draw(row[2], "sensitivity", solver.input_grid, total, sensors, {"cmap": "magma"})
     return figure
+
+
+def _as_sensors(domain: Grid | Mesh, sensors: Any) -> PointSensors | None:
+    return sensors if isinstance(sensors, PointSensors | None) else PointSensors(domain, sensors)
 
 
 def _maps(domain: Any, draws: Any, truth: Any, num_draws: int) -> dict[str, np.ndarray]:

@@ -11,6 +11,7 @@ from skfem.helpers import dot, grad
 from skfem.models import mass
 
 from numpyro_coarea import pde
+from numpyro_coarea.pde.meshes.factors import SparseFactor
 
 RNG = np.random.default_rng
 
@@ -85,6 +86,33 @@ def test_the_outflows_balance_all_that_enters():
         solver.outflow([spring + 1], log_k, **inputs)
 
 
+def test_fixed_nodes_that_make_no_side_count_wherever_they_are_asked_for():
+    mesh = box(6, shake=0)
+    x, y = mesh.points.T
+    creek, outlet = np.flatnonzero((x == 0.5) & (abs(y - 0.5) < 0.2)), [mesh.boundaries["x1"][3]]
+    for fixed, through in [(creek, [creek, "y1"]), (outlet, mesh.boundary_nodes)]:
+        np.testing.assert_allclose(pde.Diffusion(mesh, fixed).outflow(through, 0.0, 3.0), 3)
+    solver = pde.Diffusion(mesh, "x1")
+    parts = outlet, (x == 1) & (y <= 0.5), (x == 1) & (y >= 0.5)
+    found = [solver.outflow(each, 0.0, flux={"x0": np.full(7, 6.0)}) for each in parts]
+    np.testing.assert_allclose(found, [1, 3, 3])
+
+
+def test_the_nodes_of_a_box_s_walls_leave_its_lid_alone():
+    points = box(3, 3).points * [100, 100, 1]
+    walls = {"walls": (points[:, :2] % 100 == 0).any(axis=1)}
+    solver = pde.Diffusion(pde.Mesh(points, box(3, 3).cells, walls), [21])
+    np.testing.assert_allclose(solver.outflow([21], 0.0, flux={"walls": 1.0}), 400)
+
+
+def test_a_slight_flow_under_a_high_head_keeps_its_digits(float32):
+    mesh = box(8, shake=0)
+    log_k = np.log(1e-6) * (abs(mesh.points[:, 0] - 0.5) < 0.2)
+    solver = pde.Diffusion(mesh, ["x0", "x1"])
+    found = [solver.outflow(side, log_k, boundary=[1012.0, 1010.0]) for side in ("x0", "x1")]
+    np.testing.assert_allclose(found, [-8e-6, 8e-6], rtol=0.02)
+
+
 def test_every_way_to_fix_nodes():
     mesh = box(4)
     x, (left, right) = mesh.points[:, 0], map(mesh.boundaries.get, ("x0", "x1"))
@@ -93,6 +121,10 @@ def test_every_way_to_fix_nodes():
         (np.r_[right, left, right], x[np.r_[right, left, right]]),
         (x % 1 == 0, x[x % 1 == 0]),
         (np.where(x % 1 == 0), x),
+        (np.where(x % 1 == 0, 1, 0), x),
+        ({"x0", "x1"}, {"x1": 1, "x0": np.zeros(len(left))}),
+        (np.array(["x0", "x1"]), [0, x]),
+        ([left, right[:2], right[2:]], x),
         (np.arange(len(x))[::-1], x[::-1]),
     ]
     for fixed, boundary in ways:
@@ -104,6 +136,7 @@ def test_every_way_to_fix_nodes():
 
 
 @pytest.mark.slow
+@pytest.mark.each_stack
 def test_every_argument_has_derivatives_of_three_orders():
     mesh = box(3)
     solver, field = pde.Diffusion(mesh, ["x0", "x1"], [[0.4, 0.6]]), pde.MaternField(mesh)
@@ -139,10 +172,10 @@ def test_one_factor_serves_all_derivatives_at_each_point():
     np.testing.assert_allclose(total, jacobians.sum(axis=1), atol=1e-12)
 
 
-def test_a_failure_is_nan_in_its_own_lane():
-    mesh = box(6)
+@pytest.mark.parametrize("mesh", [box(24), box(4, 3)], ids=["sparse", "banded"])
+def test_a_failure_is_nan_in_its_own_lane(mesh):
     solver, good = pde.Diffusion(mesh, "x0"), RNG(0).normal(size=mesh.shape)
-    island, is_one = mesh.points[:, 0] > 0.5, np.arange(len(good)) == 20
+    island, is_one = mesh.points[:, 0] > 0.5, np.arange(len(good)) == 62
     bad = [40.0 * island, np.where(is_one, np.nan, 0), 3000.0 * is_one, good - 800]
     points = np.array([*bad, *RNG(1).normal(size=(9, len(good))), good])
     evaluate = jax.jit(jax.vmap(jax.value_and_grad(lambda log_k: solver(log_k, 1.0)[-1])))
@@ -155,6 +188,7 @@ def test_a_failure_is_nan_in_its_own_lane():
         points[4:-1] += 1
     assert np.isnan(solver(bad[0], 1.0)).all()
     assert np.isnan(solver.outflow("x0", good, np.inf))
+    assert isinstance(solver._dirichlet.system._kind[0](), SparseFactor) == (mesh.ndim == 2)
 
 
 def test_units_do_not_matter_even_in_float32(float32):
@@ -184,6 +218,7 @@ def test_mistakes_are_named():
         "fixed, row 1 has the index 9, which is out of range": lambda: pde.Diffusion(one, [0, 9]),
         r"log_k of shape \(9,\)": lambda: solver(np.zeros(8)),
         "2 for the entries of `fixed`": lambda: solver(0, boundary=np.zeros(3)),
+        "each name of a list": lambda: solver(0, boundary={"x0": 1.0}),
         "`wells`": lambda: solver(0, rates=[1.0]),
         "No flux can be given on 'x0'": lambda: solver(0, flux={"x0": 1.0}),
         "fixed must be fixed": lambda: jax.jit(lambda n: pde.Diffusion(one, n))(np.arange(2)),

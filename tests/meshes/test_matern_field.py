@@ -1,6 +1,7 @@
 import jax
 import numpy as np
 import pytest
+import skfem
 from mesh_cases import box, valley
 from scipy import special
 from scipy.spatial.distance import cdist
@@ -63,6 +64,15 @@ def test_the_correlation_is_materns(domain, length, inside):
 
 def test_a_finer_mesh_comes_nearer():
     assert misses(box(32), 0.15)[0] < 0.6 * misses(box(16), 0.15)[0]
+
+
+@pytest.mark.parametrize(("ndim", "thickness"), [(2, 0.01), (3, 0.04), (3, 0.002)])
+def test_a_thin_layer_keeps_its_length(ndim, thickness):
+    axes = [np.linspace(0, 1, 17)] * (ndim - 1) + [[0, thickness]]
+    plain = (skfem.MeshTri if ndim == 2 else skfem.MeshTet).init_tensor(*axes)
+    root, distances = factor(pde.Mesh(plain.p.T, plain.t.T), length=0.25), cdist(*[plain.p.T] * 2)
+    found = (root @ root.T)[np.isclose(distances, 0.25)]
+    assert abs(np.median(found) - matern(0.25, 0.25, ndim)) < 0.08
 
 
 def test_a_periodic_field_is_stationary():

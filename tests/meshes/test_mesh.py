@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 from mesh_cases import box, valley
 
-from numpyro_coarea import pde
+from numpyro_coarea import ConstraintWarning, pde
 
 FILES = Path(__file__).with_name("files")
 SQUARE, HALVES = np.array([[0, 0], [1, 0], [1, 1], [0, 1.0]]), [[0, 1, 2], [0, 2, 3]]
@@ -47,6 +47,15 @@ def test_the_names_of_a_file():
     assert (bare.shape, bare.boundaries) == (mesh.shape, {})
     with pytest.raises(ValueError, match=r"no boundary 'Left'.*'left'"):
         pde.Diffusion(mesh, "Left")
+
+
+def test_groups_that_overlap_or_reverse_a_curve_are_whole():
+    with pytest.warns(ConstraintWarning, match="a part of 'river' lies on no cell"):
+        mesh = pde.Mesh.read(FILES / "groups.msh")
+    x, y = mesh.points.T
+    masks = {"signed": (y == 0) | (x == 1), "1": (y == 1) | (x == 0), "2": (x == 0) | (y == 0)}
+    for name, mask in masks.items():
+        np.testing.assert_array_equal(mesh.boundaries[name], np.flatnonzero(mask))
 
 
 def test_a_file_of_tetrahedra():
@@ -105,6 +114,7 @@ def test_arrays_keep_their_numbering(flat):
         ((np.c_[SQUARE, [0, 0, 1, 2]], HALVES), "do not share"),
         (([*SQUARE[:3], [np.nan, 1]], HALVES), "points must be finite"),
         (([*SQUARE, [2, 0]], [*HALVES, [0, 2, 4]]), r"overlap.*\[0, 2\]"),
+        (([*SQUARE[:3], [2, 1]], HALVES), r"overlap.*\[0, 2\]"),
         ((SQUARE, HALVES, {"a": [[1, 3]]}), r"'a', \[1, 3\] is no cell's side"),
         ((SQUARE, HALVES, {"a": SQUARE[:, 0] > 5}), "no node in the boundary 'a'"),
         ((SQUARE, HALVES, {"a": [True, False]}), "As a mask"),

@@ -11,21 +11,20 @@ import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
 
-from numpyro_coarea._util.arguments import as_nodal, as_shaped
+from numpyro_coarea._util.arguments import as_nodal
 from numpyro_coarea.external.calls import Calls
-from numpyro_coarea.pde.failure import nan_on_failure
 from numpyro_coarea.pde.meshes import elements
-from numpyro_coarea.pde.meshes.dirichlet import Dirichlet, dirichlet
+from numpyro_coarea.pde.meshes.dirichlet import Dirichlet, dirichlet, on_nodes
 from numpyro_coarea.pde.meshes.mesh import Entries, Mesh
 from numpyro_coarea.pde.sensors import Locations, as_locations
 
-Flux: TypeAlias = ArrayLike | Mapping[str, ArrayLike] | None
+ByName: TypeAlias = ArrayLike | Mapping[str, ArrayLike]
 
 
 class _Inputs(NamedTuple):
     log_k: Array
     source: Array
-    boundary: Array
+    boundary: Array  # at the nodes of each entry of `fixed`
     flux: dict[str, Array] | Array | None
     rates: Array | None
 
@@ -79,9 +78,9 @@ class Diffusion(eqx.Module):
         self,
         log_k: ArrayLike,
         source: ArrayLike = 0.0,
-        boundary: ArrayLike = 0.0,
+        boundary: ByName = 0.0,
         *,
-        flux: Flux = None,
+        flux: ByName | None = None,
         rates: ArrayLike | None = None,
     ) -> Array:
         """Solve. Every argument may be latent, and whatever flows in counts as positive.
@@ -91,7 +90,8 @@ class Diffusion(eqx.Module):
             source: What enters a unit of area or volume, such as recharge: a number, or one for
                 each node.
             boundary: u where it is fixed: a number, one for each entry of `fixed`, or one for each
-                node. Where two entries share a node, it takes their mean.
+                node. For a list of names it may be a dict, with a number or an array for each.
+                Where two entries share a node, it takes their mean.
             flux: What enters through a unit of the boundary where u is not fixed: a number, or one
                 for each node. A dict gives such a value for each of some named boundaries.
             rates: What enters at each of the `wells`. Pumping is negative.
@@ -110,9 +110,9 @@ class Diffusion(eqx.Module):
         through: Any,
         log_k: ArrayLike,
         source: ArrayLike = 0.0,
-        boundary: ArrayLike = 0.0,
+        boundary: ByName = 0.0,
         *,
-        flux: Flux = None,
+        flux: ByName | None = None,
         rates: ArrayLike | None = None,
     ) -> Array:
         """The flow that leaves through a part of the boundary, or through fixed nodes inside.
@@ -121,7 +121,8 @@ class Diffusion(eqx.Module):
         After a solve with the same `log_k`, it takes no further factorisation.
 
         Args:
-            through: That part, in any form that `fixed` may have.
+            through: That part, in any form that `fixed` may have. Nodes stand for the facets
+                between them, so two parts of one side must share the nodes where they meet.
             log_k: As for a solve.
             source: The same.
             boundary: The same.
@@ -145,27 +146,28 @@ class Diffusion(eqx.Module):
     def _dirichlet(self) -> Dirichlet:
         return dirichlet(self.mesh, self.fixed)
 
-    def _inputs(self, log_k: Any, source: Any, boundary: Any, flux: Flux, rates: Any) -> _Inputs:
-        shape, count = self.mesh.shape, self._dirichlet.num_entries
-        if (boundary := jnp.asarray(boundary)).shape not in {(), (count,), shape}:
-            raise ValueError(
-                f"boundary must be one number, {count} for the entries of `fixed`, or {shape[0]} "
-                f"for the nodes, but its shape is {boundary.shape}."
-            )
+    def _inputs(
+        self, log_k: Any, source: Any, boundary: Any, flux: ByName | None, rates: Any
+    ) -> _Inputs:
+        mesh, shape = self.mesh, self.mesh.shape
         if (rates is None) != (self.wells is None):
             raise ValueError("Give `wells` to Diffusion and their `rates` to the call, or neither.")
         if isinstance(flux, Mapping):
-            flux = {name: as_nodal(f"flux[{name!r}]", each, shape) for name, each in flux.items()}
+            flux = {
+                name: on_nodes(f"flux[{name!r}]", each, mesh._named(name).nodes, *shape)
+                for name, each in flux.items()
+            }
         elif flux is not None:
             flux = as_nodal("flux", flux, shape)
         inputs = _Inputs(
             as_nodal("log_k", log_k, shape),
             as_nodal("source", source, shape),
-            as_shaped("boundary", boundary, boundary.shape),
+            self._dirichlet.values(boundary),
             flux,
             None if self.wells is None else as_nodal("rates", rates, (len(self.wells),)),
         )
-        return jax.tree.map(lambda each: each.astype(inputs.log_k.dtype), inputs)
+        dtype = jnp.result_type(*jax.tree.leaves(inputs), float)
+        return jax.tree.map(lambda each: each.astype(dtype), inputs)
 
     @partial(jax.jit, inline=True)
     def _solve(self, inputs: _Inputs) -> Array:
@@ -174,11 +176,10 @@ class Diffusion(eqx.Module):
     @partial(jax.jit, static_argnums=1, inline=True)
     def _outflow(self, through: Entries | str, inputs: _Inputs) -> Array:
         part, k, load = self.mesh._covered("through", through), self._k(inputs), self._load(inputs)
-        u = self._dirichlet.solve(k, load, inputs.boundary)
-        total = self._dirichlet.outflow(part, k, load, u)
+        total = self._dirichlet.outflow(part, k, load, inputs.boundary)
         for facets, flux in self._fluxes(inputs):
             total -= self._facet_load(np.intersect1d(facets, part.facets), flux).sum()
-        return nan_on_failure(total, jnp.isfinite(u[0]))
+        return total
 
     def _k(self, inputs: _Inputs) -> Array:
         log_k, cells = jnp.broadcast_to(inputs.log_k, self.mesh.shape), self.mesh.cells

@@ -1,12 +1,15 @@
 """The stiffness matrix of a mesh with some nodes fixed, and the flow that leaves through those."""
 
+from collections.abc import Mapping
 from functools import lru_cache, partial
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from scipy.sparse.csgraph import connected_components
 
+from numpyro_coarea._util.arguments import as_nodal
 from numpyro_coarea.pde.failure import nan_on_failure
 from numpyro_coarea.pde.meshes import elements, simplices
 from numpyro_coarea.pde.meshes.mesh import Entries, Mesh, Part
@@ -20,9 +23,11 @@ class Dirichlet:
         self.mesh, self.part, cells = mesh, mesh._covered("fixed", fixed), mesh.cells
         _require_anchored(mesh, self.part.nodes)
         entries = mesh._entries("fixed", fixed)
-        groups = [mesh.boundaries[each] if isinstance(each, str) else [each] for each in entries]
-        self.num_entries, self._nodes = len(entries), np.concatenate(groups)
-        self._entry = np.repeat(range(len(groups)), list(map(len, groups)))
+        self._entries = entries
+        self._groups = [
+            mesh.boundaries[e] if isinstance(e, str) else np.array([e]) for e in entries
+        ]
+        self._nodes = np.concatenate(self._groups)
         self._stiffnesses = simplices.stiffnesses(mesh.points, cells)
         self._rim = np.flatnonzero(np.isin(cells, self.part.nodes).any(axis=1))
         owners = np.repeat(range(len(cells)), cells.shape[1] ** 2)
@@ -31,33 +36,54 @@ class Dirichlet:
         free = np.setdiff1d(cells, self.part.nodes)
         self.system = SparseSystem("Diffusion", free, terms, change, is_costly=True)
 
-    def solve(self, k: Array, load: Array, boundary: Array) -> Array:
-        if boundary.ndim:
-            boundary = boundary[self._entry if len(boundary) == self.num_entries else self._nodes]
+    def values(self, boundary: Any) -> Array:
+        """From any form of `boundary` to a value for each node of each entry."""
+        entries, size = self._entries, len(self.mesh.points)
+        if isinstance(boundary, Mapping):
+            if set(boundary) != set(entries):
+                raise ValueError(
+                    f"As a dict, boundary needs each name of a list `fixed`, got {list(boundary)}."
+                )
+            boundary = [boundary[each] for each in entries]
+        is_nested = isinstance(boundary, list | tuple) and any(map(np.ndim, boundary))
+        if is_nested and len(boundary) == len(entries):
+            triples = zip(entries, boundary, self._groups, strict=True)
+            parts = (on_nodes(f"boundary[{e!r}]", v, own, size)[own] for e, v, own in triples)
+            return jnp.concatenate(list(parts))
+        if (boundary := jnp.asarray(boundary)).shape == (len(entries),):
+            return boundary[np.repeat(range(len(entries)), list(map(len, self._groups)))]
+        if boundary.shape not in {(), (size,)}:
+            raise ValueError(
+                f"boundary must be one number, {len(entries)} for the entries of `fixed`, or "
+                f"{size} for the nodes, but its shape is {boundary.shape}."
+            )
+        return jnp.broadcast_to(boundary, size)[self._nodes]
+
+    def solve(self, k: Array, load: Array, values: Array) -> Array:
         shares = (1 / np.bincount(self._nodes)[self._nodes]).astype(load.dtype)
-        given = jnp.zeros_like(load).at[self._nodes].add(shares * boundary)
+        given = jnp.zeros_like(load).at[self._nodes].add(shares * values)
         u = given + self.system(k, load - self._rim_flow(k, given))
         stand_ins = self.mesh._stand_ins
         return nan_on_failure(u if np.all(stand_ins == range(len(u))) else u[stand_ins])
 
-    def outflow(self, through: Part, k: Array, load: Array, u: Array) -> Array:
+    def outflow(self, through: Part, k: Array, load: Array, values: Array) -> Array:
         """What the fixed nodes of this part take out of the mesh.
 
         A node where two parts meet takes for both. So each facet first gets the flow that its
         cell's gradient gives, and only the rest is shared out, by size.
         """
         mesh, facets = self.mesh, self.mesh.facets
-        is_outer, is_fixed = facets.num_cells == 1, np.isin(through.nodes, self.part.nodes).all()
-        if not len(through.nodes) or not (is_fixed or is_outer[through.facets].any()):
+        is_outer, fixed = facets.num_cells == 1, np.intersect1d(through.nodes, self.part.nodes)
+        if not (0 < len(fixed) == len(through.nodes) or is_outer[through.facets].any()):
             raise ValueError("`through` must be a part of the boundary, or else be fixed nodes.")
         outer = self.part.facets[is_outer[self.part.facets]]
         is_own = np.isin(outer, through.facets)
-        own, whole = (
-            simplices.lumped(mesh.points, facets.nodes[f]) for f in (outer[is_own], outer)
-        )
-        lone = is_fixed * np.isin(range(len(u)), through.nodes).astype(float)
-        shares = np.divide(own, whole, lone, where=whole > 0)
+        whole = simplices.lumped(mesh.points, facets.nodes[outer])
+        shares = simplices.lumped(mesh.points, facets.nodes[outer[is_own]]) / (whole + (whole == 0))
         weights = mesh.ndim * (is_own - shares[facets.nodes[outer]].mean(axis=1))
+        shares[fixed[(whole[fixed] == 0) | ~np.isin(fixed, facets.nodes[through.facets])]] = 1
+        # Measured from this part's own level, the small rises beside it keep their digits.
+        u = self.solve(k, load, values - values[np.isin(self._nodes, fixed).argmax()])
         cell = facets.cell[outer]
         flows = jnp.stack(elements.corner_flows(mesh.cells[cell], self._stiffnesses[cell], u))
         across = k[cell] * flows[facets.opposite[outer], np.arange(len(cell))]
@@ -68,6 +94,13 @@ class Dirichlet:
         """Through the cells that touch a fixed node."""
         rim = self._rim
         return elements.net_flow(self.mesh.cells[rim], self._stiffnesses[rim], k[rim], u)
+
+
+def on_nodes(name: str, values: Any, nodes: np.ndarray, size: int) -> Array:
+    """For all nodes, from a number, or from one for each of these or for each of all."""
+    if (values := jnp.asarray(values)).shape == nodes.shape:
+        return jnp.zeros(size, values.dtype).at[nodes].set(values)
+    return jnp.broadcast_to(as_nodal(name, values, (size,)), size)
 
 
 # A model that constructs its solver must get the same one each time that it is traced.

@@ -3,6 +3,9 @@
 Each goes corner by corner: XLA differentiates that five times as fast as one gather of whole cells.
 """
 
+from functools import reduce
+from operator import add, mul
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -19,7 +22,7 @@ def corner_flows(cells: np.ndarray, stiffnesses: np.ndarray, u: Array) -> list[A
     first, *others = at_corners(cells, u)
     rises = [each - first for each in others]
     entries = np.moveaxis(stiffnesses, 0, -1).astype(u.dtype)
-    return [sum(a * rise for a, rise in zip(row[1:], rises, strict=True)) for row in entries]
+    return [reduce(add, map(mul, rises, row[1:])) for row in entries]
 
 
 def net_flow(cells: np.ndarray, stiffnesses: np.ndarray, k: Array, u: Array) -> Array:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from numpyro_coarea._util.archive import PathLike
+from numpyro_coarea.errors import warn
 
 VALLEY = Path(__file__).with_name("valley.msh")
 _SIMPLICES = ("vertex", "line", "triangle", "tetra")  # by dimension; a higher order adds digits
@@ -33,15 +34,16 @@ def read(path: PathLike) -> tuple[np.ndarray, np.ndarray, dict[str, np.ndarray]]
         raise ValueError(f"A cell of {path} has an index out of range, of {len(numbers)} nodes.")
     numbers[used], groups = np.arange(len(used)), defaultdict(list)
     for name, members in _groups(found, blocks, ndim):
-        members = numbers[members]
-        if members.shape[1] <= ndim and (members := members[members.min(axis=1) >= 0]).size:
-            groups[name].append(members)
-    boundaries = {
-        name: np.vstack([each for each in parts if each.shape[1] == ndim])
-        if any(each.shape[1] == ndim for each in parts)
-        else np.concatenate(parts, axis=None)
-        for name, parts in groups.items()
-    }
+        if members.shape[1] <= ndim and members.size:
+            groups[name].append(numbers[members])
+    boundaries = {}
+    for name, parts in groups.items():
+        facets = [each for each in parts if each.shape[1] == ndim]
+        members = np.vstack(facets or [each.reshape(-1, 1) for each in parts])
+        if (is_kept := members.min(axis=1) >= 0).any():
+            boundaries[name] = members[is_kept]
+            if not is_kept.all():
+                warn(f"{path}: a part of {name!r} lies on no cell, and is left out. Embed it.")
     return found.points[used], numbers[cells], boundaries
 
 
@@ -71,12 +73,21 @@ def _opened(path: Path) -> Any:
     meshio, said = _meshio(), io.StringIO()
     path.stat()
 
-    def with_whole_data(*args: Any, cell_data: dict, **rest: Any) -> Any:
-        """With Gmsh's "save all elements" only some have a physical tag, which meshio refuses."""
-        whole = {name: each for name, each in cell_data.items() if len(each) == len(args[1])}
-        return meshio.Mesh(*args, cell_data=whole, **rest)
+    def read_elements(file: Any, points: Any, groups: Any, *rest: Any) -> Any:
+        """Of Gmsh's format 4.1, meshio needs a group for every entity, and reads only named ones.
 
-    lenient = mock.patch("meshio.gmsh._gmsh41.Mesh", with_whole_data)
+        It also takes a reversed entity for one of another group.
+        """
+        names = rest[-1]
+        if groups:
+            groups = [{e: list(map(abs, own)) or [0] for e, own in each.items()} for each in groups]
+            dim, known = 1 + bool(groups[3]), {tuple(each) for each in names.values()}
+            tags = sorted({tag for own in groups[dim].values() for tag in own} - {0})
+            names |= {str(tag): np.array([tag, dim]) for tag in tags if (tag, dim) not in known}
+        return theirs(file, points, groups, *rest)
+
+    theirs = meshio.gmsh._gmsh41._read_elements
+    lenient = mock.patch.object(meshio.gmsh._gmsh41, "_read_elements", read_elements)
     try:
         with lenient, redirect_stdout(said), redirect_stderr(said):
             return meshio.read(path)

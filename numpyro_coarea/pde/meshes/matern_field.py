@@ -1,8 +1,9 @@
 """A Matérn field by Whittle's equation (κ² − Δ)f = white noise, on a mesh or a grid.
 
-With the stiffness K, and the lumped masses M of the domain and B of its boundary, a draw solves
-(K + κ²M + κB/2)f = √M·z. The Robin term B lets correlations fall off at the boundary nearly as they
-do inside. Each node is then divided by its own sd, which is tabulated against κ.
+With the stiffness K and the lumped masses M, a draw solves (K + κ²M + R)f = √M·z. The Robin term R
+lets correlations fall off at the boundary nearly as they do inside. It fades where the domain is
+thinner than a length, or the faces of a layer would drain it. Each node is then divided by its own
+sd, which is tabulated against κ.
 """
 
 from functools import lru_cache, partial
@@ -15,6 +16,7 @@ import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
 from scipy import sparse, special
+from scipy.sparse.linalg import spsolve
 
 from numpyro_coarea._util.arguments import as_nodal, as_shaped, require_positive
 from numpyro_coarea._util.progress import set_up_bar
@@ -24,7 +26,8 @@ from numpyro_coarea.pde.meshes.mesh import Mesh
 from numpyro_coarea.pde.meshes.sparse_system import SparseSystem
 from numpyro_coarea.pde.meshes.variances import dissected, inverse_diagonal
 
-_ROBIN = 0.5  # in 2-D and 3-D, about the value that best keeps Matérn's correlation
+# These best keep Matérn's correlation, over squares, cubes, strips and layers.
+_ROBIN, _WHOLE, _THIN = 0.6, 2.0, {1: 0.8, 2: 1.4, 3: 0.8}
 _BEYOND = 100  # the table's lengths pass the smallest cell and the whole domain by this factor
 _SPACING, _SLOPE = 0.6, 2.5  # of their logarithms, and of the steps between them
 _STEP = 1e-20  # imaginary
@@ -84,8 +87,9 @@ class MaternField(eqx.Module):
     def _standard(self, z: Array, length: Array) -> Array:
         prior, like = _prior(self.domain), partial(jnp.asarray, dtype=z.dtype)
         kappa = prior.unit_kappa / length
-        noise = like(prior.mass**0.5) * z.ravel() * _total(prior, kappa)
-        values = prior.system(jnp.stack([jnp.ones_like(kappa), kappa**2, kappa]), noise)
+        shift = jax.tree.map(like, prior.diagonal).at(kappa)
+        noise = like(prior.diagonal.mass**0.5) * z.ravel() * shift.sum()
+        values = prior.system(jnp.append(shift, 1), noise)
         steps = jax.nn.sigmoid(_SLOPE * (jnp.log(kappa) - like(prior.knots)))
         values /= jnp.exp(jnp.matmul(steps, like(prior.log_sds), precision="highest"))
         return (values if prior.stand_ins is None else values[prior.stand_ins]).reshape(z.shape)
@@ -97,14 +101,25 @@ class _Operator(NamedTuple):
     points: np.ndarray
     stiffness: sparse.csr_array
     mass: np.ndarray
-    edge: np.ndarray  # the Robin term
+    edge: np.ndarray  # the lumped mass of the boundary
     size: float = 1.0
+
+
+class _Diagonal(NamedTuple):
+    """κ²M + R. Times its sum, a node's sd has a limit at both ends of κ."""
+
+    mass: Any
+    edge: Any
+    thickness: Any
+
+    def at(self, kappa: Any) -> Any:
+        depth = (kappa + _WHOLE) * self.thickness
+        return kappa * (kappa * self.mass + _ROBIN * self.edge * depth / (depth + 1))
 
 
 class _Prior(NamedTuple):
     system: SparseSystem
-    mass: np.ndarray
-    edge: np.ndarray
+    diagonal: _Diagonal
     unit_kappa: float  # at a length of one
     knots: np.ndarray
     log_sds: np.ndarray  # the height at each node of a logistic step at each knot
@@ -114,46 +129,43 @@ class _Prior(NamedTuple):
 @lru_cache(8)
 def _prior(domain: Mesh | Grid) -> _Prior:
     operator = _of_mesh(domain) if isinstance(domain, Mesh) else _of_grid(domain)
-    mass, edge, stiffness = operator.mass, operator.edge, operator.stiffness.tocoo()
-    nodes, used = np.arange(len(mass)), np.flatnonzero(mass)
-    terms = (
-        np.r_[stiffness.row, nodes, nodes],
-        np.r_[stiffness.col, nodes, nodes],
-        np.repeat([0, 1, 2], [stiffness.nnz, len(nodes), len(nodes)]),
-        np.r_[stiffness.data, mass, edge],
-    )
-
-    def change(coefficients: Array, values: Array) -> Array:
-        like = partial(jnp.asarray, dtype=values.dtype)
-        return coefficients[1] * (like(mass) * values) + coefficients[2] * (like(edge) * values)
-
+    mass, entries = operator.mass, operator.stiffness.tocoo()
+    nodes, is_used = np.arange(len(mass)), mass > 0
+    rows, columns = (np.r_[nodes, each] for each in entries.coords)
+    which = np.r_[nodes, np.full(entries.nnz, len(nodes))]
+    terms = rows, columns, which, np.r_[np.ones(len(nodes)), entries.data]
+    # A node in no cell gets a slight mass, and no neighbour.
+    mass = np.where(is_used, mass, 1e-12 * mass[is_used].min())
+    diagonal = _Diagonal(mass, operator.edge, _thickness(operator) / _THIN[domain.ndim])
     return _Prior(
-        SparseSystem("MaternField", used, terms, change, is_costly=False),
-        mass,
-        edge,
+        SparseSystem("MaternField", nodes, terms, lambda dc, u: dc[:-1] * u, is_costly=False),
+        diagonal,
         (4 - domain.ndim) ** 0.5 * operator.size,
-        *_log_sds(operator, domain.ndim),
-        domain._stand_ins if isinstance(domain, Mesh) and len(used) < len(nodes) else None,
+        *_log_sds(operator, diagonal, mass[is_used].min() ** (1 / domain.ndim)),
+        domain._stand_ins if isinstance(domain, Mesh) and not is_used.all() else None,
     )
 
 
-def _total(operator: _Operator | _Prior, kappa: Any) -> Any:
-    """The sum of the matrix. Times this, a node's sd has a limit at both ends of κ."""
-    return kappa * (kappa * float(operator.mass.sum()) + float(operator.edge.sum()))
+def _thickness(operator: _Operator) -> np.ndarray:
+    """At the boundary. Of a uniform source, each face of a layer gives off half its thickness."""
+    _, stiffness, mass, edge, _ = operator
+    inside, level = np.flatnonzero((edge == 0) & (mass > 0)), np.zeros(len(mass))
+    if edge.any() and len(inside):
+        level[inside] = spsolve(stiffness[inside][:, inside], mass[inside])
+    return 2 * np.maximum(mass - stiffness @ level, mass) / np.where(edge > 0, edge, 1)
 
 
-def _log_sds(operator: _Operator, ndim: int) -> tuple[np.ndarray, np.ndarray]:
+def _log_sds(
+    operator: _Operator, diagonal: _Diagonal, finest: float
+) -> tuple[np.ndarray, np.ndarray]:
     """Logistic steps in log κ through exact values. They are smooth, and level off as those do."""
-    points, stiffness, mass, edge, _ = operator
-    finest = mass[mass > 0].min() ** (1 / ndim)
     log_kappas = np.arange(-np.log(_BEYOND), np.log(_BEYOND / finest) + _SPACING, _SPACING)
-    root, mass, rows = dissected(stiffness, points), np.where(mass > 0, mass, 1), []
+    root, rows = dissected(operator.stiffness, operator.points), []
     with set_up_bar("the prior's variances", len(log_kappas)) as bar:
-        for kappa in np.exp(log_kappas):
+        for shift in map(diagonal.at, np.exp(log_kappas)):
             # The covariance A⁻¹MA⁻¹ is minus the derivative of (A + εM)⁻¹.
-            shift = (kappa**2 + _STEP * 1j) * mass + kappa * edge
-            variances = -inverse_diagonal(root, shift).imag / _STEP
-            rows.append(np.log(variances) / 2 + np.log(_total(operator, kappa)))
+            variances = -inverse_diagonal(root, shift + _STEP * 1j * diagonal.mass).imag / _STEP
+            rows.append(np.log(variances) / 2 + np.log(shift.sum()))
             bar.update()
     knots = np.r_[-np.inf, log_kappas[1:] - _SPACING / 2]
     return knots, np.linalg.solve(special.expit(_SLOPE * (log_kappas[:, None] - knots)), rows)
@@ -166,7 +178,7 @@ def _of_mesh(mesh: Mesh) -> _Operator:
         points,
         simplices.assembled(len(points), cells, simplices.stiffnesses(points, cells)),
         simplices.lumped(points, cells),
-        _ROBIN * simplices.lumped(points, mesh.facets.nodes[mesh.facets.num_cells == 1]),
+        simplices.lumped(points, mesh.facets.nodes[mesh.facets.num_cells == 1]),
         size,
     )
 
@@ -180,7 +192,8 @@ def _of_grid(grid: Grid) -> _Operator:
     link = grid.num_cells * np.array([[1.0, -1], [-1, 1]])
     stiffness = simplices.assembled(count, links, np.tile(link, (len(links), 1)))
     ends = np.isin(range(count), [0, count - 1]) * (not is_periodic)
-    mass, edge = (1 - ends / 2 * (grid.points == "nodes")) / grid.num_cells, _ROBIN * ends
+    mass: np.ndarray = (1 - ends / 2 * (grid.points == "nodes")) / grid.num_cells
+    edge: np.ndarray = 1.0 * ends
     if grid.ndim == 2:
         across = sparse.diags_array(mass)
         stiffness = sparse.kron(stiffness, across, "csr") + sparse.kron(across, stiffness, "csr")

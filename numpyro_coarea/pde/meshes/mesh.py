@@ -1,7 +1,7 @@
 """A domain cut into triangles or tetrahedra, with names for parts of its boundary."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
@@ -59,9 +59,10 @@ class Mesh:
         self, points: ArrayLike, cells: ArrayLike, boundaries: Mapping[str, ArrayLike] | None = None
     ) -> None:
         self.points, self.cells = _checked(as_fixed_array("points", points), cells)
-        self.facets = Facets.of(self.cells)
-        if (crowded := self.facets.nodes[self.facets.num_cells > 2]).size:
-            raise ValueError(f"Cells overlap: more than two share the nodes {crowded[0].tolist()}.")
+        self.facets = facets = Facets.of(self.points, self.cells)
+        crowding = facets.num_cells + np.linalg.norm(facets.normals, axis=1)
+        if (crowded := facets.nodes[crowding > 2.5]).size:
+            raise ValueError(f"Cells overlap, beside the nodes {crowded[0].tolist()}.")
         self._parts = {str(k): self._part(k, v) for k, v in (boundaries or {}).items()}
         self.boundaries = {name: part.nodes for name, part in self._parts.items()}
         digest = hashlib.sha256(repr(list(self._parts)).encode())
@@ -119,8 +120,12 @@ class Mesh:
         """A lone name stands for its nodes, as a mask does."""
         if isinstance(selection, str):
             return tuple(self._named(selection).nodes.tolist())
-        if isinstance(selection, list | tuple) and any(isinstance(e, str) for e in selection):
-            lists = ([e] if isinstance(e, str) else self._entries(name, e) for e in selection)
+        if isinstance(selection, Set) or getattr(getattr(selection, "dtype", 0), "kind", "") == "U":
+            selection = sorted(selection) if isinstance(selection, set) else list(selection)
+        if isinstance(selection, list | tuple) and any(
+            isinstance(each, str) or np.ndim(each) for each in selection
+        ):
+            lists = ([str(e)] if isinstance(e, str) else self._entries(name, e) for e in selection)
             return tuple(entry for each in lists for entry in each)
         return tuple(self._nodes(name, selection).ravel().tolist())
 
@@ -139,7 +144,8 @@ class Mesh:
 
     def _nodes(self, name: str, selection: Any) -> np.ndarray:
         values = as_fixed_array(name, selection)
-        if np.asarray(selection).dtype != bool:
+        is_flag = values.shape == self.shape and np.isin(values, (0, 1)).all()
+        if np.asarray(selection).dtype != bool and not is_flag:
             return _as_indices(name, values, len(self.points))
         if values.shape != self.shape:
             raise ValueError(f"As a mask, {name} needs shape {self.shape}, got {values.shape}.")
@@ -205,7 +211,8 @@ def _checked(points: np.ndarray, given: ArrayLike) -> tuple[np.ndarray, np.ndarr
     if (flat := np.flatnonzero(simplices.sizes(points, cells) <= _FLAT * cubes)).size:
         raise ValueError(
             f"Cell {flat[0]} has no size: its nodes {cells[flat[0]].tolist()} are at "
-            f"{points[cells[flat[0]]].tolist()}. {len(flat)} cell(s) are as flat."
+            f"{points[cells[flat[0]]].tolist()}. {len(flat)} cell(s) are as flat. Slivers that a "
+            "triangulation left on a straight boundary may simply be dropped."
         )
     return points, cells[np.sort(np.unique(np.sort(cells), axis=0, return_index=True)[1])]
 

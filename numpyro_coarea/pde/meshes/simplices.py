@@ -8,6 +8,7 @@ from scipy import sparse
 from scipy.spatial import KDTree
 
 _ON_THE_EDGE = 1e-5  # of a cell's height, which a point rounded to float32 may overstep
+_LEVEL = 0.7  # the cosine between two facets of one face
 
 
 class Facets(NamedTuple):
@@ -17,18 +18,39 @@ class Facets(NamedTuple):
     cell: np.ndarray  # one that it bounds
     opposite: np.ndarray  # that cell's other corner, by its column
     num_cells: np.ndarray  # 1 on the boundary
+    normals: np.ndarray  # summed over its cells: outwards on the boundary, and zero inside
 
     @classmethod
-    def of(cls, cells: np.ndarray) -> "Facets":
+    def of(cls, points: np.ndarray, cells: np.ndarray) -> "Facets":
         width = cells.shape[1]
         others = [np.delete(np.arange(width), corner) for corner in range(width)]
         sides = np.sort(cells[:, others]).reshape(-1, width - 1)
-        nodes, first, counts = np.unique(sides, axis=0, return_index=True, return_counts=True)
-        return cls(nodes, first // width, first % width, counts)
+        nodes, first, which, counts = np.unique(sides, True, True, True, axis=0)
+        slopes, normals = _slopes(points, cells).reshape(sides.shape), np.zeros(nodes.shape)
+        np.subtract.at(normals, which, slopes / np.linalg.norm(slopes, axis=1, keepdims=True))
+        return cls(nodes, first // width, first % width, counts, normals)
 
     def among(self, nodes: np.ndarray) -> np.ndarray:
-        """Those of the boundary that have no other corners."""
-        return np.flatnonzero((self.num_cells == 1) & np.isin(self.nodes, nodes).all(axis=1))
+        """Those of the boundary that have no other corners.
+
+        The nodes of a box's walls also span a triangle in each corner of its lid. That is left out,
+        as the rest of its plane is, since facets in other planes account for all its nodes.
+        """
+        is_in = np.isin(self.nodes, nodes) & (self.num_cells == 1)[:, None]
+        chosen, near = np.flatnonzero(is_in.all(axis=1)), np.flatnonzero(is_in.any(axis=1))
+        if not len(chosen):
+            return chosen
+        places = self.nodes[near].ravel(), np.repeat(near, self.nodes.shape[1])
+        around = sparse.csr_array((np.ones(len(places[0])), places))
+        corner, other = around[self.nodes[chosen].ravel()].nonzero()
+        own = chosen[corner // self.nodes.shape[1]]
+        is_level = np.vecdot(self.normals[own], self.normals[other]) > _LEVEL
+        is_chosen = is_in.all(axis=1)[other]
+        bent, cut = (
+            np.bincount(corner, each).reshape(len(chosen), -1)
+            for each in (is_chosen & ~is_level, is_level & ~is_chosen)
+        )
+        return chosen[~(bent.all(axis=1) & cut.any(axis=1))]
 
     def indices(self, simplices: np.ndarray) -> np.ndarray:
         """−1 for any that is not a facet."""

@@ -1,17 +1,16 @@
-"""A sparse positive definite system as a JAX primitive, factorised on the host by QDLDL.
+"""A sparse positive definite system as a JAX primitive, factorised on the host.
 
 Its derivatives are solves with the same matrix, so every order shares one factor. Coefficients may
 have leading axes. Loads have the same ones, and may have more of their own after them.
 """
 
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import qdldl
 from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad
@@ -20,6 +19,7 @@ from scipy import sparse
 from numpyro_coarea.external.calls import Calls
 from numpyro_coarea.external.meter import Meter
 from numpyro_coarea.external.primitives import define, product_batched
+from numpyro_coarea.pde.meshes.factors import Factor, fastest_kind
 
 _FEW_FACTORS, _MAX_BYTES = 8, 2**28  # that are kept
 _MAX_ERROR = 1e-5  # of a known solution, past which rounding has spoilt a factor
@@ -57,8 +57,7 @@ class SparseSystem(Meter):
         self._to_known_load = sparse.csr_array(load, (size, width))
         starts = np.searchsorted(places, np.arange(size + 1) * size)
         self._pattern = (places % max(size, 1)).astype(np.int32), starts.astype(np.int32)
-        self._factors: dict[bytes, Any] = {}  # the latest is last
-        self._most_factors = 0
+        self._factors: dict[bytes, Factor] = {}  # the latest is last
 
     def __call__(self, coefficients: Array, load: Array) -> Array:
         """NaN unless the coefficients are positive and the matrix is well enough conditioned."""
@@ -69,47 +68,46 @@ class SparseSystem(Meter):
         if not (loads.size and self._free.size):
             return solutions
         points = np.asarray(coefficients, float).reshape(-1, coefficients.shape[-1])
-        shape = len(points), -1, loads.shape[-1]
-        for point, own, into in zip(points, loads.reshape(shape), solutions.reshape(shape)):  # noqa: B905
-            self._solve(point, own, into, max(len(points), _FEW_FACTORS))
+        shape, room = (len(points), -1, loads.shape[-1]), max(len(points), _FEW_FACTORS)
+        free = np.asarray(loads.reshape(shape).take(self._free, axis=2), float)
+        for point, own, into in zip(points, free, solutions.reshape(shape), strict=True):
+            into[:, self._free] = self._solve(point, own, room)
         return solutions
 
-    def _solve(self, point: np.ndarray, loads: np.ndarray, into: np.ndarray, room: int) -> None:
+    @cached_property
+    def _kind(self) -> tuple[Callable[[], Factor], int]:
+        size = len(self._free)
+        upper = sparse.csc_array((np.ones(len(self._pattern[0])), *self._pattern), (size, size))
+        upper.setdiag(size)  # any positive definite matrix of this pattern will do
+        return fastest_kind(upper)
+
+    def _solve(self, point: np.ndarray, loads: np.ndarray, room: int) -> np.ndarray | float:
         """A factor leaves the store while it is in use, so parallel chains need not wait."""
         if not 0 < point.min() <= point.max() < np.inf:
-            into[:] = np.nan
-            return
-        key, spare = point.tobytes(), None
+            return np.nan
+        key, spare, (make, num_bytes) = point.tobytes(), None, self._kind
+        room = int(np.clip(_MAX_BYTES // num_bytes, 1, room))
         with self._lock:
             factor = self._factors.pop(key, None)
-            while factor is None and len(self._factors) >= max(min(room, self._most_factors), 1):
+            while factor is None and len(self._factors) >= room:
                 spare = self._factors.pop(next(iter(self._factors)))
-        is_new = factor is None
+        is_new, factor = factor is None, factor or spare or make()
         self.count(forward=is_new, vjp=len(loads) - is_new)
-        if is_new and (factor := self._factorised(point, spare)) is None:
-            into[:] = np.nan
-            return
-        for load, solution in zip(loads, into, strict=True):
-            solution[self._free] = factor.solve(load[self._free].astype(float, copy=False))
+        if is_new and not self._factorises(factor, point):
+            return np.nan
+        solutions = factor.solve(loads)
         with self._lock:
             self._factors[key] = factor
+        return solutions
 
-    def _factorised(self, point: np.ndarray, factor: Any) -> Any:
-        """An old factor lends its ordering, which takes longer to find than the numbers do."""
-        size = len(self._free)
-        upper = sparse.csc_array((self._to_entries @ point, *self._pattern), (size, size))
+    def _factorises(self, factor: Factor, point: np.ndarray) -> bool:
+        """No residual shows a pivot that was lost to rounding, but a known solution does."""
         try:
-            if factor is None:
-                factor = qdldl.Solver(upper, upper=True)
-            else:
-                factor.update(upper, upper=True)
-        except (RuntimeError, ValueError):
-            return None
-        if not self._most_factors:
-            self._most_factors = max(_MAX_BYTES // (16 * factor.factors()[0].nnz + 256 * size), 1)
-        # `update` does not report a zero pivot, and no residual shows a pivot lost to rounding.
-        error = np.abs(factor.solve(self._to_known_load @ point) - self._known).max()
-        return factor if error < _MAX_ERROR else None
+            factor.update(self._to_entries @ point)
+        except np.linalg.LinAlgError:
+            return False
+        found = factor.solve((self._to_known_load @ point)[None])
+        return bool(np.abs(found - self._known).max() < _MAX_ERROR)
 
 
 _solve_p = Primitive("sparse_solve")
