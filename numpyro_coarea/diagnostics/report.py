@@ -45,7 +45,7 @@ class Report:
         moves: which moves the chains made and why, with the health of their `jumps`.
         is_sensitive: whether a loop magnifies rounding so much that running the model again at a
             draw misses the readings. `sites` then describes each chain's last draw, by pieces.
-        calls: what each `ExternalModel` has been asked to do, this report's own calls included.
+        calls: what each solver outside JAX has been asked to do, this report's own calls included.
         is_scouted: whether this report made a search of its own, for branches that the run may
             have missed. It makes none for chains that are already unwell.
         pinned: the entries whose ends are equal, or that the linear rows force onto a bound, such
@@ -107,9 +107,9 @@ def diagnose(mcmc: MCMC | CoCoSMC, *, scout: bool | None = None) -> Report:
     Args:
         mcmc: the run.
         scout: whether to look for branches that no chain visited, by fresh searches and short
-            chains. By default it does, unless the model calls an `ExternalModel`, or has a loop or
-            a callback that might not end away from a start that you chose. Under `Gibbs` it looks
-            only for discrete values that the chains could not reach.
+            chains. By default it does, unless the model calls a solver outside JAX, or has a loop
+            or a callback that might not end away from a start that you chose. Under `Gibbs` it
+            looks only for discrete values that the chains could not reach.
 
     Returns:
         A `Report`, with `ok` and the `findings`. Print it to read it.

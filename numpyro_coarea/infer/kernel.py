@@ -148,7 +148,7 @@ class CoCoS(MCMCKernel):
 
     @property
     def budget(self) -> Budget | None:
-        """What the latest set-up asked of an `ExternalModel`, and what the draws should ask.
+        """What the latest set-up asked of a solver outside JAX, and what the draws should ask.
 
         Returns:
             A `Budget`. None before `mcmc.warmup` or `mcmc.run`, and for a model all in JAX.

@@ -129,6 +129,7 @@ def test_a_mesh_is_a_value():
     points = SQUARE.copy()
     mesh, points[2] = pde.Mesh(points, HALVES), 2
     assert mesh == pickle.loads(pickle.dumps(mesh)) == pde.Mesh(SQUARE, HALVES)
+    assert pickle.loads(pickle.dumps(valley())) == valley()
     assert mesh != pde.Mesh(points, HALVES)
     assert jax.jit(lambda mesh: mesh.points.sum())(mesh) == 4
 

@@ -132,3 +132,10 @@ def test_the_tree_builder_takes_our_own_integrator():
     names = list(inspect.signature(blackjax().mcmc.nuts.iterative_nuts_proposal).parameters)
     expected = "integrator kinetic_energy uturn_check_fn max_num_expansions divergence_threshold"
     assert names[:5] == expected.split()
+
+
+def test_meshio_reads_gmsh_s_elements_with_their_groups_and_names():
+    from meshio.gmsh import _gmsh41
+
+    names = list(inspect.signature(_gmsh41._read_elements).parameters)
+    assert (names[2], names[-1]) == ("physical_tags", "field_data")

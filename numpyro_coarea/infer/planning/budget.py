@@ -31,7 +31,7 @@ class Cost(NamedTuple):
 
 @dataclass(frozen=True)
 class Budget:
-    """The price of a run on an `ExternalModel`, as `CoCoS.budget` gives it after set-up.
+    """The price of a run on an `ExternalModel` or a `pde.Diffusion`, as `CoCoS.budget` gives it.
 
     Attributes:
         spent: on set-up, as a pair of `solves` and `adjoints`.

@@ -63,7 +63,9 @@ class Mesh:
         crowding = facets.num_cells + np.linalg.norm(facets.normals, axis=1)
         if (crowded := facets.nodes[crowding > 2.5]).size:
             raise ValueError(f"Cells overlap, beside the nodes {crowded[0].tolist()}.")
-        self._parts = {str(k): self._part(k, v) for k, v in (boundaries or {}).items()}
+        given = (boundaries or {}).items()
+        self._given = {str(k): self._nodes(f"the boundary {k!r}", v) for k, v in given}
+        self._parts = {k: self._part(f"the boundary {k!r}", v) for k, v in self._given.items()}
         self.boundaries = {name: part.nodes for name, part in self._parts.items()}
         digest = hashlib.sha256(repr(list(self._parts)).encode())
         for array in (self.points, self.cells, *(a for p in self._parts.values() for a in p)):
@@ -151,8 +153,7 @@ class Mesh:
             raise ValueError(f"As a mask, {name} needs shape {self.shape}, got {values.shape}.")
         return np.flatnonzero(values)
 
-    def _part(self, name: str, selection: ArrayLike) -> Part:
-        nodes = self._nodes(label := f"the boundary {name!r}", selection)
+    def _part(self, label: str, nodes: np.ndarray) -> Part:
         if not nodes.size:
             raise ValueError(f"There is no node in {label}.")
         if nodes.shape[1:] != (self.ndim,):
@@ -172,6 +173,10 @@ class Mesh:
                 f"the mesh, whose cells lie between {low} and {high}.{others}"
             )
         return corners, weights
+
+    def __reduce__(self) -> tuple:
+        """By its arguments alone, so that a pickled run outlives the rest."""
+        return Mesh, (self.points, self.cells, self._given)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Mesh) and self._digest == other._digest
