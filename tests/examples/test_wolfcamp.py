@@ -70,7 +70,7 @@ def test_leaving_out_meets_a_closed_form(monkeypatch, few, num_fits):
 
     def fit(heads, is_used, num_samples):
         refits.append(is_used.sum())
-        which = np.linspace(0, densities(is_used).sum(), min(num_samples, 1000)) > densities(is_used)[0]
+        which = np.linspace(0, densities(is_used).sum(), 1000) > densities(is_used)[0]
         return {"log_t": 1.0 * fields[1 * which], "w": np.outer(which, w), "noise": 1.0 + 0 * which}
 
     aquifer.fit, whole = fit, np.ones(6, bool)
