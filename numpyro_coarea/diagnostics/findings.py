@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
+from numpyro.diagnostics import effective_sample_size
 from scipy import stats
 
 from numpyro_coarea._util.weights import MAX_PARETO_K
@@ -17,6 +18,7 @@ from numpyro_coarea.infer.prepare.prepared import Prepared
 from numpyro_coarea.infer.run import Run
 from numpyro_coarea.infer.smc.annealing import Record
 from numpyro_coarea.manifold.failures import Failure
+from numpyro_coarea.manifold.laplace.derivatives import LARGE_SITE
 from numpyro_coarea.manifold.roots.trials import MAX_KNOWN
 from numpyro_coarea.manifold.surface import COARSEST_TOLERANCE
 
@@ -232,6 +234,24 @@ def solver_failed(calls: tuple[Calls, ...]) -> list[Finding]:
         for each in calls
         if each.rejections
     ]
+
+
+def second_opinion(draws: Replay, r_hat: np.ndarray, ess: np.ndarray) -> np.ndarray:
+    """The effective sizes, with those of a large site that are too low by chance put right.
+
+    Among a thousand latents, some have halves whose means differ by over three errors. ArviZ reads
+    that as a correlation at every lag. Where R-hat allows the gap, the halves' own sizes are added.
+    """
+    sizes = [site.size for site in draws.table.latents]
+    is_doubted = (np.repeat(sizes, sizes) >= LARGE_SITE) & (r_hat <= _r_hat_limits(draws))
+    if not (is_doubted := is_doubted & (ess < _MIN_ESS) & (ess > 0)).any():
+        return ess
+    halves = np.array_split(stats.rankdata(draws.latents[..., is_doubted], axis=1), 2, axis=1)
+    with np.errstate(all="ignore"):
+        each = [np.clip(effective_sample_size(own[None]), 0, len(own)) for h in halves for own in h]
+    found = ess.copy()
+    found[is_doubted] = np.fmax(ess[is_doubted], np.sum(each, axis=0))
+    return found
 
 
 def unmixed(draws: Replay, r_hat: np.ndarray, ess: np.ndarray) -> list[Finding]:

@@ -39,7 +39,8 @@ class Report:
         sites: for each constraint site, its `max_residual` and, if it is lifted, its `misfit`.
         failures: the share of iterations after warm-up that ended early, by cause.
         r_hat: the largest rank-normalised split R-hat over the latents. Particles have none.
-        ess: their smallest bulk effective sample size, or the effective number of ancestors.
+        ess: their smallest bulk effective sample size, or the effective number of ancestors. In a
+            large site, one under 100 may be replaced by the sum of those of the half chains.
         coarea_spread: the ratio of the 95% to the 5% quantile of √det G within a chain.
             `Gibbs` does not record it, so there it is NaN.
         moves: which moves the chains made and why, with the health of their `jumps`.
@@ -295,4 +296,5 @@ def _mixing(draws: Replay, resolution: np.ndarray) -> tuple[np.ndarray, np.ndarr
     data: Any = xr.Dataset({"x": (("chain", "draw", "latent"), latents[..., is_free])})
     with np.errstate(divide="ignore", invalid="ignore"):
         r_hat[is_free], ess[is_free] = az.rhat(data)["x"].values, az.ess(data)["x"].values
-    return np.nan_to_num(r_hat, nan=np.inf, posinf=np.inf), np.nan_to_num(ess)
+    r_hat = np.nan_to_num(r_hat, nan=np.inf, posinf=np.inf)
+    return r_hat, findings.second_opinion(draws, r_hat, np.nan_to_num(ess))

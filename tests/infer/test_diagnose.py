@@ -4,6 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpyro.infer import MCMC, NUTS
+from scipy.signal import lfilter
 from support import curve, normal, plane, run, slow_but
 
 from numpyro_coarea import ConstraintError, constraint, diagnose
@@ -147,3 +148,16 @@ def test_a_large_site_does_not_excuse_the_r_hat_of_a_small_one():
 def test_other_kernels_are_refused():
     with pytest.raises(ConstraintError, match="CoCoS"):
         diagnose(MCMC(NUTS(plane), num_warmup=1, num_samples=1))
+
+
+@pytest.mark.parametrize(
+    ("size", "memory", "r_hat", "is_low"),
+    [(40, 0.3, 1.03, False), (40, 0.9, 1.03, True), (40, 0.3, 1.2, True), (4, 0.3, 1.03, True)],
+)
+def test_a_low_effective_size_in_a_large_site_gets_a_second_opinion(size, memory, r_hat, is_low):
+    """Of 800 draws, a memory of 0.3 leaves 430 effective ones, and 0.9 leaves 42."""
+    latents = lfilter([1], [1, -memory], np.random.default_rng(0).normal(size=(1, 800, size)), 1)
+    table = SimpleNamespace(latents=[SimpleNamespace(size=size)])
+    draws = SimpleNamespace(latents=latents, table=table)
+    found = findings.second_opinion(draws, np.full(size, r_hat), np.full(size, 20.0))
+    assert np.all((found < 100) == is_low)
