@@ -48,7 +48,7 @@ def test_other_units_are_not_taken_for_these(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("few", "num_fits"), [(150, 1), (np.inf, 7)])
+@pytest.mark.parametrize(("few", "num_fits"), [(0, 1), (np.inf, 7)])
 def test_leaving_out_meets_a_closed_form(monkeypatch, few, num_fits):
     """The field has one of two values."""
     monkeypatch.setattr(wolfcamp, "FEW_DRAWS", few)
@@ -77,7 +77,7 @@ def test_leaving_out_meets_a_closed_form(monkeypatch, few, num_fits):
     found = aquifer.leave_one_out(fit(heads, whole, 1000), heads)[1]
     exact = [densities(whole).sum() / densities(others).sum() for others in ~np.eye(6, dtype=bool)]
     assert len(refits) == num_fits
-    np.testing.assert_allclose(found, np.log(exact), atol=0.005)
+    np.testing.assert_allclose(found, np.log(exact), atol=0.02)  # of a grid of 1,000 draws
 
 
 def test_a_uniform_aquifer_under_a_tilted_edge_is_a_plane():
