@@ -50,8 +50,9 @@ class Aquifer:
         log_t = numpyro.deterministic("log_t", pde.MaternField(self.mesh)(z, sd=sd, length=length))
 
         w = numpyro.sample("w", dist.Normal().expand([3 + len(self.edge)]).to_event(1))
-        head = numpyro.deterministic("head", self.flow(log_t, boundary=self.on_edge(w)))
-        numpyro.deterministic("east", self.flow.outflow("east", log_t, boundary=self.on_edge(w)))
+        edge = self.on_edge(w)
+        head = numpyro.deterministic("head", self.flow(log_t, boundary=edge))
+        numpyro.deterministic("east", self.flow.outflow("east", log_t, boundary=edge))
         noise = numpyro.sample("noise", dist.LogNormal(np.log(30), 1.0))  # m
         constraint("wells", self.wells(head)[is_used], obs=heads[is_used], noise=noise)
 

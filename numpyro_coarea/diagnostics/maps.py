@@ -1,5 +1,6 @@
 """Fields on a grid or a mesh, drawn or written for ParaView."""
 
+from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -208,16 +209,21 @@ def _draw(
 def _coloured(axes: "Axes", domain: Grid | Mesh, values: Any, colours: dict[str, Any]) -> Any:
     if isinstance(domain, Grid):
         return axes.pcolormesh(*domain.coordinates, values, **colours)
-    points, cells = domain.points, domain.cells
     if domain.ndim == 2:
-        x, y = points.T
-        return axes.tripcolor(x, y, values, triangles=cells, shading="gouraud", **colours)
-    low, high = points.min(axis=0), points.max(axis=0)
-    x, y = np.meshgrid(*np.linspace(low, high, _PIXELS).T[:2])
-    places = np.column_stack([x.ravel(), y.ravel(), np.full(x.size, (low[2] + high[2]) / 2)])
-    corners, weights = simplices.located(points, cells, places)
-    axes.set_xlabel(f"at z = {places[0, 2]:g}")
+        x, y = domain.points.T
+        return axes.tripcolor(x, y, values, triangles=domain.cells, shading="gouraud", **colours)
+    x, y, z, corners, weights = _section(domain)
+    axes.set_xlabel(f"at z = {z:g}")
     return axes.pcolormesh(x, y, np.vecdot(values[corners], weights).reshape(x.shape), **colours)
+
+
+@lru_cache(1)  # for all the panels of a figure
+def _section(mesh: Mesh) -> tuple[np.ndarray, np.ndarray, float, np.ndarray, np.ndarray]:
+    """The coordinates of the pixels at half its height, and their stencils."""
+    low, high = mesh.points.min(axis=0), mesh.points.max(axis=0)
+    (x, y), z = np.meshgrid(*np.linspace(low, high, _PIXELS).T[:2]), (low[2] + high[2]) / 2
+    places = np.column_stack([x.ravel(), y.ravel(), np.full(x.size, z)])
+    return x, y, z, *simplices.located(mesh.points, mesh.cells, places)
 
 
 def _mark_sensors(axes: "Axes", sensors: PointSensors | None) -> None:

@@ -62,7 +62,7 @@ def jump(
 
     `correlation` is that of a proposal's normals with the chain's own.
     """
-    key, centre_key = (key, None) if correlation is None else jax.random.split(key)
+    key, centre_key = (key, key) if correlation is None else jax.random.split(key)
     draws, indices = proposals.draw(key, atlas, size), jnp.arange(size, dtype=jnp.int32)
     here = charts.claims(atlas, surface, point.position, surface.duals(point))
     chart = proposals.pick(here.log_claims, jnp.exp(draws.threshold[0]))
@@ -95,7 +95,7 @@ def jump(
         return (moved, own), results
 
     begin = _Held(jnp.int32(0), jnp.zeros_like(point.potential))
-    if correlation is None or centre_key is None:
+    if correlation is None:
         _, (solved, path, is_reached) = offer(begin, draws, indices)
     else:
         noise, uniforms = normals_and_uniforms(

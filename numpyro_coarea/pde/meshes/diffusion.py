@@ -204,7 +204,7 @@ class Diffusion(eqx.Module):
         if isinstance(flux, dict):
             given = {repr(name): (mesh._named(name).facets, each) for name, each in flux.items()}
         else:
-            given = {"the boundary": (np.flatnonzero(mesh.facets.num_cells == 1), flux)}
+            given = {"the boundary": (np.flatnonzero(mesh.facets.is_outer), flux)}
         found = []
         for name, (facets, each) in given.items():
             if not len(facets := np.setdiff1d(facets, self._dirichlet.part.facets)):

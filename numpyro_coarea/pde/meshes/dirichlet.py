@@ -22,8 +22,7 @@ class Dirichlet:
     def __init__(self, mesh: Mesh, fixed: Entries | str) -> None:
         self.mesh, self.part, cells = mesh, mesh._covered("fixed", fixed), mesh.cells
         _require_anchored(mesh, self.part.nodes)
-        entries = mesh._entries("fixed", fixed)
-        self._entries = entries
+        self._entries = entries = mesh._entries("fixed", fixed)
         self._groups = [
             mesh.boundaries[e] if isinstance(e, str) else np.array([e]) for e in entries
         ]
@@ -73,7 +72,7 @@ class Dirichlet:
         cell's gradient gives, and only the rest is shared out, by size.
         """
         mesh, facets = self.mesh, self.mesh.facets
-        is_outer, fixed = facets.num_cells == 1, np.intersect1d(through.nodes, self.part.nodes)
+        is_outer, fixed = facets.is_outer, np.intersect1d(through.nodes, self.part.nodes)
         if not (0 < len(fixed) == len(through.nodes) or is_outer[through.facets].any()):
             raise ValueError("`through` must be a part of the boundary, or else be fixed nodes.")
         outer = self.part.facets[is_outer[self.part.facets]]

@@ -178,7 +178,7 @@ def _of_mesh(mesh: Mesh) -> _Operator:
         points,
         simplices.assembled(len(points), cells, simplices.stiffnesses(points, cells)),
         simplices.lumped(points, cells),
-        simplices.lumped(points, mesh.facets.nodes[mesh.facets.num_cells == 1]),
+        simplices.lumped(points, mesh.facets.nodes[mesh.facets.is_outer]),
         size,
     )
 

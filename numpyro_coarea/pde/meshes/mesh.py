@@ -108,7 +108,7 @@ class Mesh:
     @property
     def boundary_nodes(self) -> np.ndarray:
         """All nodes of the boundary, those around holes included, in increasing order."""
-        return np.unique(self.facets.nodes[self.facets.num_cells == 1])
+        return np.unique(self.facets.nodes[self.facets.is_outer])
 
     @cached_property
     def _stand_ins(self) -> np.ndarray:

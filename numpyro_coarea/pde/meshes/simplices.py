@@ -30,13 +30,17 @@ class Facets(NamedTuple):
         np.subtract.at(normals, which, slopes / np.linalg.norm(slopes, axis=1, keepdims=True))
         return cls(nodes, first // width, first % width, counts, normals)
 
+    @property
+    def is_outer(self) -> np.ndarray:
+        return self.num_cells == 1
+
     def among(self, nodes: np.ndarray) -> np.ndarray:
         """Those of the boundary that have no other corners.
 
         The nodes of a box's walls also span a triangle in each corner of its lid. That is left out,
         as the rest of its plane is, since facets in other planes account for all its nodes.
         """
-        is_in = np.isin(self.nodes, nodes) & (self.num_cells == 1)[:, None]
+        is_in = np.isin(self.nodes, nodes) & self.is_outer[:, None]
         chosen, near = np.flatnonzero(is_in.all(axis=1)), np.flatnonzero(is_in.any(axis=1))
         if not len(chosen):
             return chosen
