@@ -21,8 +21,9 @@ _MOVES = [
 ]
 _MODULES = {old + name: f"{new}.{name}" for old, new, names in _MOVES for name in names.split()}
 _MODULES |= {"flows.canvas": "flows.networks.grid", "flows.witness": "flows.fingerprint"}
+_MODULES |= {"manifold.mixing": "manifold.mass_factors"}
 _IN_FILES = {"Canvas": "GridTransform", "canvas": "transform", "witness": "fingerprint"}
-_NAMES = _IN_FILES | {"Witness": "Fingerprint", "_witness": "_fingerprint"}
+_NAMES = _IN_FILES | {"Witness": "Fingerprint", "_witness": "_fingerprint", "Mixing": "MassFactors"}
 # A typed key's pickle names this module, which JAX 0.10.2 has split into these.
 _OLD_KEYS, _NEW_KEYS = "jax._src.prng", ("prng", "threefry2x32", "rbg")
 

@@ -36,7 +36,7 @@ class Counted(NamedTuple):
 
     set_up: np.ndarray  # with warm-up, and the block of jumps that holds the first draw
     per_draw: np.ndarray
-    foreseen: np.ndarray  # for an effective draw
+    predicted: np.ndarray  # for an effective draw
     quantities: np.ndarray
 
     @property
@@ -53,7 +53,7 @@ def aquifers(seeds: Sequence[int]) -> Iterator[Measurement]:
     for name, num_draws in _DRAWS.items():
         runs, exact = list(_runs(name, seeds, num_draws)), reference(name)
         yield from _costs(f"`{name}`", runs)
-        shares = [run.foreseen / run.per_effective_draw for run in runs]
+        shares = [run.predicted / run.per_effective_draw for run in runs]
         for kind, values in zip(("solves", "adjoints"), np.transpose(shares), strict=True):
             yield Measurement(f"`{name}`", f"{kind} foreseen, over the real ones", values)
         errors = [_errors(run, exact) for run in runs]
@@ -133,8 +133,8 @@ def _counted(
     mcmc.run(jax.random.key(seed), *args)
     set_up, mcmc.post_warmup_state, mcmc.num_samples = spent(), mcmc.last_state, num_draws
     mcmc.run(mcmc.last_state.rng_key, *args)
-    foreseen, found = mcmc.sampler.budget.per_effective_draw, quantities(mcmc.get_samples())
-    return Counted(set_up, (spent() - set_up) / num_draws, np.array(foreseen), np.asarray(found))
+    predicted, found = mcmc.sampler.budget.per_effective_draw, quantities(mcmc.get_samples())
+    return Counted(set_up, (spent() - set_up) / num_draws, np.array(predicted), np.asarray(found))
 
 
 def _costs(work: str, runs: list[Counted]) -> Iterator[Measurement]:

@@ -167,7 +167,7 @@ def needed_atoms(program: Any, outputs: Sequence[bool]) -> set[Var]:
     return needed
 
 
-def settled_marks(body: Any, inputs: Sequence[bool], carry: slice) -> list[bool]:
+def fixed_point_marks(body: Any, inputs: Sequence[bool], carry: slice) -> list[bool]:
     """The marks on a loop's inputs, with every carry that some step makes depend on them."""
     marks = list(inputs)
     while True:
@@ -184,7 +184,7 @@ def _has_step(equation: JaxprEqn, moves: list[bool], kinds: tuple) -> bool:
         return any(stepped_outputs(program, moves, kinds))
     if name == "scan":
         body = equation.params["jaxpr"]
-        return any(stepped_outputs(body, settled_marks(body, moves, carried(equation)), kinds))
+        return any(stepped_outputs(body, fixed_point_marks(body, moves, carried(equation)), kinds))
     if name == "cond":
         branches = equation.params["branches"]
         return any(any(stepped_outputs(each, moves[1:], kinds)) for each in branches)
@@ -205,5 +205,5 @@ def _through(equation: JaxprEqn, operands: list[bool]) -> list[bool]:
     if name != "scan":
         return [True] * len(equation.outvars)
     body, carry = equation.params["jaxpr"], carried(equation)
-    marks = settled_marks(body, operands, carry)
+    marks = fixed_point_marks(body, operands, carry)
     return marks[carry] + dependent_outputs(body, marks)[len(marks[carry]) :]

@@ -119,6 +119,6 @@ class _DampedLayout:
 
     def factorize(self, entries: Any, noise: Array) -> _DampedFactor:
         # G + damping·I is the Gram matrix of the same rows, lifted with noise √damping.
-        slack = jnp.pad(noise, (self.num_hard, 0), constant_values=self.damping**0.5)
-        damped = self.exact.factorize(entries, slack)
+        ridge = jnp.pad(noise, (self.num_hard, 0), constant_values=self.damping**0.5)
+        damped = self.exact.factorize(entries, ridge)
         return _DampedFactor(self.exact.factorize(entries, noise), damped.half_log_det)

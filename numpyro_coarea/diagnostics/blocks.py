@@ -80,5 +80,5 @@ class Block:
         last = Joint(values[-1, -1], self.draws.latents[-1, -1].astype(self.prepared.start.dtype))
         # Each half of it has draws of every chain.
         own = traps.explore(last)._replace(path=np.concatenate(values.swapaxes(0, 1)), end=last)
-        message = traps.found(own, traps.rivals(last))
+        message = traps.found(own, traps.restarts(last))
         return [Finding("discrete", message, BY_EVIDENCE)] if message else []

@@ -8,9 +8,9 @@ from scipy import stats
 
 from numpyro_coarea._util.weights import MAX_PARETO_K
 from numpyro_coarea.diagnostics.chains import MAX_R_HAT
+from numpyro_coarea.diagnostics.missed_modes import UNFINISHED, MissedModes
 from numpyro_coarea.diagnostics.moves import Moves
 from numpyro_coarea.diagnostics.replay import Replay
-from numpyro_coarea.diagnostics.scout import UNFINISHED, Scouting
 from numpyro_coarea.external.calls import Calls
 from numpyro_coarea.infer.checks.refusals import precision_hint
 from numpyro_coarea.infer.kernel import FROZEN_AFTER
@@ -90,12 +90,12 @@ def _violated_rows(draws: Replay, prepared: Prepared, tolerance: float) -> np.nd
     excess = draws.largest_residuals - [tolerances.get(place, 0) for place in places]
     sloped = set(table.hard_places)
     has_slope = np.array([place in sloped for place in places], bool)
-    slack, spread = max(1e-4, 100 * tolerance), latents.std(axis=0)
+    allowance, spread = max(1e-4, 100 * tolerance), latents.std(axis=0)
 
     def is_excessive(draw: int) -> np.ndarray:
         sizes = np.zeros(len(places))
         sizes[has_slope] = prepared.row_sizes_at(latents[draw], spread)[: table.num_hard]
-        return ~(excess <= slack * np.nan_to_num(sizes, posinf=0))
+        return ~(excess <= allowance * np.nan_to_num(sizes, posinf=0))
 
     is_violated = is_excessive(-1)
     while is_violated.any():
@@ -176,7 +176,7 @@ def divergent(
     found = _if_frequent(draws, count, moves.num_local, "divergences", event, advice)
     are_good = jumps and jumps.efficiency > 0.5 and jumps.out_of_reach < 0.05
     # The seeds cost a search, which a run that was spared one must never make.
-    if found and are_good and is_searched and len(prepared.survey.seeds()) > 1:
+    if found and are_good and is_searched and len(prepared.mode_search.seeds()) > 1:
         return []
     return found
 
@@ -287,21 +287,21 @@ def unmixed(draws: Replay, r_hat: np.ndarray, ess: np.ndarray) -> list[Finding]:
     return found
 
 
-def unvisited(draws: Replay, scouting: Scouting, proposal: str) -> list[Finding]:
-    if scouting.latent is None:
+def unvisited(draws: Replay, missed: MissedModes, proposal: str) -> list[Finding]:
+    if missed.latent is None:
         return []
     cause, advice = "the draws miss a branch that has mass", _WEIGH_BRANCHES
-    if scouting.unfound > UNFINISHED:
+    if missed.unfound > UNFINISHED:
         cause = (
             "the search for branches has not finished. It keeps finding new ones, so about "
-            f"{min(scouting.unfound, 0.99):.0%} of the mass may be unfound, and no move covers it"
+            f"{min(missed.unfound, 0.99):.0%} of the mass may be unfound, and no move covers it"
         )
         advice = "Use CoCoSMC, which weighs branches with no search, and `diagnose` that."
         if proposal != "auto":
             advice = f"Try proposal='auto', which steps among the roots of small groups. {advice}"
     message = (
         f"{draws.table.site_names()}: {cause}. A short chain from another start stayed apart from "
-        f"the draws in {draws.table.latent_name(scouting.latent)}."
+        f"the draws in {draws.table.latent_name(missed.latent)}."
     )
     return [Finding("branches", message, advice)]
 
@@ -385,8 +385,10 @@ def _gaps(chains: list[np.ndarray]) -> np.ndarray:
     for chain in chains:
         # Chains that drift apart slowly also fail to overlap, but they do not mix by themselves.
         first, second = (half.mean(axis=0) for half in np.array_split(chain, 2))
-        is_settled = (np.abs(first - second) <= chain.std(axis=0) / 2) & np.any(chain != chain[0])
+        is_stationary = (np.abs(first - second) <= chain.std(axis=0) / 2) & np.any(
+            chain != chain[0]
+        )
         low, high = np.quantile(chain, [0.01, 0.99], axis=0)
-        lows.append(np.where(is_settled, low, -np.inf))
-        highs.append(np.where(is_settled, high, np.inf))
+        lows.append(np.where(is_stationary, low, -np.inf))
+        highs.append(np.where(is_stationary, high, np.inf))
     return np.max(lows, axis=0) - np.min(highs, axis=0)

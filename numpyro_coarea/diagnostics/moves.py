@@ -98,11 +98,11 @@ def moves_of(state: CoCoSState, proposal: str, prepared: Prepared) -> Moves:
     stay = 1 + int(np.max(state.longest_stay))
     num_local, jumps = iterations, None
     if state.jumps is not None and state.atlas is not None:
-        num_local = np.where(state.jumps.is_sparse, iterations, state.jumps.tally.blocks)
+        num_local = np.where(state.jumps.is_sparse, iterations, state.jumps.tally.batches)
         jumps = _jumps(state.jumps, state.atlas, int(iterations.sum()))
     counts = int(num_local.sum()), int(iterations.sum())
     reason = Reason(np.max(state.origin.reason)).text
-    ambiguity = prepared.survey.ambiguity if plan.among_roots else None
+    ambiguity = prepared.mode_search.ambiguity if plan.among_roots else None
     num_groups = int(np.sum(ambiguity.fit.num_roots > 1)) if ambiguity else 0
     local = plan.local or proposal
     moves = Moves(local, *counts, plan.unlifted, reason, stay, jumps, plan.dense, num_groups)
@@ -112,7 +112,7 @@ def moves_of(state: CoCoSState, proposal: str, prepared: Prepared) -> Moves:
 
 
 def _jumps(state: JumpState, atlas: Atlas, num_iterations: int) -> Jumps:
-    blocks = np.sum(state.tally.blocks)
+    batches = np.sum(state.tally.batches)
     by_chain = np.reshape(state.log_weights, (np.size(state.stride), -1)).astype(float)
     # Each chain's weights are in the units of its own mass matrix.
     solved = [each[np.isfinite(each)] for each in by_chain]
@@ -125,11 +125,11 @@ def _jumps(state: JumpState, atlas: Atlas, num_iterations: int) -> Jumps:
     with np.errstate(invalid="ignore"):
         return Jumps(
             num_charts=int(np.isfinite(atlas.log_share).sum(axis=-1).max()),
-            per_draw=float(blocks * (state.size - 1) / num_iterations),
-            accepted=float(np.sum(state.tally.accepted) / blocks),
+            per_draw=float(batches * (state.size - 1) / num_iterations),
+            accepted=float(np.sum(state.tally.accepted) / batches),
             pareto_k=pareto_k,
             efficiency=float(efficiency),
-            out_of_reach=float(1 - np.sum(state.tally.within_reach) / blocks),
+            out_of_reach=float(1 - np.sum(state.tally.within_reach) / batches),
             correlation=0.0 if state.correlation is None else float(np.max(state.correlation)),
             unsolved=float(np.sum(by_chain == -np.inf) / np.sum(~np.isnan(by_chain))),
         )

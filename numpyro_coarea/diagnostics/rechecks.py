@@ -15,7 +15,7 @@ from numpyro_coarea.infer.prepare.prepared import Prepared
 from numpyro_coarea.infer.prepare.series import PreparedSeries
 from numpyro_coarea.manifold.probes import slope_errors
 from numpyro_coarea.model.series.rounding import jumps_with_rounding
-from numpyro_coarea.model.throws import SolverThrew, catching_throws
+from numpyro_coarea.model.solver_errors import SolverRaised, catching_solver_errors
 
 _NUM_DRAWS = 8
 _MAX_COMPARED, _MAX_SLOPES = 4000, 4_000_000  # Jacobians with dropped rows, and their entries
@@ -35,7 +35,7 @@ def rechecked(prepared: Prepared, draws: Replay, is_asked: bool = False) -> list
         partial(_unequally_implied, prepared, chain(few, _affordable(prepared, latents))),
         partial(_at_a_threshold, prepared, few),
     ):
-        with suppress(SolverThrew), catching_throws():
+        with suppress(SolverRaised), catching_solver_errors():
             found += check()
     return found
 
@@ -71,7 +71,7 @@ def _wrongly_differentiated(prepared: Prepared, latents: np.ndarray) -> list[Fin
     if errors.max() <= refusals.WRONG_SLOPE:
         return []
     message = refusals.wrong_jacobian(prepared.all_rows.table, errors, " at some draws")
-    return [Finding("derivative", message, refusals.MEND_JACOBIAN)]
+    return [Finding("derivative", message, refusals.FIX_JACOBIAN)]
 
 
 def _unequally_implied(prepared: Prepared, latents: Iterable[np.ndarray]) -> list[Finding]:

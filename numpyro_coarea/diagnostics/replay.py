@@ -124,10 +124,10 @@ def _bounds_summary(rows: Any) -> tuple[SiteSummary, bool]:
     margins = np.minimum(-rows.residual, rows.noise + rows.residual)
     is_used = np.broadcast_to(rows.mask[0], margins.shape[1:])
     least = np.where(is_used, margins.min(axis=0), np.inf)
-    slack = np.finfo(margins.dtype).eps ** 0.3 * np.abs(margins).max(axis=0)
+    allowance = np.finfo(margins.dtype).eps ** 0.3 * np.abs(margins).max(axis=0)
     margin = float(least.min(initial=np.inf))
     summary = SiteSummary(int(is_used.sum()), float(np.maximum(0, -margin)), margin=margin)
-    return summary, not np.all(least >= -slack)
+    return summary, not np.all(least >= -allowance)
 
 
 def _lifted_summary(rows: Any) -> SiteSummary:

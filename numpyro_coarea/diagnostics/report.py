@@ -11,10 +11,10 @@ from numpyro_coarea.diagnostics import findings
 from numpyro_coarea.diagnostics.blocks import Block, path_to_block
 from numpyro_coarea.diagnostics.findings import Finding
 from numpyro_coarea.diagnostics.kinks import kinked_rows
+from numpyro_coarea.diagnostics.missed_modes import MissedModes, find_missed_modes
 from numpyro_coarea.diagnostics.moves import Moves, moves_of
 from numpyro_coarea.diagnostics.rechecks import rechecked
 from numpyro_coarea.diagnostics.replay import Replay, SiteSummary, by_pieces, replay
-from numpyro_coarea.diagnostics.scout import Scouting, scouted
 from numpyro_coarea.errors import ConstraintError
 from numpyro_coarea.external.calls import Calls
 from numpyro_coarea.infer.kernel import CoCoS
@@ -148,8 +148,8 @@ def diagnose_chains(run: Run, scout: bool | None) -> Report:
 
     # A solver may be dear, or may not end away from a start that was chosen for it.
     is_spared = prepared.surface.is_costly or not prepared.may_search
-    may_scout = (not is_spared if scout is None else scout) and not state.plan.is_billiard
-    scouting: Scouting | None = None
+    may_search = (not is_spared if scout is None else scout) and not state.plan.is_billiard
+    missed: MissedModes | None = None
     found = findings.lost(draws)
     r_hat = ess = np.full(1, np.nan)
     if not found:
@@ -168,9 +168,9 @@ def diagnose_chains(run: Run, scout: bool | None) -> Report:
         ]
         is_curved = prepared.polytope is None  # linear rows neither cross nor have kinks
         singular = findings.singular(draws, log_det) if unhealthy and is_curved else []
-        if may_scout and not (unhealthy or faults):
-            scouting = scouted(run, draws, resolution, ess.min())
-            unhealthy = findings.unvisited(draws, scouting, run.sampler.options.proposal)
+        if may_search and not (unhealthy or faults):
+            missed = find_missed_modes(run, draws, resolution, ess.min())
+            unhealthy = findings.unvisited(draws, missed, run.sampler.options.proposal)
             unhealthy = unhealthy or findings.countless_roots(draws, run)
         rows = kinked_rows(prepared, _stillest(draws)) if unhealthy and is_curved else np.zeros(0)
         # Causes before symptoms: the data may fit on another branch.
@@ -180,7 +180,7 @@ def diagnose_chains(run: Run, scout: bool | None) -> Report:
     report = Report(
         tuple(found), draws.sites, failures, *mixing, _spread(log_det), moves, is_sensitive
     )
-    return _with_set_up(replace(report, is_scouted=scouting is not None), prepared)
+    return _with_set_up(replace(report, is_scouted=missed is not None), prepared)
 
 
 def _over_chains(state: Any) -> tuple[float, np.ndarray, np.ndarray]:

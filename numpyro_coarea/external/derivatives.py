@@ -11,7 +11,7 @@ import numpy as np
 
 from numpyro_coarea.external.solver import Solver
 
-_BLOCK = 2**23  # numbers
+_CHUNK = 2**23  # numbers
 
 
 class Route(NamedTuple):
@@ -73,16 +73,16 @@ def _by_basis(
     if kind == "forward":  # finite differences need the typical changes of the inputs
         units = _units(points) if is_transposed else np.abs(vectors).max(axis=1)
     results = np.zeros((*vectors.shape[:2], sizes[not is_transposed]))
-    width = max(1, _BLOCK // (count * max(sizes)))
+    width = max(1, _CHUNK // (count * max(sizes)))
     for start in range(0, length, width):
-        block = slice(start, start + width)
-        scale = units[:, block, None]
+        chunk = slice(start, start + width)
+        scale = units[:, chunk, None]
         parts = _each_product(solver, kind, points, scale * np.eye(scale.shape[1], length, start))
         parts /= np.where(scale > 0, scale, 1)
         if is_transposed == (kind == "vjp"):
-            results += vectors[..., block] @ parts
+            results += vectors[..., chunk] @ parts
         else:
-            results[..., block] = vectors @ parts.mT
+            results[..., chunk] = vectors @ parts.mT
     return results
 
 

@@ -144,8 +144,8 @@ class Solver(Meter):
             return
         nudge = _NUDGE * np.random.default_rng(self._memory.num_requests).uniform(1, 2)
         (new,) = self._run("forward", [(points[key] * (1 + nudge),)])
-        slack = _UNCHANGED * np.abs(np.nan_to_num(old)).max()
-        if not np.allclose(new, old, rtol=0, atol=slack, equal_nan=True):
+        allowance = _UNCHANGED * np.abs(np.nan_to_num(old)).max()
+        if not np.allclose(new, old, rtol=0, atol=allowance, equal_nan=True):
             self.forget()
 
 

@@ -21,8 +21,8 @@ from numpyro_coarea.infer.chain.state import SHARED_FIELDS
 from numpyro_coarea.infer.kernel import CoCoS
 from numpyro_coarea.infer.run import as_mcmc, run_of
 from numpyro_coarea.model.program import trace_program
+from numpyro_coarea.model.solver_errors import gist
 from numpyro_coarea.model.table import SiteTable
-from numpyro_coarea.model.throws import gist
 
 _FOR_EVER = 2**31 - 1  # milliseconds, or 25 days. JAX itself notices a process that has died.
 _meetings = itertools.count()

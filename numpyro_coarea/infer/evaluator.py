@@ -13,7 +13,7 @@ from numpyro_coarea._util.jaxprs import equations
 from numpyro_coarea._util.tracing import fetch
 from numpyro_coarea.external.meter import Meter
 from numpyro_coarea.external.primitives import solvers_in
-from numpyro_coarea.infer.mass import Blocks, full_mixing, given_blocks
+from numpyro_coarea.infer.mass import Blocks, full_mass_factors, given_blocks
 from numpyro_coarea.infer.strategy import Traits, candidate_layouts, traits_of, with_modes
 from numpyro_coarea.manifold import probes
 from numpyro_coarea.manifold.jacobian.layout import DenseLayout, Layout
@@ -104,7 +104,7 @@ def bare_surface(program: Program, dense_mass: bool | Blocks | None = None) -> S
         num_lifted=table.num_lifted,
         slacks=Slacks.of(table.is_slack, dimension) if table.is_slack.any() else None,
         may_cancel_log_det=table.has_factor and table.num_hard > _FEW_HARD and not table.is_series,
-        mixing=full_mixing(table, given_blocks(table, dense_mass)),
+        mass_factors=full_mass_factors(table, given_blocks(table, dense_mass)),
     )
 
 

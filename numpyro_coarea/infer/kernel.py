@@ -27,7 +27,7 @@ from numpyro_coarea.infer.gibbs.starts import prepare_block
 from numpyro_coarea.infer.loops import LoopGuard
 from numpyro_coarea.infer.mass import parsed_dense_mass
 from numpyro_coarea.infer.options import DEFAULT_DEPTH, Options
-from numpyro_coarea.infer.planning.budget import Budget, foreseen
+from numpyro_coarea.infer.planning.budget import Budget, predicted_budget
 from numpyro_coarea.infer.planning.charting import are_charted
 from numpyro_coarea.infer.planning.choice import Choice
 from numpyro_coarea.infer.planning.decisions import (
@@ -195,11 +195,11 @@ class CoCoS(MCMCKernel):
                 positions = np.tile(prepared.start, (*batch, 1))
             else:
                 positions = self._starts(prepared, choice, rng_key, given, is_free)
-        if choice.plan.is_thrifty and not (is_free or are_charted(choice, prepared, positions)):
+        if choice.plan.is_low_budget and not (is_free or are_charted(choice, prepared, positions)):
             choice = choice.for_any_start()
         if prepared.solvers and not is_traced(prepared.start) and self._priced != num_warmup:
             spent = prepared.spent + spent_by(prepared.solvers) - before
-            self._budget, self._priced = foreseen(spent, choice, num_warmup), num_warmup
+            self._budget, self._priced = predicted_budget(spent, choice, num_warmup), num_warmup
             announce(str(self._budget))
         sampler = Sampler(prepared, self._options, self._surface)
         return sampler.first_state(choice, positions, rng_key, num_warmup, is_searched=is_searched)
@@ -344,21 +344,21 @@ class CoCoS(MCMCKernel):
         self, prepared: Prepared, choice: Choice, keys: Array, given: Any, is_free: bool
     ) -> AnyArray:
         """In basins that are drawn by their mass, or else from a search of each chain's own."""
-        survey, words, weighted = prepared.survey, words_of(keys), None
+        mode_search, words, weighted = prepared.mode_search, words_of(keys), None
         inputs = words.reshape(-1, 2), None if given is None else given.reshape(-1, given.shape[-1])
-        if is_free and choice.plan.is_thrifty:  # its warm-up is too short to come from afar
+        if is_free and choice.plan.is_low_budget:  # its warm-up is too short to come from afar
             weighted = choice.starts, np.ones(len(choice.starts))
         elif is_free and not is_traced(prepared.start):
             with jax.core.eval_context():
-                weighted = survey.weighted_starts(
+                weighted = mode_search.weighted_starts(
                     self._options.is_chosen, among_roots=choice.plan.among_roots
                 )
         if weighted:
             positions = chain_starts.drawn_by_mass(inputs[0], *weighted)
         elif is_traced((inputs, prepared.start)):
-            positions = chain_starts.searched_once(survey, *inputs)
+            positions = chain_starts.searched_once(mode_search, *inputs)
         else:
-            positions = chain_starts.searched(survey, *inputs)
+            positions = chain_starts.searched(mode_search, *inputs)
         return positions.reshape(*words.shape[:-1], -1)
 
     def _resumed(

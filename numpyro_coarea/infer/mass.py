@@ -12,7 +12,7 @@ from numpyro_coarea._util.tracing import array_module
 from numpyro_coarea.errors import ConstraintError
 from numpyro_coarea.manifold.jacobian.layout import Layout
 from numpyro_coarea.manifold.jacobian.sparse_layout import SparseLayout
-from numpyro_coarea.manifold.mixing import Mixing
+from numpyro_coarea.manifold.mass_factors import MassFactors
 from numpyro_coarea.model.table import SiteTable
 
 Blocks: TypeAlias = tuple[tuple[str, ...], ...]  # of names of latent sites
@@ -60,16 +60,16 @@ def few_shared(table: SiteTable, layout: Layout) -> Blocks:
     return (tuple(site.name for site in sites),) if is_several else ()
 
 
-def full_mixing(table: SiteTable, blocks: Blocks) -> Mixing | None:
+def full_mass_factors(table: SiteTable, blocks: Blocks) -> MassFactors | None:
     """With every entry that a block may ever have, to read the Jacobian's pattern through."""
     places = [_places(table, block) for block in blocks]
     factors = tuple(np.ones((len(each),) * 2, jnp.result_type(float)) for each in places)
-    return Mixing(factors, tuple(map(Indices, places))) if blocks else None  # type: ignore[arg-type]
+    return MassFactors(factors, tuple(map(Indices, places))) if blocks else None  # type: ignore[arg-type]
 
 
 def first_mass(
     table: SiteTable, blocks: Blocks, given: Any, scale: Any
-) -> tuple[Any, Mixing | None]:
+) -> tuple[Any, MassFactors | None]:
     """The latents' scale and their mixing. `scale` holds wherever nothing is given."""
     names = tuple(site.name for site in table.own.latents)
     factors = {block: np.eye(len(_places(table, block))) for block in blocks}
@@ -93,7 +93,7 @@ def first_mass(
         scale = array_module(scale).where(np.isnan(new), scale, new)
     indices = tuple(Indices(_places(table, block)) for block in blocks)
     typed: Any = tuple(factors[block].astype(scale.dtype) for block in blocks)
-    return scale, Mixing(typed, indices) if blocks else None
+    return scale, MassFactors(typed, indices) if blocks else None
 
 
 def _square_root(matrix: np.ndarray, sites: tuple, size: int, may_be_dense: bool) -> np.ndarray:

@@ -11,7 +11,7 @@ from numpyro_coarea._util.tracing import array_module
 from numpyro_coarea.errors import ConstraintError
 from numpyro_coarea.infer.mass import Blocks, first_mass
 from numpyro_coarea.manifold.adaptation import Adaptation
-from numpyro_coarea.manifold.mixing import Mixing
+from numpyro_coarea.manifold.mass_factors import MassFactors
 from numpyro_coarea.manifold.polytope.billiard import LENGTH, Billiard
 from numpyro_coarea.manifold.transitions import Hamiltonian, NoUTurn, RandomWalk, Transition
 from numpyro_coarea.model.table import SiteTable
@@ -105,7 +105,9 @@ class Options:
             target, 2 * LENGTH, adapt_scale=False, adapt_length=False, axis_name=axis_name
         )
 
-    def mass(self, table: SiteTable, blocks: Blocks, from_prior: Any) -> tuple[Any, Mixing | None]:
+    def mass(
+        self, table: SiteTable, blocks: Blocks, from_prior: Any
+    ) -> tuple[Any, MassFactors | None]:
         """The latents' first scale and mixing. With no adaptation it is one, as in NUTS."""
         scale = array_module(from_prior).where(
             table.is_path | self.adapt_mass_matrix, from_prior, 1

@@ -18,14 +18,16 @@ MIN_WARMUP = 50  # iterations, for "auto" to choose
 # Iterations of warm-up in which a chain moves, if it jumps and they are dear. The charts
 # have found the posterior, and only the local moves between blocks remain to be tuned.
 SHORT_WARMUP = 40
-_THRIFTY_SHARE, _LEAST_THRIFTY = 25, 4  # a thrifty chain moves in one of this many, up to those
+_LOW_BUDGET_SHARE, _LEAST_MOVING = 25, 4  # a thrifty chain moves in one of this many, up to those
 
 
-def num_moving(num_warmup: Any, *, is_thrifty: bool) -> Any:
+def num_moving(num_warmup: Any, *, is_low_budget: bool) -> Any:
     """The last iterations of a short warm-up. Those before them do nothing."""
-    if not is_thrifty:
+    if not is_low_budget:
         return SHORT_WARMUP
-    return array_module(num_warmup).clip(num_warmup // _THRIFTY_SHARE, _LEAST_THRIFTY, SHORT_WARMUP)
+    return array_module(num_warmup).clip(
+        num_warmup // _LOW_BUDGET_SHARE, _LEAST_MOVING, SHORT_WARMUP
+    )
 
 
 class Reason(IntEnum):
@@ -43,13 +45,13 @@ class Reason(IntEnum):
     FLAT = (
         "the rows are linear and the log density is quadratic, so paths can reflect off the bounds"
     )
-    THROWS = "the solver throws an error at some proposals"
+    SOLVER_ERRORS = "the solver throws an error at some proposals"
     NO_CHART = "no chart could be fitted"
     NOT_ADAPTED = "adaptation is switched off"
     SHORT_WARMUP = f"there are fewer than {MIN_WARMUP} iterations of warm-up"
     TRACED = "the data are traced by an outer jit"
     GIBBS = "it is a block of Gibbs"
-    GUIDED = "the charts were fitted to a flow's draws"
+    FLOW = "the charts were fitted to a flow's draws"
     UNCHARTED = "the model is too large for charts, or none could be fitted"
     PRODUCT = "the groups' roots combine into more modes than charts could hold"
 
@@ -85,9 +87,9 @@ class Plan:
         walls: a hash of what a polytope takes for granted: the slopes, and the latents' own ends.
         ignores_pattern: whether the Jacobian is stored whole, however sparse it is.
         among_roots: whether a step among each group's roots goes before each local move.
-        is_brief: whether that step or the jumps draw every latent afresh, so that short
+        has_short_moves: whether that step or the jumps draw every latent afresh, so that short
             trajectories will do.
-        is_thrifty: whether solves are so dear that warm-up makes no jumps, and few moves.
+        is_low_budget: whether solves are so dear that warm-up makes no jumps, and few moves.
         combinations: those of the noisy rows that alone are lifted.
     """
 
@@ -100,8 +102,8 @@ class Plan:
     walls: str = ""
     ignores_pattern: bool = False
     among_roots: bool = False
-    is_brief: bool = False
-    is_thrifty: bool = False
+    has_short_moves: bool = False
+    is_low_budget: bool = False
     combinations: Combinations | None = None
 
     @property

@@ -15,15 +15,15 @@ def restarted(run: Run, latents: np.ndarray, num_warmup: int, num_samples: int) 
     """A chain for each row of unconstrained `latents`. They take turns, and so compile once."""
     sampler, prepared, state = run.sampler, run.prepared, run.state
     scale = prepared.first_scale
-    if state.plan.unlifted or state.plan.is_thrifty:
+    if state.plan.unlifted or state.plan.is_low_budget:
         scale = np.sqrt(np.atleast_2d(state.adapt_state.inverse_mass_matrix)[0])
     choice = Choice(state.plan, scale, atlas=run.atlas, slope=run.shared.slope)
     if (jumps := run.last.jumps) is not None:
         correlation = 0.0 if jumps.correlation is None else float(jumps.correlation.max())
-        choice = choice._replace(block=jumps.size, correlation=correlation)
+        choice = choice._replace(batch_size=jumps.size, correlation=correlation)
     choice = choice.for_any_start()
     words = np.random.default_rng(0).integers(2**32, size=(len(latents), 2), dtype=np.uint32)
-    positions = chain_starts.searched(prepared.survey, words, latents.astype(scale.dtype))
+    positions = chain_starts.searched(prepared.mode_search, words, latents.astype(scale.dtype))
     keys = [jax.random.wrap_key_data(each, impl="threefry2x32") for each in words]
     states = [
         sampler.first_state(choice, position, key, num_warmup, is_searched=False)

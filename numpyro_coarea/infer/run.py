@@ -85,7 +85,7 @@ class Run:
     @property
     def ambiguity(self) -> Ambiguity | None:
         """The groups among whose roots the chains have stepped."""
-        return self.prepared.survey.ambiguity if self.state.plan.among_roots else None
+        return self.prepared.mode_search.ambiguity if self.state.plan.among_roots else None
 
     @property
     def words(self) -> np.ndarray:

@@ -27,20 +27,20 @@ from numpyro_coarea.manifold.adaptation import Schedule
 from numpyro_coarea.manifold.atlas.charts import FEW_ROWS
 from numpyro_coarea.manifold.atlas.schedule import JumpState
 from numpyro_coarea.manifold.polytope.billiard import Billiard, Polytope
+from numpyro_coarea.manifold.reprojection import stale_point
 from numpyro_coarea.manifold.roots.groups import Groups
-from numpyro_coarea.manifold.settle import unsettled
 from numpyro_coarea.manifold.surface import AnyArray, Surface
 from numpyro_coarea.model.bound import BoundModel
 from numpyro_coarea.model.program import Program
+from numpyro_coarea.model.solver_errors import explaining_solver_errors
 from numpyro_coarea.model.table import SiteTable
-from numpyro_coarea.model.throws import explaining_throws
 
 FIELDS = (  # that every run records
     *("z", "diverging", "potential_energy", "energy", "accept_prob", "num_steps"),
     *("adapt_state.step_size", "half_log_det"),
 )
 _MIN_POOLED_CHAINS = 16
-_BRIEF_DEPTH, _BRIEF_STEPS = 3, 1
+_SHORT_DEPTH, _SHORT_STEPS = 3, 1
 _AXIS = "cocos_chains"
 _CHAIN_AXES: Any = CoCoSState._make(
     None if name in SHARED_FIELDS else 0 for name in CoCoSState._fields
@@ -70,12 +70,12 @@ class Sampler:
         prepared = self._under(plan)
         table, surface = prepared.table, plan.surface(prepared.table, self.law(prepared))
         # The search ran at the prior's scale, and the chain may have been given another.
-        scale, mixing = self.options.mass(table, plan.dense, choice.scale)
+        scale, mass_factors = self.options.mass(table, plan.dense, choice.scale)
         positions = surface.rescaled(plan.position(table, positions), scale)
-        is_short |= plan.is_thrifty or (bool(choice.block) and surface.is_costly)
-        num_idle = max(num_warmup - num_moving(num_warmup, is_thrifty=plan.is_thrifty), 0)
+        is_short |= plan.is_low_budget or (bool(choice.batch_size) and surface.is_costly)
+        num_idle = max(num_warmup - num_moving(num_warmup, is_low_budget=plan.is_low_budget), 0)
         shared = (
-            replace(surface, scale=scale, mixing=mixing),
+            replace(surface, scale=scale, mass_factors=mass_factors),
             np.asarray(self.options.step_size, positions.dtype),
             Schedule.of(num_warmup, is_early=table.is_series, num_idle=is_short * int(num_idle)),
             Origin(np.int32(choice.reason), np.bool_(is_searched)),
@@ -85,7 +85,7 @@ class Sampler:
             np.int32(choice.stride),
             np.asarray(choice.correlation, positions.dtype) if choice.correlation else None,
         )
-        code = self._code(table, plan, choice.block, batch)
+        code = self._code(table, plan, choice.batch_size, batch)
         return quick_jit(_Code.init)(code, shared, positions, keys)
 
     def stepper(self, state: CoCoSState, program: Program | None = None) -> Partial:
@@ -118,7 +118,7 @@ class Sampler:
         if not plan.among_roots or is_traced(self.prepared.start):
             return None
         with jax.core.eval_context():
-            ambiguity = self.prepared.survey.ambiguity
+            ambiguity = self.prepared.mode_search.ambiguity
         if ambiguity is None:  # on other data than those of the warm-up
             return None
         return ambiguity.groups_for(program.model) if program else ambiguity.groups
@@ -136,7 +136,9 @@ class Sampler:
         _require_same_shape(state, table, surface, start)
         return table, surface, start
 
-    def _code(self, table: SiteTable, plan: Plan, block: int, batch: tuple[int, ...]) -> "_Code":
+    def _code(
+        self, table: SiteTable, plan: Plan, batch_size: int, batch: tuple[int, ...]
+    ) -> "_Code":
         options, axis = self.options, _AXIS if batch and batch[0] >= _MIN_POOLED_CHAINS else None
         if plan.is_billiard:
             chain = Chain(table, Billiard(), options.billiard_adaptation(axis))
@@ -146,12 +148,12 @@ class Sampler:
             may_stop_early = options.may_stop_early and bool(is_round)
             proposal = plan.local or options.proposal
             options = replace(options, proposal=proposal, may_stop_early=may_stop_early)
-            if plan.is_brief:
-                steps = _BRIEF_STEPS if proposal == "hmc" else None
-                options = replace(options, max_tree_depth=_BRIEF_DEPTH, num_steps=steps)
+            if plan.has_short_moves:
+                steps = _SHORT_STEPS if proposal == "hmc" else None
+                options = replace(options, max_tree_depth=_SHORT_DEPTH, num_steps=steps)
             transition = options.transition(axis, table.is_series)
             chain = Chain(table, transition, options.adaptation(axis, table))
-        return _Code(chain, plan, block, bool(batch))
+        return _Code(chain, plan, batch_size, bool(batch))
 
 
 @register_static
@@ -161,7 +163,7 @@ class _Code:
 
     chain: Chain
     plan: Plan
-    block: int
+    batch_size: int
     is_vectorized: bool
 
     def init(self, shared: tuple, positions: Array, keys: Array) -> CoCoSState:
@@ -169,7 +171,7 @@ class _Code:
 
         def init(position: Array, key: Array) -> CoCoSState:
             state = self.chain.init(surface, position, step_size, schedule, key)
-            jumps = JumpState.of(state.point, self.block, *pace) if self.block else None
+            jumps = JumpState.of(state.point, self.batch_size, *pace) if self.batch_size else None
             return state._replace(plan=self.plan, origin=origin, jumps=jumps)
 
         state = (jax.vmap(init) if self.is_vectorized else init)(positions, keys)
@@ -185,14 +187,16 @@ class _Code:
     ) -> CoCoSState:
         """`polytope` stands in for the state's own, if other data have changed its walls."""
         step: Callable = self.chain.step
-        if self.block:
+        if self.batch_size:
             axis = _AXIS if self.is_vectorized else None
-            step = JumpingChain(self.chain, self.plan.is_batched, self.plan.is_thrifty, axis).step
+            step = JumpingChain(
+                self.chain, self.plan.is_batched, self.plan.is_low_budget, axis
+            ).step
         step = partial(step, groups=groups)
         if self.is_vectorized:
             step = sparing_dead_lanes(step) if surface.is_costly else step
             step = jax.vmap(step, (None, None, _CHAIN_AXES), _CHAIN_AXES, axis_name=_AXIS)
-        step = explaining_throws(step, self.chain.table.site_names())
+        step = explaining_solver_errors(step, self.chain.table.site_names())
         moved = step(surface, start, state._replace(polytope=polytope or state.polytope))
         return moved._replace(polytope=state.polytope)
 
@@ -218,7 +222,7 @@ def _require_same_shape(
     state: CoCoSState, table: SiteTable, surface: Surface, start: Array
 ) -> None:
     sizes = state.point.position.shape[-1], state.rounding.shape[-1]
-    factors = state.point.factor, unsettled(surface, start).factor
+    factors = state.point.factor, stale_point(surface, start).factor
     if sizes != (len(start), surface.num_rows) or len(set(map(jax.tree.structure, factors))) > 1:
         raise ConstraintError(
             f"{table.site_names()}: these data have other rows than those of the warm-up, or rows "

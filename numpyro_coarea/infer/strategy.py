@@ -21,8 +21,8 @@ from numpyro_coarea.manifold.jacobian.sparsity import sparsity_pattern
 from numpyro_coarea.manifold.jacobian.structure import MIN_BAND, sparse_layout
 from numpyro_coarea.manifold.surface import Surface
 from numpyro_coarea.model.program import flat
+from numpyro_coarea.model.solver_errors import gist
 from numpyro_coarea.model.table import SiteTable
-from numpyro_coarea.model.throws import gist
 
 MAX_FACTOR_SIZE = 25_000_000
 # Below this many rows or latents, the dense factor is as fast as any.
@@ -125,7 +125,7 @@ def _working_modes(
             return None
         raise refusal("the constraint") from errors[0]
     options = [_with_modes(best, gradient=mode) for mode in ordered(("reverse", "forward"))]
-    if (best := working(Surface.first_order_guide, options)) is None:
+    if (best := working(Surface.first_order_guidance, options)) is None:
         raise refusal("the log density") from errors[0]
     curvatures: list[Mode] = ["reverse"]
     if best.modes.jacobian == "forward" and len(position) <= _MAX_FORWARD_CURVATURE:

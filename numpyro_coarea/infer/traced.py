@@ -22,7 +22,7 @@ from numpyro_coarea.infer.checks.measurements import Measurements, off_surface
 from numpyro_coarea.infer.checks.ties import Ties
 from numpyro_coarea.infer.options import Options
 from numpyro_coarea.infer.plan import Plan, Reason
-from numpyro_coarea.infer.planning.charting import BLOCK, fitter_for, require_chart_limits
+from numpyro_coarea.infer.planning.charting import BATCH_SIZE, fitter_for, require_chart_limits
 from numpyro_coarea.infer.planning.choice import Choice
 from numpyro_coarea.infer.prepare.prepared import Prepared
 from numpyro_coarea.infer.prepare.request import Request
@@ -126,7 +126,7 @@ def choose(prepared: Prepared, options: Options, is_searched: bool) -> Choice:
         seeds = lax.collapse(jnp.where(is_found, found.bottom, prepared.start), 0, 2)
     fitter = fitter_for(prepared)
     atlas, plan = traced_atlas(fitter, surface, seeds), Plan("nuts", is_batched=fitter.is_batched)
-    return Choice(plan, surface.scale, atlas=atlas, block=BLOCK)
+    return Choice(plan, surface.scale, atlas=atlas, batch_size=BATCH_SIZE)
 
 
 def _unless_equal(draws: np.ndarray, found: dict[str, np.ndarray]) -> np.ndarray:

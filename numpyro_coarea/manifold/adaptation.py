@@ -19,7 +19,7 @@ from numpyro_coarea._util.deferred import blackjax
 from numpyro_coarea._util.indices import Indices
 from numpyro_coarea._util.trees import max_over_lanes, select, stack
 from numpyro_coarea.manifold.failures import Failure
-from numpyro_coarea.manifold.mixing import Mixing, block_factor
+from numpyro_coarea.manifold.mass_factors import MassFactors, block_factor
 from numpyro_coarea.manifold.surface import Point
 from numpyro_coarea.manifold.transitions import Info, Tuning
 
@@ -65,8 +65,13 @@ class AdaptState(NamedTuple):
     lengths: Array  # of whole trajectories at this scale: their sum, their number, the long ones
     long_enough: Array
     schedule: Schedule
-    mixing: Mixing | None = None  # the dense blocks
+    mass_factors: MassFactors | None = None  # the dense blocks
     block_moments: tuple = ()
+
+    @property
+    def mixing(self) -> MassFactors | None:
+        """Their name in `extra_fields`."""
+        return self.mass_factors
 
     @property
     def tuning(self) -> Tuning:
@@ -89,12 +94,16 @@ class Adaptation:
     path: Indices | None = None
 
     def init(
-        self, step_size: Array, scale: Array, schedule: Schedule, mixing: Mixing | None = None
+        self,
+        step_size: Array,
+        scale: Array,
+        schedule: Schedule,
+        mass_factors: MassFactors | None = None,
     ) -> AdaptState:
         if self.adapt_step_size:
             step_size = jnp.minimum(step_size, self.max_step_size)
         step_size = jnp.asarray(step_size, scale.dtype)
-        return self._restart(step_size, scale**2, schedule, mixing)
+        return self._restart(step_size, scale**2, schedule, mass_factors)
 
     def update(self, state: AdaptState, iteration: Array, point: Point, info: Info) -> AdaptState:
         """Learn from one warm-up iteration. If the scale changes, `point` is out of date."""
@@ -110,7 +119,7 @@ class Adaptation:
         in_blocks = jnp.stack([point.position, point.tangent_gradient, info.momentum])
         block_moments = tuple(
             jax.vmap(_welford(is_diagonal=False)[1])(each, in_blocks[:, block.values])
-            for each, block in zip(state.block_moments, _blocks(state.mixing), strict=True)
+            for each, block in zip(state.block_moments, _blocks(state.mass_factors), strict=True)
         )
         is_collected = iteration >= state.schedule.first_collected
         moments, block_moments = select(
@@ -151,20 +160,20 @@ class Adaptation:
             lightest = jnp.maximum(1, len(path) * position[path] / PATH_MASS)
             factor = factor.at[path].set(jnp.minimum(lightest, 1 / gradient[path]))
         has_moved = (freedom > 100 * jnp.finfo(freedom.dtype).eps) & (position > 0)
-        factor, mixing = self._with_blocks(state, jnp.where(has_moved, factor, 1))
+        factor, mass_factors = self._with_blocks(state, jnp.where(has_moved, factor, 1))
         limits = jnp.finfo(factor.dtype)
         inverse_mass = jnp.clip(state.inverse_mass_matrix * factor, limits.tiny, limits.max)
-        return self._restart(state.step_size, inverse_mass, state.schedule, mixing)._replace(
+        return self._restart(state.step_size, inverse_mass, state.schedule, mass_factors)._replace(
             lengths=0 * state.lengths
         )
 
-    def _with_blocks(self, state: AdaptState, factor: Array) -> tuple[Array, Mixing | None]:
+    def _with_blocks(self, state: AdaptState, factor: Array) -> tuple[Array, MassFactors | None]:
         """The factor on the diagonal, with the blocks' own parts of it, and their correlations."""
-        if (mixing := state.mixing) is None:
+        if (mass_factors := state.mass_factors) is None:
             return factor, None
         count, roots = state.moments.sample_size, []
         for old, block, moments in zip(
-            mixing.factors, mixing.blocks, state.block_moments, strict=True
+            mass_factors.factors, mass_factors.blocks, state.block_moments, strict=True
         ):
             root = old @ block_factor(
                 self._pool(moments.m2 / (count - 1)), count, _GRADIENT_TRUST**2
@@ -172,27 +181,32 @@ class Adaptation:
             lengths = jnp.linalg.norm(root, axis=1)
             factor = factor.at[block.values].set(lengths**2)
             roots.append(root / lengths[:, None])
-        return factor, Mixing(tuple(roots), mixing.blocks)
+        return factor, MassFactors(tuple(roots), mass_factors.blocks)
 
     def _restart(
-        self, step_size: Array, inverse_mass: Array, schedule: Schedule, mixing: Mixing | None
+        self,
+        step_size: Array,
+        inverse_mass: Array,
+        schedule: Schedule,
+        mass_factors: MassFactors | None,
     ) -> AdaptState:
         averaging = self._dual_averaging()[0](step_size)
         blocks = tuple(
-            stack([_welford(is_diagonal=False)[0](len(block))] * 3) for block in _blocks(mixing)
+            stack([_welford(is_diagonal=False)[0](len(block))] * 3)
+            for block in _blocks(mass_factors)
         )
         fresh = (
             averaging,
             _welford()[0](3 * len(inverse_mass)),
             np.zeros(3),
             np.inf,
-            mixing,
+            mass_factors,
             blocks,
         )
-        *typed, mixing, blocks = jax.tree.map(
+        *typed, mass_factors, blocks = jax.tree.map(
             lambda leaf: jnp.asarray(leaf, inverse_mass.dtype), fresh
         )
-        return AdaptState._make([step_size, inverse_mass, *typed, schedule, mixing, blocks])
+        return AdaptState._make([step_size, inverse_mass, *typed, schedule, mass_factors, blocks])
 
     def _dual_averaging(self) -> tuple[Callable, Callable, Callable]:
         return blackjax().adaptation.step_size.dual_averaging_adaptation(self.target_acceptance)
@@ -205,5 +219,5 @@ def _welford(*, is_diagonal: bool = True) -> tuple[Callable, Callable, Callable]
     return blackjax().adaptation.mass_matrix.welford_algorithm(is_diagonal_matrix=is_diagonal)
 
 
-def _blocks(mixing: Mixing | None) -> tuple[Indices, ...]:
-    return mixing.blocks if mixing else ()
+def _blocks(mass_factors: MassFactors | None) -> tuple[Indices, ...]:
+    return mass_factors.blocks if mass_factors else ()

@@ -15,10 +15,10 @@ from numpyro_coarea._util.deferred import blackjax
 from numpyro_coarea._util.precision import full_precision
 from numpyro_coarea.errors import ConstraintError
 from numpyro_coarea.manifold.atlas.fitting import MAX_CHARTS, Fitter
-from numpyro_coarea.manifold.atlas.jumps import Block, jump
+from numpyro_coarea.manifold.atlas.jumps import JumpBatch, jump
 from numpyro_coarea.manifold.jacobian.layout import DenseLayout
 from numpyro_coarea.manifold.laplace.hyperparameters import Mode
-from numpyro_coarea.manifold.settle import settle, unsettled
+from numpyro_coarea.manifold.reprojection import reproject, stale_point
 from numpyro_coarea.manifold.surface import Point, Surface
 from numpyro_coarea.manifold.transitions import (
     Hamiltonian,
@@ -139,8 +139,8 @@ def atlas_hmc(
         >>> hyperbola = lambda x: x[0] ** 2 - x[1] ** 2 - 1
         >>> sampler = manifold.atlas_hmc(lambda x: -x @ x / 2, hyperbola, 0.4, starts)
         >>> point = sampler.init(starts[0])
-        >>> point, (info, block) = jax.jit(sampler.step)(jax.random.key(0), point)
-        >>> block.points.position[block.path].shape
+        >>> point, (info, batch) = jax.jit(sampler.step)(jax.random.key(0), point)
+        >>> batch.points.position[batch.path].shape
         (32, 2)
     """
     require_counts(num_jumps=num_jumps)
@@ -156,11 +156,11 @@ def atlas_hmc(
     )
     atlas = jax.device_put(fit.atlas)
 
-    def step(rng_key: Array, state: Point) -> tuple[Point, tuple[Info, Block]]:
+    def step(rng_key: Array, state: Point) -> tuple[Point, tuple[Info, JumpBatch]]:
         local_key, key = jax.random.split(rng_key)
         point, info = local.step(local_key, state)
-        block = jump(key, atlas, surface, point, 1 + num_jumps, is_batched=True)
-        return surface.point(block.points.position[block.path[-1]]), (info, block)
+        batch = jump(key, atlas, surface, point, 1 + num_jumps, is_batched=True)
+        return surface.point(batch.points.position[batch.path[-1]]), (info, batch)
 
     return blackjax().base.SamplingAlgorithm(local.init, full_precision(step))
 
@@ -184,8 +184,8 @@ def _algorithm(
     def init(position: Array, rng_key: Array | None = None) -> Point:
         position = jnp.asarray(position, float)
         surface = plain_surface(logdensity_fn, constraint_fn, position)
-        stale = unsettled(surface, position)
-        return settle(surface, stale, jnp.bool_(True), with_force=transition.with_force)
+        stale = stale_point(surface, position)
+        return reproject(surface, stale, jnp.bool_(True), with_force=transition.with_force)
 
     def step(rng_key: Array, state: Point) -> tuple[Point, Info]:
         surface = plain_surface(logdensity_fn, constraint_fn, state.position)

@@ -99,7 +99,7 @@ def _projected(surface: Surface, point: Point, move: Array) -> tuple[Array, Arra
 def _visit(surface: Surface, position: Array) -> tuple[Point, Array, Array]:
     point = surface.point(position)
     fall = point.gradient @ point.factor.correction(point.residual)
-    return point, jnp.where(point.is_finite, point.guide - fall, jnp.inf), point.potential - fall
+    return point, jnp.where(point.is_finite, point.guidance - fall, jnp.inf), point.potential - fall
 
 
 def _tangents(point: Point, vectors: Array) -> Array:

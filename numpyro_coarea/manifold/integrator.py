@@ -18,7 +18,7 @@ from numpyro_coarea.manifold.surface import Point, Surface
 _MAX_MOVE = 12.0
 
 
-class Hop(NamedTuple):
+class PositionStep(NamedTuple):
     """A move from one point of the surface to another."""
 
     point: Point
@@ -34,9 +34,9 @@ class Step(NamedTuple):
     num_solves: Array
 
 
-def hop(
+def position_step(
     surface: Surface, point: Point, move: Array, step_size: Array, *, with_force: bool = True
-) -> Hop:
+) -> PositionStep:
     """Follow a tangent move, and return to the surface along the old normals."""
     is_tame = _is_tame(move, step_size)
     move, failure, num_solves = project(surface, point, move, point.tolerance, skip=~is_tame)
@@ -56,25 +56,27 @@ def hop(
         (new.is_on_surface, Failure.PROJECTION),
         (surface.keeps_dropped_rows(surface.latents_of(new), new.tolerance), Failure.PROJECTION),
     )
-    return Hop(new, -new.factor.tangent(move), failure, num_solves)
+    return PositionStep(new, -new.factor.tangent(move), failure, num_solves)
 
 
-def check_return(surface: Surface, origin: Point, hop: Hop, step_size: Array, skip: Array) -> Hop:
+def check_return(
+    surface: Surface, origin: Point, position_step: PositionStep, step_size: Array, skip: Array
+) -> PositionStep:
     """Fail the hop unless the same projection, run backwards, arrives at `origin`."""
-    is_tame = _is_tame(hop.move_back, step_size)
-    tolerance = return_tolerance(hop.point)
+    is_tame = _is_tame(position_step.move_back, step_size)
+    tolerance = return_tolerance(position_step.point)
     back = project(
         surface,
-        hop.point,
-        hop.move_back,
+        position_step.point,
+        position_step.move_back,
         tolerance,
-        skip=skip | (hop.failure != Failure.NONE) | ~is_tame,
+        skip=skip | (position_step.failure != Failure.NONE) | ~is_tame,
     )
-    miss = jnp.linalg.norm(hop.point.position + back.move - origin.position)
+    miss = jnp.linalg.norm(position_step.point.position + back.move - origin.position)
     has_returned = is_tame & (back.failure == Failure.NONE) & (miss <= 10 * tolerance)
-    return hop._replace(
-        failure=first_failure(hop.failure, (skip | has_returned, Failure.REVERSE)),
-        num_solves=hop.num_solves + back.num_solves,
+    return position_step._replace(
+        failure=first_failure(position_step.failure, (skip | has_returned, Failure.REVERSE)),
+        num_solves=position_step.num_solves + back.num_solves,
     )
 
 
@@ -90,7 +92,7 @@ def rattle(
     if split:
         kick = step_size / (1 + jnp.sqrt(jnp.where(step_size**2 < 1, 1 - step_size**2, 1)))
     move = step_size * (momentum - kick * point.tangent_gradient)
-    there = hop(surface, point, move, step_size)
+    there = position_step(surface, point, move, step_size)
     there = check_return(surface, point, there, step_size, skip=jnp.bool_(False))
     momentum = -there.move_back / step_size - kick * there.point.tangent_gradient
     return Step(there.point, momentum, there.failure, there.num_solves)

@@ -56,30 +56,30 @@ def search(surface: Surface, candidates: Array, descend: Array) -> Start:
         is_first = state.turns == 0
         budget = jnp.where(is_first, _MAX_RESTORATIONS, _MAX_RESTORATIONS // 8)
         trial = state.lowest.position - share * state.slope
-        found, guide, slope = restore(surface, trial, budget)
-        gain = state.guide - guide
+        found, guidance, slope = restore(surface, trial, budget)
+        gain = state.guidance - guidance
         accept = is_first | (gain > 0)
         is_slowing = (gain > 0) & ((share == 1) | state.has_overshot)
         # A start taken once the gains are thermal keeps chains apart, and out of funnels' necks.
         is_typical = is_slowing & (gain < thermal)
         soundings = state.soundings + (is_typical | (state.soundings > 0))
-        first = select(is_first, (found, guide), state.first)
-        typical = select(accept & (soundings == 0), (found, guide), state.typical)
-        lowest, guide, slope = select(
-            accept, (found, guide, slope), (state.lowest, state.guide, state.slope)
+        first = select(is_first, (found, guidance), state.first)
+        typical = select(accept & (soundings == 0), (found, guidance), state.typical)
+        lowest, guidance, slope = select(
+            accept, (found, guidance, slope), (state.lowest, state.guidance, state.slope)
         )
         reach = jnp.where(is_first, 1, jnp.where(accept, 2 * state.reach, share * length / 4))
         is_done = (is_slowing & (gain < 0.05)) | (soundings >= _MAX_SOUNDINGS)
-        is_done |= ~descend | ~jnp.isfinite(guide) | ~(reach > 1e-9)
+        is_done |= ~descend | ~jnp.isfinite(guidance) | ~(reach > 1e-9)
         has_overshot = state.has_overshot | ~accept
         return _Descent(
-            first, typical, lowest, guide, slope, reach, has_overshot, is_done, soundings,
+            first, typical, lowest, guidance, slope, reach, has_overshot, is_done, soundings,
             state.turns + 1,
         )  # fmt: skip
 
     end = lax.while_loop(lambda s: ~s.is_done & (s.turns < _MAX_DESCENTS), improve, begin)
-    start, guide = select(end.first[1] - end.guide < thermal + 1, end.first, end.typical)
-    is_typical = guide - end.guide < 2 * thermal + 2
+    start, guidance = select(end.first[1] - end.guidance < thermal + 1, end.first, end.typical)
+    is_typical = guidance - end.guidance < 2 * thermal + 2
     lowest = end.lowest
     return start._replace(potential=lowest.potential, bottom=lowest.position, is_typical=is_typical)
 
@@ -111,7 +111,7 @@ class _Descent(NamedTuple):
     first: tuple[Start, Array]  # with its guide, since it may have been typical all along
     typical: tuple[Start, Array]
     lowest: Start
-    guide: Array
+    guidance: Array
     slope: Array
     reach: Array
     has_overshot: Array
@@ -156,7 +156,7 @@ class _Restoration(NamedTuple):
     weights: Array
     step: Array
     slope: Array
-    guide: Array
+    guidance: Array
     potential: Array
     radius: Array
     damping: Array
@@ -195,10 +195,10 @@ def restore(surface: Surface, position: Array, budget: Array | int) -> tuple[Sta
         radius = jnp.where(is_better, grown, shrunk)
 
         rows = linearized(surface, position, damping)
-        guide, gradient, plain = surface.first_order_guide(position)
+        guidance, gradient, plain = surface.first_order_guidance(position)
         return _Restoration(
             position, rows.residual, 1 / rows.sizes, rows.correction(rows.residual),
-            rows.tangent(gradient), guide, plain + rows.half_log_det, radius, damping,
+            rows.tangent(gradient), guidance, plain + rows.half_log_det, radius, damping,
             state.turns + 1,
         )  # fmt: skip
 
@@ -217,10 +217,10 @@ def restore(surface: Surface, position: Array, budget: Array | int) -> tuple[Sta
     miss = jnp.nan_to_num(distance(end), nan=jnp.inf, posinf=jnp.inf)
     potential = jnp.where(has_arrived, end.potential, none)
     start = Start(end.position, end.residual, miss, potential, end.position, has_arrived)
-    guide, slope = end.guide, end.slope
+    guidance, slope = end.guidance, end.slope
     if surface.may_cancel_log_det and surface.modes.curvature:
         point = surface.point(end.position)  # which redundant rows leave without a factor
-        guide, slope = select(
-            point.is_finite, (point.guide, point.tangent_gradient), (guide, slope)
+        guidance, slope = select(
+            point.is_finite, (point.guidance, point.tangent_gradient), (guidance, slope)
         )
-    return start, jnp.where(has_arrived, guide, none), slope
+    return start, jnp.where(has_arrived, guidance, none), slope

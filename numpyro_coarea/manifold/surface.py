@@ -20,7 +20,7 @@ from numpyro_coarea._util.trees import joined
 from numpyro_coarea.manifold.jacobian.derivatives import Modes, value_and_gradient
 from numpyro_coarea.manifold.jacobian.factors import Dense, Factor
 from numpyro_coarea.manifold.jacobian.layout import Layout
-from numpyro_coarea.manifold.mixing import Mixing
+from numpyro_coarea.manifold.mass_factors import MassFactors
 from numpyro_coarea.manifold.slacks import Slacks
 
 # JAX's under a trace, and NumPy's during set-up on the host.
@@ -36,7 +36,7 @@ class Point(NamedTuple):
 
     position: Array  # the latents over their scale, then the noise coordinates
     potential: Array  # V
-    guide: Array  # the potential whose gradient is the force: V itself, where that is possible
+    guidance: Array  # the potential whose gradient is the force: V itself, where that is possible
     gradient: Array  # of the guide
     tangent_gradient: Array
     factor: Factor
@@ -67,7 +67,7 @@ class Surface:
         dropped_fn: x to further rows that r implies, at least on some branches, and how far from
             zero rounding may put them.
         is_guarded: whether a solver in the potential may throw when its failure is differentiated.
-        mixing: the inverse mass's dense blocks, if it has any.
+        mass_factors: the inverse mass's dense blocks, if it has any.
         is_costly: whether the model calls a solver outside JAX, so that every call counts.
         has_workers: whether such calls may be made in batches, which an executor can share out.
         slacks: the lifted rows that are inequalities, if there are any.
@@ -87,7 +87,7 @@ class Surface:
     coarea: bool = field(default=True, metadata={"static": True})
     dropped_fn: Callable[[Array], tuple[Array, Array]] | None = None
     is_guarded: bool = field(default=False, metadata={"static": True})
-    mixing: Mixing | None = None
+    mass_factors: MassFactors | None = None
     is_costly: bool = field(default=False, metadata={"static": True})
     has_workers: bool = field(default=False, metadata={"static": True})
     slacks: Slacks | None = None
@@ -119,10 +119,16 @@ class Surface:
 
     def scaled(self, latents: Array) -> Array:
         """The part of a position that the latents make."""
-        return self.mixing.unmix(latents / self.scale) if self.mixing else latents / self.scale
+        return (
+            self.mass_factors.whiten(latents / self.scale)
+            if self.mass_factors
+            else latents / self.scale
+        )
 
     def unscaled(self, coordinates: Array) -> Array:
-        return self.scale * (self.mixing.mix(coordinates) if self.mixing else coordinates)
+        return self.scale * (
+            self.mass_factors.correlate(coordinates) if self.mass_factors else coordinates
+        )
 
     def rescaled(self, position: AnyArray, scale: AnyArray) -> AnyArray:
         """The same position, for a surface at another scale. Neither may have a mixing."""
@@ -173,7 +179,7 @@ class Surface:
         latents, eta = self.split(position)
         return self.layout.linearize(lambda x: self._rows(x, eta), latents, self.modes.jacobian)
 
-    def first_order_guide(self, position: Array) -> tuple[Array, Array, Array]:
+    def first_order_guidance(self, position: Array) -> tuple[Array, Array, Array]:
         """A stand-in for V that needs no second derivatives, its gradient, and U.
 
         With k lifted rows and d degrees of freedom, √det G grows as noise^(k − d). A force without
@@ -181,13 +187,13 @@ class Surface:
         """
         weight = max(self.num_lifted - max(self.dimension - 1, 0), 0) / max(self.num_lifted, 1)
 
-        def guide(position: Array) -> tuple[Array, Array]:
+        def guidance(position: Array) -> tuple[Array, Array]:
             potential, noise = self.plain_potential(position)
             if self.slope is not None:
                 return potential + self.slope @ self.unscaled(self.split(position)[0]), potential
             return potential + weight * jnp.sum(jnp.log(noise)), potential
 
-        return value_and_gradient(guide, position, self.modes.gradient)
+        return value_and_gradient(guidance, position, self.modes.gradient)
 
     def point(self, position: Array, *, with_force: bool = True) -> Point:
         def geometry(position: Array) -> tuple[Array, tuple[Factor, Array]]:
@@ -202,16 +208,16 @@ class Surface:
             plain, gradient, _ = value_and_gradient(
                 self.plain_potential, position, self.modes.gradient
             )
-            guide, gradient = plain + log_det, _usable(gradient) + _usable(pull)
+            guidance, gradient = plain + log_det, _usable(gradient) + _usable(pull)
         else:
             log_det, (factor, residual) = geometry(position)
             if with_force:
-                guide, gradient, plain = self.first_order_guide(position)
+                guidance, gradient, plain = self.first_order_guidance(position)
                 gradient = _usable(gradient)
             else:
                 plain, _ = self.plain_potential(position)
-                guide, gradient = plain, jnp.zeros_like(position)
-        return self._point(position, factor, log_det, residual, plain, guide, gradient)
+                guidance, gradient = plain, jnp.zeros_like(position)
+        return self._point(position, factor, log_det, residual, plain, guidance, gradient)
 
     def point_from(self, position: Array, linearized: tuple, plain: Array) -> Point:
         """Without a force, from what `linearize` and `plain_potential` have given."""
@@ -221,11 +227,11 @@ class Surface:
         return point._replace(tangent_gradient=no_force)
 
     def _point(self, position: Array, factor: Factor, *values: Array) -> Point:
-        log_det, residual, plain, guide, gradient = values
+        log_det, residual, plain, guidance, gradient = values
         return Point(
             position=position,
             potential=plain + log_det if self.coarea else plain,
-            guide=guide,
+            guidance=guidance,
             gradient=gradient,
             tangent_gradient=factor.tangent(gradient),
             factor=factor,
@@ -254,8 +260,8 @@ class Surface:
             self.dropped_fn(latents),
             self.dropped_fn(latents + nudge),
         )
-        slack = rounding + jnp.nan_to_num(jnp.abs(moved - residual), nan=jnp.inf)
-        return jnp.all(jnp.abs(residual) <= slack)
+        allowance = rounding + jnp.nan_to_num(jnp.abs(moved - residual), nan=jnp.inf)
+        return jnp.all(jnp.abs(residual) <= allowance)
 
     def _rows(self, latents: Array, eta: Array) -> tuple[Array, Array]:
         residual, noise = self.rows_fn(self.unscaled(latents))

@@ -13,7 +13,7 @@ from numpyro_coarea._util.deferred import blackjax
 from numpyro_coarea._util.noise import normals_and_uniforms
 from numpyro_coarea._util.trees import choose
 from numpyro_coarea.manifold.failures import DIVERGENCE_THRESHOLD, Failure, first_failure
-from numpyro_coarea.manifold.integrator import Step, check_return, hop, rattle
+from numpyro_coarea.manifold.integrator import Step, check_return, position_step, rattle
 from numpyro_coarea.manifold.jacobian.factors import inner
 from numpyro_coarea.manifold.surface import Point, Surface
 
@@ -207,7 +207,7 @@ class RandomWalk(Transition):
     ) -> tuple[Point, Info]:
         step_size = tuning.step_size
         momentum, threshold = _momentum(noise, point, only_evaluate), noise.uniforms[0]
-        there = hop(surface, point, step_size * momentum, step_size, with_force=False)
+        there = position_step(surface, point, step_size * momentum, step_size, with_force=False)
         start_energy = point.potential + _kinetic_energy(momentum)
         end_energy = there.point.potential + _kinetic_energy(there.move_back / step_size)
         passes = threshold < accept_probability(end_energy - start_energy, there.failure)
@@ -251,4 +251,4 @@ def accept_probability(energy_error: Array, failure: Array) -> Array:
 def _quality(origin: Point, momentum: Array, step: Step) -> Array:
     """Acceptance under the guide: what the force leaves out does not shrink with the step."""
     gained = _kinetic_energy(step.momentum) - _kinetic_energy(momentum)
-    return accept_probability(step.point.guide - origin.guide + gained, step.failure)
+    return accept_probability(step.point.guidance - origin.guidance + gained, step.failure)

@@ -22,7 +22,7 @@ from numpyro_coarea.model.enclosure import substitution_error, unweighted
 from numpyro_coarea.model.pins import Pins, pinned
 from numpyro_coarea.model.reversal import noting_reversal
 from numpyro_coarea.model.sites import TAG, Exact, unwrap
-from numpyro_coarea.model.throws import SolverThrew, catching_throws, throw_error
+from numpyro_coarea.model.solver_errors import SolverRaised, catching_solver_errors, solver_error
 from numpyro_coarea.model.traces import Message, Trace, draw_of, is_hard, is_latent, transform_of
 
 _MAX_ATTEMPTS = 48
@@ -100,11 +100,11 @@ class BoundModel:
         strategies = (strategy, init_to_sample, init_to_uniform(radius=0.1))
         for seed in range(_MAX_ATTEMPTS):
             try:
-                with catching_throws():
+                with catching_solver_errors():
                     return self.trace(seed, strategies[seed % len(strategies)])
-            except SolverThrew as error:
+            except SolverRaised as error:
                 thrown = error
-        raise throw_error("Before any constraint site", thrown) from thrown
+        raise solver_error("Before any constraint site", thrown) from thrown
 
     def trace_with(self, values: Mapping[str, Array]) -> Trace:
         return self.trace(fill=lambda site: values.get(site["name"]), is_draw=True)

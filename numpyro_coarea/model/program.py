@@ -22,8 +22,8 @@ from numpyro_coarea._util.trees import joined
 from numpyro_coarea.errors import ConstraintError
 from numpyro_coarea.model.bound import BoundModel
 from numpyro_coarea.model.rows import SiteRows, collect_rows, read_rows
+from numpyro_coarea.model.solver_errors import gist
 from numpyro_coarea.model.table import SiteTable, split_sites
-from numpyro_coarea.model.throws import gist
 from numpyro_coarea.model.traces import Message, Trace, draw_of, is_observed
 
 _DENSITY = attrgetter("potential", "residual", "noise")

@@ -44,13 +44,13 @@ class EvolutionSolver(Solver):
         """The fewest steps that are no longer than `time_step`, which must not exceed `limit`."""
         step = default if time_step is None else as_positive("time_step", time_step)
         # Rounding must neither refuse the limit itself nor add a step.
-        slack = 1 + 1e-12
-        if step > limit * slack:
+        margin = 1 + 1e-12
+        if step > limit * margin:
             raise ValueError(
                 f"time_step={step:g} is unstable on {self.input_grid.num_cells} cells, where the "
                 f"limit is {limit:g}. Lower time_step, or leave it out."
             )
-        return max(1, math.ceil(self.final_time / (step * slack)))
+        return max(1, math.ceil(self.final_time / (step * margin)))
 
     def _wavenumbers(self) -> np.ndarray:
         """The integer wavenumbers along x and along y, stacked, in the layout of `rfft2`."""

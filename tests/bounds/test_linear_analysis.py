@@ -7,7 +7,7 @@ from scipy import sparse
 from numpyro_coarea.manifold.polytope import interior
 from numpyro_coarea.manifold.polytope.extent import endless
 from numpyro_coarea.manifold.polytope.interior import find_interior
-from numpyro_coarea.manifold.polytope.rounding import fit_ellipsoid
+from numpyro_coarea.manifold.polytope.preconditioning import fit_ellipsoid
 from numpyro_coarea.manifold.polytope.span import Span
 
 EPS = np.finfo(float).eps

@@ -303,7 +303,7 @@ def test_a_sparse_jacobian_may_fail_and_is_checked():
 
 @pytest.mark.parametrize("kind", ["vjp", "jvp", None])
 def test_a_matrix_that_is_too_large_comes_in_blocks(kind, monkeypatch):
-    monkeypatch.setattr(derivatives, "_BLOCK", 2 * 2 * 8)
+    monkeypatch.setattr(derivatives, "_CHUNK", 2 * 2 * 8)
     model = Rod().wrapped(kind) if kind else differenced(Rod().forward, 3)
     right = np.array([Rod().jacobian(x) for x in X[:2]])
     np.testing.assert_allclose(jax.vmap(jax.jacrev(model))(X[:2]), right, atol=1e-8)

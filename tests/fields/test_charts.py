@@ -72,7 +72,7 @@ def spoilt_run(monkeypatch):
 
     def autoregressive(*args, **kwargs):
         choice, fit = jumping_through(*args, **kwargs)
-        return choice._replace(correlation=0.5, block=128, stay=1.0), fit
+        return choice._replace(correlation=0.5, batch_size=128, inefficiency=1.0), fit
 
     monkeypatch.setattr(fitting, "first_charts", spoilt)
     monkeypatch.setattr("numpyro_coarea.infer.planning.decisions.jumping_through", autoregressive)
@@ -235,9 +235,9 @@ def test_a_narrow_second_mode_of_a_hyperparameter_is_noticed():
         constraint("y", solver(heights), obs=np.exp(times))
 
     solver = ExternalModel(np.exp, 20, jacobian=lambda x: np.diag(np.exp(x)))
-    survey = prepare(Request(BoundModel.of(model).as_sampled())).survey
-    assert len(survey.field.derivatives.held) == 1
-    assert not any(survey._lone_mode(np.uint32([1, seed])) for seed in range(5))
+    mode_search = prepare(Request(BoundModel.of(model).as_sampled())).mode_search
+    assert len(mode_search.field.derivatives.fixed) == 1
+    assert not any(mode_search._single_mode(np.uint32([1, seed])) for seed in range(5))
 
 
 def test_a_start_that_no_chart_reaches_gets_a_whole_warm_up():
@@ -246,8 +246,8 @@ def test_a_start_that_no_chart_reaches_gets_a_whole_warm_up():
     def plan_from(z):
         return kernel.init(jax.random.key(0), 100, {"a": 0.3, "z": z}, (solver,), {}).plan
 
-    assert plan_from(np.zeros(100)).is_thrifty
-    assert not plan_from(np.full(100, 3.0)).is_thrifty
+    assert plan_from(np.zeros(100)).is_low_budget
+    assert not plan_from(np.full(100, 3.0)).is_low_budget
 
 
 def test_a_few_parameters_of_a_solver_with_rough_readings():
@@ -261,8 +261,8 @@ def test_a_few_parameters_of_a_solver_with_rough_readings():
     assert mcmc.last_state.plan.unlifted == ("y",)
     weights = stats.norm.pdf(x, 0.3) * stats.norm.pdf(x**2, 2, 0.5)
     assert_mean(draws_of(mcmc)["x"][..., 0], np.average(x, weights=weights))
-    scouts = restarted(run_of(mcmc), np.array([[-1.0, 0]]), 50, 100)
-    assert len(np.unique(scouts.samples["x"][..., 0])) > 50
+    chains = restarted(run_of(mcmc), np.array([[-1.0, 0]]), 50, 100)
+    assert len(np.unique(chains.samples["x"][..., 0])) > 50
 
 
 @pytest.mark.parametrize("batch", [(), (1,), (1, 3)])

@@ -91,8 +91,8 @@ def test_doubtful_basins_get_no_charts_unless_the_heaviest_is_worth_one(
 
     counts = []
     monkeypatch.setattr(decisions, "jumping_through", jumping_through)
-    survey = SimpleNamespace(num_sure_basins=num_sure, field=SimpleNamespace(is_field=True))
-    prepared = SimpleNamespace(survey=survey, table=SimpleNamespace(num_latents=900))
+    mode_search = SimpleNamespace(num_sure_basins=num_sure, field=SimpleNamespace(is_field=True))
+    prepared = SimpleNamespace(mode_search=mode_search, table=SimpleNamespace(num_latents=900))
     choice = decisions._charted(prepared, None, None, np.zeros((28, 900)), is_forced, 1.0)
     assert counts == charted
     assert choice.num_basins == charted[-1]

@@ -93,7 +93,9 @@ def test_torus_at_large_steps(options):
 @each_proposal
 @pytest.mark.usefixtures("recompiled")
 def test_torus_goes_wrong_without_the_reverse_check(options, monkeypatch):
-    monkeypatch.setattr(integrator, "check_return", lambda surface, origin, hop, *_, **__: hop)
+    monkeypatch.setattr(
+        integrator, "check_return", lambda surface, origin, position_step, *_, **__: position_step
+    )
     with pytest.raises(AssertionError, match="wrong mean"):
         check_torus_at_large_steps(options)
 

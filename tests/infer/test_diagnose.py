@@ -9,7 +9,7 @@ from support import curve, normal, plane, run, slow_but
 
 from numpyro_coarea import ConstraintError, constraint, diagnose
 from numpyro_coarea.diagnostics import findings
-from numpyro_coarea.infer.search.survey import Survey
+from numpyro_coarea.infer.search.mode_search import ModeSearch
 from numpyro_coarea.model.table import Site, SiteTable
 
 
@@ -18,10 +18,10 @@ def findings_of(mcmc):
 
 
 def offer_start(monkeypatch, latents):
-    def rivals(self, *_, **__):
+    def restarts(self, *_, **__):
         return np.array([latents]) / self.surface.scale, []
 
-    monkeypatch.setattr(Survey, "rivals", rivals)
+    monkeypatch.setattr(ModeSearch, "restarts", restarts)
 
 
 def test_a_healthy_run_reads_plainly():

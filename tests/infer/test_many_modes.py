@@ -235,7 +235,7 @@ def test_local_moves_alone_on_a_product_are_flagged_and_give_no_evidence():
 @pytest.mark.slow
 def test_no_basin_is_discarded_for_its_laplace_estimate():
     """Those of the two signs differ by 36 nats, and their masses not at all."""
-    basins = prepare(Request(BoundModel.of(cases.skewed_followers).as_sampled())).survey.basins
+    basins = prepare(Request(BoundModel.of(cases.skewed_followers).as_sampled())).mode_search.basins
     basins = sorted(basins, key=lambda basin: -basin.num_met)[:2]
     assert sorted(np.sign(basin.bottom.position[600]) for basin in basins) == [-1, 1]
     assert weighed(basins).shortfalls.max() == 0
@@ -248,7 +248,7 @@ def test_a_basin_with_the_higher_peak_and_no_mass_is_discarded():
         constraint("c", u**2 + 0.02 * normal("v"), obs=1)
         numpyro.sample("g", dist.LogNormal(0, jnp.exp(u)).expand([60]))
 
-    basins = prepare(Request(BoundModel.of(model).as_sampled())).survey.basins
+    basins = prepare(Request(BoundModel.of(model).as_sampled())).mode_search.basins
     light, heavy = sorted(basins, key=lambda basin: basin.bottom.position[60])
     assert light.bottom.potential < heavy.bottom.potential - 50
     weights = weighed([light, heavy])

@@ -8,7 +8,7 @@ from scipy import stats
 
 from numpyro_coarea._util.noise import key_at, normals_and_uniforms
 from numpyro_coarea.manifold.algorithms import plain_surface
-from numpyro_coarea.manifold.settle import settle_and_move, unsettled
+from numpyro_coarea.manifold.reprojection import reproject_and_move, stale_point
 from numpyro_coarea.manifold.transitions import Hamiltonian, NoUTurn, RandomWalk, Tuning
 
 
@@ -53,9 +53,11 @@ def test_a_transition_settles_each_lane_before_it_moves(transition):
     surface = plain_surface(lambda x: x[0], lambda x: x @ x - 1, starts[0])
 
     def move(start, fallback):
-        point = jax.tree.map(jnp.asarray, unsettled(surface, start))
+        point = jax.tree.map(jnp.asarray, stale_point(surface, start))
         noise, tuning = transition.draw(jax.random.key(0), point), Tuning(jnp.array(1e-4), 1e-3)
-        return settle_and_move(transition, noise, surface, point, tuning, jnp.bool_(True), fallback)
+        return reproject_and_move(
+            transition, noise, surface, point, tuning, jnp.bool_(True), fallback
+        )
 
     points, info = jax.jit(jax.vmap(move))(starts, fallbacks)
     np.testing.assert_allclose(points.position, [[1, 0], [0, 1], [-1, 0], [0, 0]], atol=0.02)

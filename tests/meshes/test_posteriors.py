@@ -46,7 +46,7 @@ def test_an_unknown_amplitude_and_length_meet_their_quadrature(tmp_path):
 
     mcmc = run(source_model, mesh, y, draws=2000, warmup=200)
     draws = draws_of(mcmc)
-    assert mcmc.last_state.plan.is_thrifty
+    assert mcmc.last_state.plan.is_low_budget
     found = np.log(np.stack([draws["sd"], draws["length"]], axis=-1))
     assert_mean(found[..., 0], exact[0], unlike=without_factor[0])
     assert_mean(found[..., 1], exact[1])

@@ -21,7 +21,7 @@ from numpyro.primitives import _PYRO_STACK
 
 from numpyro_coarea._util.deferred import blackjax
 from numpyro_coarea.infer.loops import forget_loops
-from numpyro_coarea.model.throws import SolverThrew, catching_throws
+from numpyro_coarea.model.solver_errors import SolverRaised, catching_solver_errors
 
 
 class Counter(MCMCKernel):
@@ -109,7 +109,7 @@ def test_an_error_in_a_callback_is_recognised_and_logged_where_we_silence_it(cap
     with caplog.at_level(logging.ERROR), pytest.raises(Exception, match="CpuCallback"):
         solve(jnp.ones(1)).block_until_ready()
     assert "jax._src.callback" in [record.name for record in caplog.records]
-    with pytest.raises(SolverThrew, match="on purpose"), catching_throws():
+    with pytest.raises(SolverRaised, match="on purpose"), catching_solver_errors():
         solve(jnp.ones(1)).block_until_ready()
 
 

@@ -18,7 +18,7 @@ from numpyro_coarea.manifold.roots.trials import MAX_KNOWN, tried
 from numpyro_coarea.model.program import flat
 
 NUM_PROPOSALS = 16_384
-_MAX_HELD = 128  # latents in no group, which one Student t has to fit
+_MAX_SHARED = 128  # latents in no group, which one Student t has to fit
 _MAX_OUT_OF_REACH = 0.01  # where no bridge allows for it
 _SOME_OUT_OF_REACH = 0.1
 _NUM_POINTS, _NUM_SPARE, _MORE = 32, 12, 8
@@ -43,7 +43,7 @@ def without_each(
 ) -> tuple[np.ndarray, float]:
     """For a product of groups, the readings' log densities, and the variance of their sum."""
     table = posterior.prepared.table
-    whole, (groups, draws, is_held, prior), effort = _whole(
+    whole, (groups, draws, is_shared, prior), effort = _whole(
         posterior, ambiguity, key, num_proposals
     )
     if whole.out_of_reach > _MAX_OUT_OF_REACH:
@@ -56,7 +56,7 @@ def without_each(
     row_of = {place: row for row, place in enumerate(ambiguity.roles.row_places(posterior.trace))}
     rows = np.array([row_of.get(place, -1) for place in readings.places])
     with set_up_bar("leaving readings out", effort.num_weights) as bar:
-        found = left_out(key, groups, draws, is_held, densities, rows, prior, effort, bar.update)
+        found = left_out(key, groups, draws, is_shared, densities, rows, prior, effort, bar.update)
     if (size := found.effective_sizes.min()) < MIN_EFFECTIVE:
         name, entry = readings.places[found.effective_sizes.argmin()]
         cause = f"the weights are worth {size:.0f} draws" if size else _UNTRIED
@@ -72,8 +72,8 @@ def _whole(
     cause: str | None = "a hard row belongs to no small group of latents"
     if posterior.findings:
         cause = f"the draws are not sound ({posterior.findings[0].message.rstrip('.')})"
-    elif ambiguity.is_held.sum() > _MAX_HELD:
-        cause = f"more than {_MAX_HELD} latents belong to no small group"
+    elif ambiguity.is_shared.sum() > _MAX_SHARED:
+        cause = f"more than {_MAX_SHARED} latents belong to no small group"
     elif ambiguity.fit.solves_every_row:
         some = np.random.default_rng(0).permutation(draws)[:_NUM_POINTS]
         pool = np.vstack([some, ambiguity.fit.pool[::-1]])
@@ -82,7 +82,7 @@ def _whole(
         effort = first_effort(groups, num_proposals)
         most_sets, most_starts = _MORE * effort.num_sets, groups.num_known + _NUM_SPARE
         while is_finished:
-            inputs = groups, draws, ambiguity.is_held, ambiguity.fit.prior
+            inputs = groups, draws, ambiguity.is_shared, ambiguity.fit.prior
             with set_up_bar("weighing roots", effort.num_weights) as bar:
                 found = integrate(key, *inputs, effort, bar.update)
             if found.out_of_reach > _SOME_OUT_OF_REACH and groups.num_known < most_starts:

@@ -39,7 +39,7 @@ from numpyro_coarea.manifold.atlas.integral import (
 )
 from numpyro_coarea.manifold.laplace.hyperparameters import Mode
 from numpyro_coarea.manifold.surface import Surface
-from numpyro_coarea.model.throws import SolverThrew, catching_throws, throw_error
+from numpyro_coarea.model.solver_errors import SolverRaised, catching_solver_errors, solver_error
 
 _MANY_PROPOSALS, _FEW_PROPOSALS = 16_384, 4096
 _NUM_TRIES, _MAX_DOUBT = 3, 10.0
@@ -130,20 +130,20 @@ class Integrals:
             return unit.rescaled(plan.position(prepared.table, positions), surface.scale)
 
         try:
-            with catching_throws(), np.errstate(all="ignore"):
+            with catching_solver_errors(), np.errstate(all="ignore"):
                 modes = (
-                    placed_modes(prepared, plan, surface.scale, prepared.survey.seeds())
+                    placed_modes(prepared, plan, surface.scale, prepared.mode_search.seeds())
                     if self._may_search
                     else list(map(Mode, self._draws_on(surface, 4)))
                 )
-                priors = prepared.survey.field.priors
+                priors = prepared.mode_search.field.priors
                 fit = self._fitter.fit(
                     key, surface, modes, may_give_up=False, guesses=guesses, priors=priors
                 )
                 if self._may_search and not surface.is_costly:
                     self._require_every_basin(prepared, placed, surface, fit.atlas, subject)
-        except SolverThrew as error:
-            raise throw_error(subject, error) from error
+        except SolverRaised as error:
+            raise solver_error(subject, error) from error
         except np.linalg.LinAlgError as error:
             raise self._posterior.refusal(subject, f"no chart could be fitted ({error})") from error
         return fit
@@ -151,7 +151,7 @@ class Integrals:
     def _require_every_basin(
         self, prepared: Prepared, placed: Callable, surface: Surface, atlas: Atlas, subject: str
     ) -> None:
-        _, basins = prepared.survey.rivals(
+        _, basins = prepared.mode_search.restarts(
             self._posterior.run.words, has_jumps=True, among_roots=False
         )
         if len(basins) < 2:
@@ -183,13 +183,13 @@ class Integrals:
     ) -> Integral:
         is_batched = self._fitter.is_batched
         try:
-            with catching_throws(), set_up_bar("weighing proposals", num_proposals) as bar:
+            with catching_solver_errors(), set_up_bar("weighing proposals", num_proposals) as bar:
                 padded = charts.padded(atlas)
                 found = integrate(
                     key, padded, surface, starts, num_proposals, bar.update, is_batched=is_batched
                 )
-        except SolverThrew as error:
-            raise throw_error(subject, error) from error
+        except SolverRaised as error:
+            raise solver_error(subject, error) from error
         if cause := doubt(found):
             raise self._posterior.refusal(subject, cause)
         return found

@@ -70,8 +70,8 @@ class Projector:
             slopes, stiffness = self._derivatives(point, multipliers)
             zeros = jnp.zeros((self._num_rows, self._num_rows))
             matrix = jnp.block([[stiffness, slopes.T], [slopes, zeros]])
-            slack = jnp.concatenate([point - x + multipliers @ slopes, self._rows(point)])
-            move, pull = jnp.split(jnp.linalg.solve(matrix, -slack), [len(x)])
+            misfit = jnp.concatenate([point - x + multipliers @ slopes, self._rows(point)])
+            move, pull = jnp.split(jnp.linalg.solve(matrix, -misfit), [len(x)])
             length = jnp.linalg.norm(move)
             damping = jnp.minimum(1, _MAX_STEP / length)
             return count + 1, point + damping * move, multipliers + damping * pull, length

@@ -49,7 +49,7 @@ def run_set(runs: Any) -> tuple[Bridge, TrainingSet]:
     distinct, labels = np.unique(pairs.data, axis=0, return_inverse=True)
     # A flow that will answer new data is validated on data sets that it has not seen.
     is_general = len(distinct) >= MIN_DATA_SETS
-    return bridge, replace(pairs, groups=labels) if is_general else pairs.in_blocks()
+    return bridge, replace(pairs, groups=labels) if is_general else pairs.in_segments()
 
 
 def _bridge(run: Any) -> Bridge:

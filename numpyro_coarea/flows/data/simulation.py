@@ -18,7 +18,11 @@ from numpyro_coarea.flows.variables.bridge import Bridge
 from numpyro_coarea.flows.variables.schema import Schema
 from numpyro_coarea.model.rows import site_shape
 from numpyro_coarea.model.sites import TAG, is_scaled, unwrap
-from numpyro_coarea.model.throws import THROW_REMEDY, SolverThrew, catching_throws
+from numpyro_coarea.model.solver_errors import (
+    SOLVER_ERROR_REMEDY,
+    SolverRaised,
+    catching_solver_errors,
+)
 from numpyro_coarea.model.traces import Trace, is_factor
 
 _BATCH = 1024
@@ -28,11 +32,11 @@ def simulated_set(key: Array, bridge: Bridge, count: int, *settings: Any) -> Tra
     """`settings` are the last arguments of `simulate`."""
     ledger = independent_ledger()
     try:
-        with catching_throws():
+        with catching_solver_errors():
             latents, data = simulate(key, bridge, count, *settings)
-    except SolverThrew as error:
+    except SolverRaised as error:
         nothing, source = np.zeros((0, 0)), Source("simulations", count, count, 0.0)
-        failure = f"The model's solver throws an error ({error}). {THROW_REMEDY}"
+        failure = f"The model's solver throws an error ({error}). {SOLVER_ERROR_REMEDY}"
         return TrainingSet(nothing, nothing, np.zeros(0), source, ledger, failure)
     pairs = TrainingSet.of("simulations", latents, data, ledger)
     return replace(pairs, source=replace(pairs.source, effective_size=float(len(pairs.latents))))

@@ -12,7 +12,7 @@ from numpyro_coarea.flows.records import Ledger, Source
 MIN_DRAWS = 100
 _VALIDATION_SHARE = 0.1
 _MAX_VALIDATION = 2**15
-_BLOCKS = 50
+_SEGMENTS = 50
 
 
 @dataclass(frozen=True)
@@ -53,9 +53,9 @@ class TrainingSet:
             )
         return result
 
-    def in_blocks(self) -> "TrainingSet":
+    def in_segments(self) -> "TrainingSet":
         """For rows that resemble their neighbours, as the draws of a chain do."""
-        return replace(self, groups=np.arange(len(self.latents)) * _BLOCKS // len(self.latents))
+        return replace(self, groups=np.arange(len(self.latents)) * _SEGMENTS // len(self.latents))
 
     def resampled(self, weights: np.ndarray) -> "TrainingSet":
         """As many rows again, of equal weight, by systematic resampling."""

@@ -13,7 +13,7 @@ from numpyro.infer.util import potential_energy
 
 from numpyro_coarea.flows.variables.bridge import Bridge
 from numpyro_coarea.infer.driver import collector, drive
-from numpyro_coarea.infer.guided import GuidedChains
+from numpyro_coarea.infer.flow_chains import FlowChains
 from numpyro_coarea.infer.kernel import CoCoS
 from numpyro_coarea.infer.run import Run, Settings, as_mcmc
 
@@ -40,13 +40,13 @@ def run_chains(
 
 def _compiled(bridge: Bridge, is_simulated: bool, num_warmup: int, dtype: Any) -> Any:
     if bridge.has_constraints:
-        return _guided(bridge, is_simulated, dtype)
+        return _flow_chains(bridge, is_simulated, dtype)
     return _plain(bridge, num_warmup, dtype)
 
 
 @lru_cache(_MAX_WARM_FLOWS)
-def _guided(bridge: Bridge, is_simulated: bool, dtype: Any) -> GuidedChains:
-    return GuidedChains(partial(_model, bridge), bridge.schema.split_latents, is_tame=is_simulated)
+def _flow_chains(bridge: Bridge, is_simulated: bool, dtype: Any) -> FlowChains:
+    return FlowChains(partial(_model, bridge), bridge.schema.split_latents, is_tame=is_simulated)
 
 
 def _model(bridge: Bridge, data: Array) -> None:

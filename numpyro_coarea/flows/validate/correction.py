@@ -222,7 +222,7 @@ def _findings(mcmc: MCMC, r_hat: float) -> tuple[Finding, ...]:
     jumps = getattr(mcmc.last_state, "jumps", None)
     if jumps is not None:
         tally, is_sparse = jax.device_get((jumps.tally, jumps.is_sparse))
-        missed = 1 - tally.within_reach.sum() / max(tally.blocks.sum(), 1)
+        missed = 1 - tally.within_reach.sum() / max(tally.batches.sum(), 1)
         if missed > MAX_OUT_OF_REACH and not is_sparse.all() and jumps.stride.max() < jumps.size:
             message = f"{missed:.0%} of the posterior is out of the charts' reach."
             found.append(Finding("charts", message, "Raise `num_samples`, or run CoCoS itself."))

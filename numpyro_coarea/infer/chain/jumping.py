@@ -14,8 +14,8 @@ from numpyro_coarea.infer.plan import num_moving
 from numpyro_coarea.manifold.atlas.jumps import jump
 from numpyro_coarea.manifold.atlas.schedule import SPARSE_PERIOD, JumpState
 from numpyro_coarea.manifold.failures import Failure, first_failure
+from numpyro_coarea.manifold.reprojection import compare
 from numpyro_coarea.manifold.roots.groups import Groups
-from numpyro_coarea.manifold.settle import compare
 from numpyro_coarea.manifold.surface import Surface
 
 
@@ -25,16 +25,16 @@ class JumpingChain:
 
     chain: Chain
     is_batched: bool
-    is_thrifty: bool
+    is_low_budget: bool
     axis_name: str | None
 
     def step(
         self, surface: Surface, start: Array, state: CoCoSState, groups: Groups | None = None
     ) -> CoCoSState:
-        if not (surface.is_costly or self.is_thrifty):
+        if not (surface.is_costly or self.is_low_budget):
             return self._step(surface, start, state, groups)
         num_warmup = state.adapt_state.schedule.num_warmup
-        is_moving = state.i >= num_warmup - num_moving(num_warmup, is_thrifty=self.is_thrifty)
+        is_moving = state.i >= num_warmup - num_moving(num_warmup, is_low_budget=self.is_low_budget)
         return lax.cond(
             max_over_lanes(is_moving),
             lambda: self._step(surface, start, state, groups),
@@ -51,10 +51,10 @@ class JumpingChain:
         state = state._replace(point=point)
         since_warmup = max_over_lanes(i - state.adapt_state.schedule.num_warmup)
         is_carried = (i > 1) & (since_warmup > 0) & ~jumps.is_sparse
-        has_block = is_carried & (since_warmup > self.is_thrifty)
+        has_batch = is_carried & (since_warmup > self.is_low_budget)
         # The factor is of the point at which the block began, which a costly solver remembers.
-        cached = compare(surface, select(has_block, jumps.point_at(0, point), point))
-        is_stale = has_moved | ~cached.is_current | jnp.isnan(point.guide)
+        cached = compare(surface, select(has_batch, jumps.point_at(0, point), point))
+        is_stale = has_moved | ~cached.is_current | jnp.isnan(point.guidance)
         # The block's other points, and the charts, then belong to a posterior that is gone.
         is_outdated = is_carried & (has_moved | ~cached.is_nearly_current)
         stays_sparse = max_over_lanes(jumps.is_sparse | is_outdated)
@@ -65,7 +65,7 @@ class JumpingChain:
         # Local moves fall on the iterations that thinning keeps, so their divergences are seen.
         slot = lax.rem(since_warmup, period)
         is_due = (slot == 0) | (since_warmup == 1)
-        is_due &= (since_warmup > 0) | (not self.is_thrifty)
+        is_due &= (since_warmup > 0) | (not self.is_low_budget)
         first = jnp.where(is_sparse, 0, slot * stride)
 
         def refill(jumps: JumpState) -> JumpState:
@@ -74,11 +74,11 @@ class JumpingChain:
             options: dict[str, Any] = {
                 "is_batched": self.is_batched,
                 "correlation": jumps.correlation,
-                "resamples": self.is_thrifty,
+                "resamples": self.is_low_budget,
             }
-            block = jump(key, state.atlas, surface, move.point, jumps.size, **options)
-            filled = jumps.with_block(block)
-            return select(since_warmup == 0, filled.settled(self.axis_name), filled)
+            batch = jump(key, state.atlas, surface, move.point, jumps.size, **options)
+            filled = jumps.with_batch(batch)
+            return select(since_warmup == 0, filled.after_warmup(self.axis_name), filled)
 
         move = lax.cond(
             is_sparse | is_due,

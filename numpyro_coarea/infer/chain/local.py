@@ -14,9 +14,14 @@ from numpyro_coarea.infer.chain.state import CoCoSState, CutLatents, Statistics
 from numpyro_coarea.manifold.adaptation import Adaptation, AdaptState, Schedule
 from numpyro_coarea.manifold.failures import Failure
 from numpyro_coarea.manifold.polytope.billiard import Billiard
+from numpyro_coarea.manifold.reprojection import (
+    compare,
+    reproject_and_move,
+    rounding_at,
+    stale_point,
+)
 from numpyro_coarea.manifold.roots.groups import Groups
 from numpyro_coarea.manifold.roots.step import among_roots
-from numpyro_coarea.manifold.settle import compare, rounding_at, settle_and_move, unsettled
 from numpyro_coarea.manifold.surface import Point, Surface
 from numpyro_coarea.manifold.transitions import Transition
 from numpyro_coarea.model.table import SiteTable
@@ -51,15 +56,17 @@ class Chain:
     ) -> CoCoSState:
         """`position` is at the surface's scale, but takes no account of its mixing."""
         zero, count = jnp.zeros((), position.dtype), jnp.int32(0)
-        position = _unmixed(surface, position)
+        position = _whitened(surface, position)
         counts = jnp.zeros(len(Failure), jnp.int32)
         return CoCoSState(
             i=count,
             z=self._sites(surface.unscaled(surface.split(position)[0]), has_states=True),
             rng_key=key,
-            point=jax.tree.map(jnp.asarray, unsettled(surface, position)),
+            point=jax.tree.map(jnp.asarray, stale_point(surface, position)),
             rounding=surface.rounding,
-            adapt_state=self.adaptation.init(step_size, surface.scale, schedule, surface.mixing),
+            adapt_state=self.adaptation.init(
+                step_size, surface.scale, schedule, surface.mass_factors
+            ),
             statistics=Statistics(zero, count, zero, count, count, zero, counts, count, count),
         )
 
@@ -78,11 +85,15 @@ class Chain:
         self, surface: Surface, start: Array, state: CoCoSState
     ) -> tuple[Surface, Array]:
         scale = jnp.sqrt(state.adapt_state.inverse_mass_matrix)
-        mixing = state.adapt_state.mixing
+        mass_factors = state.adapt_state.mass_factors
         adapted = replace(
-            surface, scale=scale, rounding=state.rounding, mixing=mixing, slope=state.slope
+            surface,
+            scale=scale,
+            rounding=state.rounding,
+            mass_factors=mass_factors,
+            slope=state.slope,
         )
-        return adapted, _unmixed(adapted, surface.rescaled(start, scale))
+        return adapted, _whitened(adapted, surface.rescaled(start, scale))
 
     def move(
         self,
@@ -104,7 +115,7 @@ class Chain:
         transition = self.transition if state.polytope is None else Billiard(state.polytope)
         noise = transition.draw(key_at(state.rng_key, 2 * i), point)
         before = point.position
-        point, info = settle_and_move(
+        point, info = reproject_and_move(
             transition, noise, surface, point, adapt_state.tuning, is_stale, start
         )
 
@@ -155,8 +166,10 @@ class Chain:
         known = surface.unscaled(cached)
         states = getattr(state.z, "states", known[own.num_latents :])
         latents = joined(own.flatten(state.z), states)
-        slack = surface.scale * surface.mixing.rounding(cached) if surface.mixing else 0
-        has_moved = jnp.any((latents != known) & ~(jnp.abs(latents - known) < slack))
+        allowance = (
+            surface.scale * surface.mass_factors.rounding(cached) if surface.mass_factors else 0
+        )
+        has_moved = jnp.any((latents != known) & ~(jnp.abs(latents - known) < allowance))
         position = joined(jnp.where(has_moved, surface.scaled(latents), cached), eta)
         return state.point._replace(position=position), has_moved
 
@@ -182,5 +195,5 @@ class Chain:
         return CutLatents(sites, states) if has_states and len(states) else sites
 
 
-def _unmixed(surface: Surface, position: Array) -> Array:
-    return surface.mixing.unmix(position) if surface.mixing else position
+def _whitened(surface: Surface, position: Array) -> Array:
+    return surface.mass_factors.whiten(position) if surface.mass_factors else position

@@ -59,7 +59,7 @@ def _with_short_entries(point: Point, jumps: JumpState) -> tuple[Point, JumpStat
     first = jax.tree.map(
         lambda column, leaf: column[..., 0, :].reshape(leaf.shape).astype(leaf.dtype), each, point
     )
-    unknown = np.full_like(first.guide, np.nan)
-    point = point._replace(factor=first.factor, tolerance=first.tolerance, guide=unknown)
+    unknown = np.full_like(first.guidance, np.nan)
+    point = point._replace(factor=first.factor, tolerance=first.tolerance, guidance=unknown)
     short: Any = np.concatenate(kept, axis=-1)
     return point, jumps._replace(entries=short)

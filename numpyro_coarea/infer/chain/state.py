@@ -58,7 +58,7 @@ class CoCoSState(NamedTuple):
     """Any of these can be an `extra_field`, and so can each of the `Statistics`, by its own name.
 
     Attributes:
-        point: after a jump its `guide` is NaN, and only its position and potentials are its own.
+        point: after a jump its `guidance` is NaN, and only its position and potentials are its own.
             The rest is of the point at which the block began.
         plan: what "auto" or "atlas" chose.
     """

@@ -27,7 +27,7 @@ def require_finite_gradient(evaluator: Evaluator, start: Start) -> None:
     if np.isfinite(start.potential) or start.distance > np.finfo(start.distance.dtype).eps ** 0.3:
         return
     table, surface = evaluator.table, evaluator.surface
-    _, gradient, density = fetch(quick_jit(Surface.first_order_guide)(surface, start.position))
+    _, gradient, density = fetch(quick_jit(Surface.first_order_guidance)(surface, start.position))
     names = table.latent_names(np.isnan(gradient[: table.own.num_latents]))
     if names and np.isfinite(density):
         raise ConstraintError(

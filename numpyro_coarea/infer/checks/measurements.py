@@ -10,7 +10,7 @@ from numpyro_coarea.infer.evaluator import Evaluator
 from numpyro_coarea.manifold.probes import Line, Reading, generic_direction, slope_errors, stencil
 from numpyro_coarea.manifold.start import Start
 from numpyro_coarea.manifold.surface import AnyArray
-from numpyro_coarea.model.throws import unless_thrown
+from numpyro_coarea.model.solver_errors import unless_raised
 
 _SURE = 1e-4  # a Jacobian's relative error on one line, which spares a costly solver the other
 
@@ -59,11 +59,11 @@ class Measurements:
             works = xp.isfinite(self.evaluator.rows(point[None])).all()
             return only_if(works, lambda: self.reading(point).entries[: len(missing)], missing)
 
-        return each(partial(unless_thrown, missing, jacobian), xp.stack(points))
+        return each(partial(unless_raised, missing, jacobian), xp.stack(points))
 
     def _rows_or_nan(self, positions: AnyArray) -> AnyArray:
         shape = len(positions), self.evaluator.surface.num_rows
-        return unless_thrown(
+        return unless_raised(
             np.full(shape, np.nan, self.position.dtype), self.evaluator.rows, positions
         )
 

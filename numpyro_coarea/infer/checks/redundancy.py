@@ -130,8 +130,8 @@ def _fixed_combinations(
     for row, weights in combinations.items():
         terms = np.append(-weights * residual[:size], residual[row])
         noise = rounding[row] + np.abs(weights) @ rounding[:size]
-        slack = 30 * noise + eps**0.5 * np.abs(terms).sum() + 1e-9 * sizes[row]
-        if abs(terms.sum()) > slack:
+        allowance = 30 * noise + eps**0.5 * np.abs(terms).sum() + 1e-9 * sizes[row]
+        if abs(terms.sum()) > allowance:
             raise ConstraintError(
                 f"Rows {table.row_names([*np.flatnonzero(weights), row])} are contradictory: "
                 f"the last is a combination of the others, but its data differ by "

@@ -16,7 +16,7 @@ from numpyro_coarea.model.table import SiteTable
 
 # Relative errors of the Jacobian: adaptive solvers at loose tolerances reach the first.
 DOUBTFUL_SLOPE, WRONG_SLOPE = 2e-3, 3e-2
-MEND_JACOBIAN = "Check any custom derivative or stop_gradient, or tighten the solver's tolerances."
+FIX_JACOBIAN = "Check any custom derivative or stop_gradient, or tighten the solver's tolerances."
 
 
 def require_representable(table: SiteTable, scale: np.ndarray, dtype: np.dtype) -> None:
@@ -56,7 +56,7 @@ def rounding_of(table: SiteTable, lines: list[Line], advice: str = "") -> np.nda
 
 
 def require_right_jacobian(table: SiteTable, errors: np.ndarray, advice: str = "") -> None:
-    message = f"{wrong_jacobian(table, errors)} {MEND_JACOBIAN}{advice}"
+    message = f"{wrong_jacobian(table, errors)} {FIX_JACOBIAN}{advice}"
     if errors.max() > WRONG_SLOPE:
         raise ConstraintError(message)
     if errors.max() > DOUBTFUL_SLOPE:

@@ -26,8 +26,8 @@ from numpyro_coarea.infer.checks.plateaus import Walk
 from numpyro_coarea.model.bound import BoundModel
 from numpyro_coarea.model.prior import from_prior
 from numpyro_coarea.model.sites import known, unwrap
+from numpyro_coarea.model.solver_errors import unless_raised
 from numpyro_coarea.model.table import split_sites
-from numpyro_coarea.model.throws import unless_thrown
 from numpyro_coarea.model.traces import (
     Message,
     Trace,
@@ -247,4 +247,4 @@ def _turns(count: int) -> Any:
 
 
 def _or(otherwise: Any, fn: Staged, *args: Any) -> Any:
-    return unless_thrown(otherwise, lambda: fetch(fn(*args)))
+    return unless_raised(otherwise, lambda: fetch(fn(*args)))

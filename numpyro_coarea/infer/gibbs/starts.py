@@ -74,7 +74,7 @@ def _with_switches(request: Request, switches: Switches, prepare: Callable) -> P
         _require_way_in(switches, Joint(values, prepared.own_latents))
     traps = Traps(switches, prepared)
     first = traps.explore(Joint(values, prepared.own_latents))
-    best = max(tours := [first, *traps.rivals(first.end)], key=lambda tour: tour.height)
+    best = max(tours := [first, *traps.restarts(first.end)], key=lambda tour: tour.height)
     best = best if traps.is_negligible(first, best) else first
     if message := traps.found(best, tours):
         raise ConstraintError(f"{message} {BY_EVIDENCE}")

@@ -72,17 +72,17 @@ class Switches:
         sites = tuple(Site(name, shape) for name, shape in self.shapes.items())
         return SiteTable(sites, (), ()).latent_name(entry)
 
-    def swept(self, seed: int, at: Joint, held: int = -1) -> tuple[np.ndarray, bool]:
-        """Each entry but `held` drawn from its conditional, and whether the bounds then hold."""
-        switches, log_density = fetch(self._swept(np.int32(seed), at, np.int32(held)))
+    def swept(self, seed: int, at: Joint, fixed: int = -1) -> tuple[np.ndarray, bool]:
+        """Each entry but `fixed` drawn from its conditional, and whether the bounds then hold."""
+        switches, log_density = fetch(self._swept(np.int32(seed), at, np.int32(fixed)))
         return switches, log_density > -BROKEN
 
-    def sweep(self, key: Array, at: Joint, held: Any) -> tuple[Array, Array]:
+    def sweep(self, key: Array, at: Joint, fixed: Any) -> tuple[Array, Array]:
         values = np.arange(self.counts.max(), dtype=np.int32)
         noise = jax.random.gumbel(key, (len(self.counts), len(values)))
 
         def draw(switches: Array, entry: Array) -> tuple[Array, Array]:
-            is_open = jnp.where(entry == held, values == switches[entry], True)
+            is_open = jnp.where(entry == fixed, values == switches[entry], True)
             is_open &= values < jnp.asarray(self.counts)[entry]
             options = jax.vmap(switches.at[entry].set)(jnp.where(is_open, values, switches[entry]))
             heights = lax.map(lambda each: self.log_density_at(Joint(each, at.latents)), options)

@@ -25,7 +25,7 @@ from numpyro_coarea.manifold.transitions import RandomWalk, Tuning
 
 _ITERATIONS, _BURN_IN = 200, 50
 _MAX_TRIED, _REFITS = 256, 2  # values that a tour never took; rounds to settle after taking one
-_RANDOM_RIVALS = 3
+_RANDOM_RESTARTS = 3
 _NO_MASS = 15.0  # nats
 
 
@@ -44,12 +44,12 @@ class Traps:
         tour = self._tour(start, self._none)[0]
         return tour._replace(path=tour.path[_BURN_IN:])
 
-    def rivals(self, at: Joint) -> list[Tour]:
+    def restarts(self, at: Joint) -> list[Tour]:
         """From the opposite values, and from random ones."""
         counts = self.switches.counts
-        drawn = np.random.default_rng(0).integers(counts, size=(_RANDOM_RIVALS, len(counts)))
+        drawn = np.random.default_rng(0).integers(counts, size=(_RANDOM_RESTARTS, len(counts)))
         others = np.vstack([counts - 1 - at.switches, drawn]).astype(np.int32)
-        fits = (self._settled(Joint(each, self._fitted(each, at.latents)[0])) for each in others)
+        fits = (self._relaxed(Joint(each, self._fitted(each, at.latents)[0])) for each in others)
         return [self.explore(start) for start in fits if start]
 
     def is_negligible(self, tour: Tour, beside: Tour) -> bool:
@@ -58,9 +58,9 @@ class Traps:
             tour.height < beside.height - _NO_MASS - np.ptp(tour.path, axis=0).astype(bool).sum()
         )
 
-    def found(self, own: Tour, rivals: list[Tour]) -> str:
+    def found(self, own: Tour, restarts: list[Tour]) -> str:
         """What traps a chain that goes where `own` did, if anything does."""
-        entry, change = self._stuck(own) or self._apart(own, rivals) or (None, "")
+        entry, change = self._stuck(own) or self._apart(own, restarts) or (None, "")
         if entry is None:
             return ""
         return (
@@ -86,25 +86,25 @@ class Traps:
             for entry, value in untaken.tolist():
                 is_entry = np.arange(len(counts)) == entry
                 moved = own.end._replace(switches=np.where(is_entry, value, own.end.switches))
-                there = self._settled(moved, entry)
+                there = self._relaxed(moved, entry)
                 if there and not self._tour(there, is_taken & is_entry[:, None])[1]:
                     return entry, f"to {value} or back"
                 bar.update()
         return None
 
-    def _apart(self, own: Tour, rivals: list[Tour]) -> tuple[int, str] | None:
+    def _apart(self, own: Tour, restarts: list[Tour]) -> tuple[int, str] | None:
         """The first halves of two tours give a direction, along which the rest may not meet."""
-        for rival in (each for each in rivals if not self.is_negligible(each, own)):
-            (first, rest), (theirs, later) = (np.array_split(t.path, 2) for t in (own, rival))
+        for restart in (each for each in restarts if not self.is_negligible(each, own)):
+            (first, rest), (theirs, later) = (np.array_split(t.path, 2) for t in (own, restart))
             direction = first.mean(axis=0) - theirs.mean(axis=0)
             if direction.any() and (rest @ direction).min() > (later @ direction).max():
                 return int(np.abs(direction).argmax()), "between two sets of values"
         return None
 
-    def _settled(self, at: Joint, held: int = -1) -> Joint | None:
+    def _relaxed(self, at: Joint, fixed: int = -1) -> Joint | None:
         """With all but one switch fitted to each other, if that is possible at all."""
         for turn in range(_REFITS):
-            switches = self.switches.swept(turn, at, held)[0]
+            switches = self.switches.swept(turn, at, fixed)[0]
             latents, is_found = self._fitted(switches, at.latents)
             at = Joint(switches, latents)
         return at if is_found else None

@@ -136,12 +136,12 @@ def _far_along(atlas: Atlas, latents: Array) -> Array:
 
 
 def _other_modes(prepared: Prepared) -> list[str]:
-    survey = prepared.survey
-    if survey.lone_mode:
+    mode_search = prepared.mode_search
+    if mode_search.single_mode:
         return []
-    if survey.is_dear:
+    if mode_search.is_expensive:
         return ["Descents from other starts do not all end at its mode, so there may be others."]
-    if (share := survey.share_elsewhere()) > _MOST_ELSEWHERE:
+    if (share := mode_search.share_elsewhere()) > _MOST_ELSEWHERE:
         return [f"About {share:.0%} of the posterior lies about other modes."]
     return []
 

@@ -32,7 +32,7 @@ from numpyro_coarea.manifold.laplace.modes import descended
 from numpyro_coarea.manifold.surface import Surface
 from numpyro_coarea.model.bound import BoundModel
 from numpyro_coarea.model.prior import require_proper_prior
-from numpyro_coarea.model.throws import SolverThrew, catching_throws, throw_error
+from numpyro_coarea.model.solver_errors import SolverRaised, catching_solver_errors, solver_error
 
 _MANY_GUESSES = 256  # of how the surface bends away, where solves are cheap
 _NO_GAIN, _OFF_THE_MODE = 1e-10, 0.5  # nats, and standard deviations
@@ -144,10 +144,13 @@ def laplace(key: Array, model: Callable, /, *args: Any, **kwargs: Any) -> Laplac
 
 
 def _fitted(key: Array, prepared: Prepared) -> Laplace:
-    survey, rng = prepared.survey, np.random.default_rng(np.asarray(jax.random.key_data(key)))
+    mode_search, rng = (
+        prepared.mode_search,
+        np.random.default_rng(np.asarray(jax.random.key_data(key))),
+    )
     surface, mode = _surface_and_mode(prepared)
-    derivatives = Derivatives(surface, survey.field.priors, mode.held)
-    guesses = rng, first.NUM_GUESSES if survey.is_dear else _MANY_GUESSES
+    derivatives = Derivatives(surface, mode_search.field.priors, mode.fixed)
+    guesses = rng, first.NUM_GUESSES if mode_search.is_expensive else _MANY_GUESSES
     (chart,), (shape,) = first.first_charts(derivatives, [mode], most_products(surface), guesses)
     plane, stretch = shape.plane, shape.stretch
     slope = plane.tangent(plane.at.gradient * plane.spread)
@@ -155,7 +158,9 @@ def _fitted(key: Array, prepared: Prepared) -> Laplace:
     if not np.linalg.norm(slope) < _OFF_THE_MODE:
         raise np.linalg.LinAlgError("the descent does not settle")
     atlas = as_atlas([chart], 1, units := charts.units(surface))
-    kept = stretch.leading(min(len(chart.axes) - chart.num_held, len(stretch.widths)), plane)
+    kept = stretch.leading(
+        min(len(chart.axes) - chart.num_hyperparameters, len(stretch.widths)), plane
+    )
     trace = trace_beyond(plane, products_at(derivatives, plane), kept.directions, rng)
     log_volume = atlas.log_volume[0] + (chart.dimension * np.log(2 * np.pi) - trace) / 2
     z = charts.read(chart, mode.position)[0]
@@ -167,17 +172,21 @@ def _fitted(key: Array, prepared: Prepared) -> Laplace:
 
 def _surface_and_mode(prepared: Prepared) -> tuple[Surface, Mode]:
     """Readings are lifted unless they are too many. The mode is as near as the solver allows."""
-    survey, table, surface = prepared.survey, prepared.table, first_order(prepared.surface)
-    seeds = prepared.start[None] if survey.is_dear else survey.seeds()[:1]
-    if not survey.field.is_dense:
+    mode_search, table, surface = (
+        prepared.mode_search,
+        prepared.table,
+        first_order(prepared.surface),
+    )
+    seeds = prepared.start[None] if mode_search.is_expensive else mode_search.seeds()[:1]
+    if not mode_search.field.is_dense:
         has_gradient = prepared.evaluator.traits.has_gradient
         noisy = [site.name for site in table.lifted if has_gradient and not site.is_inequality]
         plan = local_plan(prepared, Plan(None, tuple(sorted(noisy))))
         require_chart_limits(table, plan.surface(table, surface), "`laplace`", "Run CoCoS instead")
         bottom = descend(surface, visit(surface, seeds[0]), _NO_GAIN).position
         return plan.surface(table, surface), Mode(plan.position(table, bottom).astype(float))
-    (mode,) = survey.modes(seeds)
-    derivatives = Derivatives(surface, survey.field.priors, mode.held)
+    (mode,) = mode_search.modes(seeds)
+    derivatives = Derivatives(surface, mode_search.field.priors, mode.fixed)
     for small_step in (0.03, np.finfo(surface.scale.dtype).eps ** 0.3):
         found = descended(derivatives, mode.position.astype(float), small_step)
         mode = mode._replace(position=found.position) if found else mode
@@ -187,10 +196,10 @@ def _surface_and_mode(prepared: Prepared) -> tuple[Surface, Mode]:
 def _spending(prepared: Prepared, work: Callable[[Prepared], Any]) -> Any:
     names = prepared.table.site_names()
     try:
-        with setting_up(prepared.solvers), catching_throws(), np.errstate(all="ignore"):
+        with setting_up(prepared.solvers), catching_solver_errors(), np.errstate(all="ignore"):
             return work(prepared)
-    except SolverThrew as error:
-        raise throw_error(names, error) from error
+    except SolverRaised as error:
+        raise solver_error(names, error) from error
     except np.linalg.LinAlgError as error:
         raise ConstraintError(
             f"{names}: `laplace` found no mode ({error}). The posterior may peak at a kink, at a "

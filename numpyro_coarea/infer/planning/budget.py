@@ -56,14 +56,14 @@ class Budget:
         )
 
 
-def foreseen(spent: np.ndarray, choice: Choice, num_warmup: int) -> Budget:
+def predicted_budget(spent: np.ndarray, choice: Choice, num_warmup: int) -> Budget:
     plan, proposal = choice.plan, choice.proposal
-    if proposal is None or not plan.is_thrifty or plan.among_roots:
+    if proposal is None or not plan.is_low_budget or plan.among_roots:
         return Budget(Cost(*map(float, spent)))
-    local = _STEP * (1 if plan.is_brief else _STEPS[plan.local == "nuts"]) + _STALE
-    each = proposal + (local * proposal + proposal) / (choice.block - 1)
+    local = _STEP * (1 if plan.has_short_moves else _STEPS[plan.local == "nuts"]) + _STALE
+    each = proposal + (local * proposal + proposal) / (choice.batch_size - 1)
     count = _proposals_for_an_effective_draw(choice)
-    moves = min(num_warmup, num_moving(num_warmup, is_thrifty=True))
+    moves = min(num_warmup, num_moving(num_warmup, is_low_budget=True))
     costs = spent, moves * local * proposal, choice.stride * each, count * each
     return Budget(*(Cost(*map(float, cost)) for cost in costs))
 
@@ -71,11 +71,14 @@ def foreseen(spent: np.ndarray, choice: Choice, num_warmup: int) -> Budget:
 def _proposals_for_an_effective_draw(choice: Choice) -> float:
     assert choice.atlas is not None
     if choice.atlas.is_refitted:  # hundreds of weights have given the worst coordinate's stay
-        return max(choice.stay, _WORST * choice.stride)
-    stay = choice.stay  # a pilot misses the weights' tail, and resampling makes up for that
+        return max(choice.inefficiency, _WORST * choice.stride)
+    # A pilot misses the weights' tail, and resampling makes up for that.
+    inefficiency = choice.inefficiency
     if choice.correlation:  # a jump then goes a shorter way, but is accepted more often
-        stay = choice.stay**0.5 * GROUP * (1 + choice.correlation) / (1 - choice.correlation)
-    return _WORST * max(stay, choice.stride)
+        inefficiency = (
+            choice.inefficiency**0.5 * GROUP * (1 + choice.correlation) / (1 - choice.correlation)
+        )
+    return _WORST * max(inefficiency, choice.stride)
 
 
 def proposal_cost(

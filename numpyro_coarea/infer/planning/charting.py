@@ -27,12 +27,13 @@ from numpyro_coarea.manifold.surface import AnyArray, Surface
 from numpyro_coarea.model.table import SiteTable
 
 FORCED_ROWS = 256
-BLOCK, _PLAIN_BLOCK = 32, 128  # proposals; with no rows, one is a single solve
-NEARLY_NORMAL, _ROUGH, _THRIFTY_STAY = 2.5, 4, 16  # proposals for an effective draw
+BATCH_SIZE, _PLAIN_BATCH = 32, 128  # proposals; with no rows, one is a single solve
+NEARLY_NORMAL, _ROUGH, _MAX_FOR_LOW_BUDGET = 2.5, 4, 16  # proposals for an effective draw
 _SMOOTH = 3  # the stay that would call for no correlation between proposals
 _LONG_TAILS, _HEAVY_TAILS = 4.5, 8.0  # kurtosis, which is 3 for a normal
-_THRIFTY_BLOCKS, _FOLDED_BLOCK = (32, 128), 64  # proposals; the last where charts had to be split
-_BLOCK_ROWS, _BLOCK_ENTRIES = 4096, 2**22  # of all a block's Jacobians, and of all its positions
+_LOW_BUDGET_BATCHES = 32, 128  # proposals
+_FOLDED_BATCH = 64  # where charts had to be split
+_BATCH_ROWS, _BATCH_ENTRIES = 4096, 2**22  # of all a block's Jacobians, and of all its positions
 _NUM_STARTS = 32
 
 
@@ -68,7 +69,9 @@ def placed_modes(prepared: Prepared, plan: Plan, scale: AnyArray, seeds: AnyArra
     def placed(position: np.ndarray) -> np.ndarray:
         return surface.rescaled(plan.position(prepared.table, position), scale)
 
-    return [mode._replace(position=placed(mode.position)) for mode in prepared.survey.modes(seeds)]
+    return [
+        mode._replace(position=placed(mode.position)) for mode in prepared.mode_search.modes(seeds)
+    ]
 
 
 def jumping_through(
@@ -82,7 +85,7 @@ def jumping_through(
     effort: float = 1.0,
 ) -> tuple[Choice, Fit]:
     """Fit charts, and judge how many jumps a draw needs."""
-    fitter, priors = fitter_for(prepared, guesses is not None), prepared.survey.field.priors
+    fitter, priors = fitter_for(prepared, guesses is not None), prepared.mode_search.field.priors
     surface = replace(plan.surface(prepared.table, prepared.surface), scale=scale)
     plan, modes = (
         replace(plan, is_batched=fitter.is_batched),
@@ -98,14 +101,19 @@ def jumping_through(
         effort=effort,
     )
     is_cheap = fitter.is_batched and not (surface.num_rows or surface.is_costly)
-    block = _PLAIN_BLOCK if is_cheap and fit.stay > NEARLY_NORMAL else BLOCK
-    cost = fit.stay * _proposal_cost(surface, fit.solves) if fit.stay < block else np.inf
-    stay = max(fit.stay, 4) if fit.unsolved > FEW_UNSOLVED else fit.stay
+    batch_size = _PLAIN_BATCH if is_cheap and fit.inefficiency > NEARLY_NORMAL else BATCH_SIZE
+    is_usable = fit.inefficiency < batch_size
+    cost = fit.inefficiency * _proposal_cost(surface, fit.solves) if is_usable else np.inf
+    inefficiency = max(fit.inefficiency, 4) if fit.unsolved > FEW_UNSOLVED else fit.inefficiency
     # No chart reaches the end of a long tail, so NUTS must go there: at every draw, if it is heavy.
     if fit.kurtosis > _LONG_TAILS:
         plan = replace(plan, has_long_tails=True)
-        stay = max(stay, 1.5 * block / (1 if fit.kurtosis > _HEAVY_TAILS else 4))
-    choice = Choice(plan, scale, Reason.ASKED_FOR, cost, fit.atlas, block, stay, fit.num_basins)
+        inefficiency = max(
+            inefficiency, 1.5 * batch_size / (1 if fit.kurtosis > _HEAVY_TAILS else 4)
+        )
+    choice = Choice(
+        plan, scale, Reason.ASKED_FOR, cost, fit.atlas, batch_size, inefficiency, fit.num_basins
+    )
     if not surface.modes.curvature and surface.num_rows:
         choice = choice._replace(slope=fit.slope)
     if fit.sample is not None and fit.sample.weights.any():
@@ -117,15 +125,17 @@ def jumping_through(
         calls = budget.proposal_cost(prepared.solvers, derivatives, modes[0].position, fit.solves)
         choice = choice._replace(proposal=calls)
     # In JAX, only where the charts are too large to be refined, or too good to need it.
-    is_large = surface.dimension > MANY_DIMENSIONS and fit.stay < NEARLY_NORMAL
-    is_dear = surface.is_costly or (
+    is_large = surface.dimension > MANY_DIMENSIONS and fit.inefficiency < NEARLY_NORMAL
+    is_expensive = surface.is_costly or (
         not fitter.is_batched and (is_large or not fit.atlas.is_refitted)
     )
-    is_thrifty = is_dear and fit.stay < _THRIFTY_STAY and not plan.has_long_tails
+    is_low_budget = (
+        is_expensive and fit.inefficiency < _MAX_FOR_LOW_BUDGET and not plan.has_long_tails
+    )
     # Only local moves go beyond a fold, unless refitted charts do and solves are counted.
-    is_thrifty &= not fit.is_folded or (fit.atlas.is_refitted and surface.is_costly)
-    is_thrifty &= choice.starts is not None
-    return _thrifty(choice, fit, surface) if is_thrifty else choice, fit
+    is_low_budget &= not fit.is_folded or (fit.atlas.is_refitted and surface.is_costly)
+    is_low_budget &= choice.starts is not None
+    return _on_low_budget(choice, fit, surface) if is_low_budget else choice, fit
 
 
 def are_charted(choice: Choice, prepared: Prepared, positions: AnyArray) -> bool:
@@ -136,15 +146,18 @@ def are_charted(choice: Choice, prepared: Prepared, positions: AnyArray) -> bool
     return bool(covers(choice.atlas, choice.plan.position(prepared.table, positions)).all())
 
 
-def _thrifty(choice: Choice, fit: Fit, surface: Surface) -> Choice:
+def _on_low_budget(choice: Choice, fit: Fit, surface: Surface) -> Choice:
     """Long blocks, so that workers seldom wait on a local move. Only that leaves a fold, though."""
-    most = min(_BLOCK_ROWS // max(surface.num_rows, 1), _BLOCK_ENTRIES // surface.num_latents)
-    most = min(most, _FOLDED_BLOCK) if len(fit.atlas.depth) > 2 * fit.num_basins else most
-    block = BLOCK if choice.is_folded_field else 1 << int(np.log2(np.clip(most, *_THRIFTY_BLOCKS)))
-    plan = replace(choice.plan, is_thrifty=True, is_brief=not fit.atlas.is_refitted)
-    is_rough = fit.stay > _ROUGH and not fit.atlas.is_refitted
-    correlation = is_rough * float(1 - (_SMOOTH / fit.stay) ** 0.5)
-    return choice._replace(plan=plan, block=block, stay=fit.stay, correlation=correlation)
+    most = min(_BATCH_ROWS // max(surface.num_rows, 1), _BATCH_ENTRIES // surface.num_latents)
+    most = min(most, _FOLDED_BATCH) if len(fit.atlas.depth) > 2 * fit.num_basins else most
+    longest = 1 << int(np.log2(np.clip(most, *_LOW_BUDGET_BATCHES)))
+    batch_size = BATCH_SIZE if choice.is_folded_field else longest
+    plan = replace(choice.plan, is_low_budget=True, has_short_moves=not fit.atlas.is_refitted)
+    is_rough = fit.inefficiency > _ROUGH and not fit.atlas.is_refitted
+    correlation = is_rough * float(1 - (_SMOOTH / fit.inefficiency) ** 0.5)
+    return choice._replace(
+        plan=plan, batch_size=batch_size, inefficiency=fit.inefficiency, correlation=correlation
+    )
 
 
 def _proposal_cost(surface: Surface, solves: float) -> float:

@@ -19,8 +19,8 @@ class Choice(NamedTuple):
     reason: Reason = Reason.ASKED_FOR
     cost: float = np.nan  # of an effective draw, in solves
     atlas: Atlas | None = None
-    block: int = 0
-    stay: float = np.nan  # proposals for an effective draw
+    batch_size: int = 0
+    inefficiency: float = np.nan  # proposals for an effective draw
     num_basins: int = 1
     correlation: float = 0.0  # of autoregressive jumps
     slope: AnyArray = None  # as in `Surface`
@@ -29,9 +29,9 @@ class Choice(NamedTuple):
 
     def for_any_start(self) -> "Choice":
         """A thrifty chain makes too few local moves to come from where no chart reaches."""
-        if not self.plan.is_thrifty:
+        if not self.plan.is_low_budget:
             return self
-        return self._replace(plan=replace(self.plan, is_thrifty=False, is_brief=False))
+        return self._replace(plan=replace(self.plan, is_low_budget=False, has_short_moves=False))
 
     @property
     def is_folded_field(self) -> bool:
@@ -40,4 +40,6 @@ class Choice(NamedTuple):
 
     @property
     def stride(self) -> int:
-        return self.block and first_stride(self.block, self.stay, is_thrifty=self.plan.is_thrifty)
+        return self.batch_size and first_stride(
+            self.batch_size, self.inefficiency, is_low_budget=self.plan.is_low_budget
+        )

@@ -29,10 +29,10 @@ from numpyro_coarea.infer.search.fields import fits_charts
 from numpyro_coarea.manifold.atlas.charts import FEW_ROWS
 from numpyro_coarea.manifold.jacobian.sparse_layout import SparseLayout
 from numpyro_coarea.manifold.laplace.derivatives import FEW_COORDINATES
-from numpyro_coarea.model.throws import SolverThrew, catching_throws, throw_error
+from numpyro_coarea.model.solver_errors import SolverRaised, catching_solver_errors, solver_error
 
 _DENSE_WARMUP = 100
-_SHORT_STAY = 6.0  # proposals
+_LOW_INEFFICIENCY = 6.0  # proposals
 _MANY_LATENTS, _FEW_SEEDS = 256, 4
 _USUAL_WARMUP = 200  # iterations; set-up on an outside solver is in proportion
 
@@ -57,7 +57,7 @@ def with_dense_blocks(
     choice: Choice, prepared: Prepared, options: Options, num_warmup: int
 ) -> Choice:
     """Charts are tied to a diagonal mass, and hold the correlations themselves."""
-    if choice.block or choice.plan.is_billiard:
+    if choice.batch_size or choice.plan.is_billiard:
         return choice
     prepared = prepared.unlifted() if choice.plan.unlifted else prepared
     blocks = mass.given_blocks(prepared.table, options.dense_mass)
@@ -76,7 +76,7 @@ def with_slope(choice: Choice, prepared: Prepared, options: Options, is_block: b
         return choice
     if plan.unlifted or plan.combinations or choice.slope is not None:
         return choice
-    return choice._replace(slope=prepared.survey.field.frozen_slope)
+    return choice._replace(slope=prepared.mode_search.field.frozen_slope)
 
 
 def effort_of(prepared: Prepared, num_warmup: int) -> float:
@@ -91,19 +91,19 @@ def choose(prepared: Prepared, options: Options, is_searched: bool, effort: floa
         return Choice(plan, prepared.surface.scale, Reason.FLAT)
     if isinstance(prepared, PreparedSeries):
         return _for_series(prepared)
-    survey = prepared.survey
-    if not (is_searched and options.proposal == "auto" and survey.ambiguity):
+    mode_search = prepared.mode_search
+    if not (is_searched and options.proposal == "auto" and mode_search.ambiguity):
         return _on_surface(prepared, options, is_searched, effort, among_roots=False)
     choice = _on_surface(prepared, options, is_searched, effort, among_roots=True)
-    if survey.is_product:  # every draw needs the step, whatever charts add
-        is_brief = options.may_stop_early and not survey.ambiguity.is_held.any()
-        plan = replace(choice.plan, local="nuts", among_roots=True, is_brief=is_brief)
-        plan = replace(plan, is_thrifty=False)
-        return choice._replace(plan=plan, stay=np.inf)
+    if mode_search.is_product:  # every draw needs the step, whatever charts add
+        has_short_moves = options.may_stop_early and not mode_search.ambiguity.is_shared.any()
+        plan = replace(choice.plan, local="nuts", among_roots=True, has_short_moves=has_short_moves)
+        plan = replace(plan, is_low_budget=False)
+        return choice._replace(plan=plan, inefficiency=np.inf)
     # A sweep solves hundreds of times, which is too dear for a model whose charts do as well.
     is_cheap, is_charted = (
         prepared.evaluator.traits.is_worth_batching,
-        choice.block and choice.cost < np.inf,
+        choice.batch_size and choice.cost < np.inf,
     )
     return choice._replace(plan=replace(choice.plan, among_roots=is_cheap or not is_charted))
 
@@ -112,13 +112,17 @@ def _on_surface(
     prepared: Prepared, options: Options, is_searched: bool, effort: float, *, among_roots: bool
 ) -> Choice:
     """Which sites to lift, and whether to jump."""
-    table, survey, start = prepared.table, prepared.survey, prepared.start[None]
-    seeds = cache(lambda: survey.seeds(among_roots=among_roots) if is_searched else start)
+    table, mode_search, start = prepared.table, prepared.mode_search, prepared.start[None]
+    seeds = cache(lambda: mode_search.seeds(among_roots=among_roots) if is_searched else start)
     is_forced, ways = options.proposal == "atlas", [lifting.all_lifted(prepared)]
-    if survey.field.is_field and len(seeds()) and (mode := survey.field.mode_near(seeds()[0])):
+    if (
+        mode_search.field.is_field
+        and len(seeds())
+        and (mode := mode_search.field.mode_near(seeds()[0]))
+    ):
         ways = [lifting.informed_lifting(prepared, mode)]
     elif not table.is_slack.all():
-        positions = survey.typical_positions(among_roots=among_roots) if is_searched else start
+        positions = mode_search.typical_positions(among_roots=among_roots) if is_searched else start
         cheapest = lifting.cheapest_lifting(prepared, positions)
         ways = [cheapest, *ways] if cheapest.unlifted else ways
     local = Choice(local_plan(prepared, ways[0]), ways[0].scale, cost=ways[0].cost)
@@ -133,15 +137,15 @@ def _on_surface(
         surface = plan.surface(table, prepared.surface)
         if not fits_charts(surface, FORCED_ROWS if is_forced else FEW_ROWS):
             continue
-        if found and (surface.num_rows > FEW_ROWS or found[0].stay <= NEARLY_NORMAL):
+        if found and (surface.num_rows > FEW_ROWS or found[0].inefficiency <= NEARLY_NORMAL):
             break
         try:
-            with catching_throws(), np.errstate(all="ignore"):
+            with catching_solver_errors(), np.errstate(all="ignore"):
                 found.append(_charted(prepared, plan, way.scale, seeds(), is_forced, effort))
-        except SolverThrew as error:
+        except SolverRaised as error:
             if is_forced:
-                raise throw_error(table.site_names(), error) from error
-            reason = Reason.THROWS
+                raise solver_error(table.site_names(), error) from error
+            reason = Reason.SOLVER_ERRORS
         except np.linalg.LinAlgError as error:
             reason = Reason.NO_CHART
             if is_forced:
@@ -157,12 +161,16 @@ def _on_surface(
         reason = Reason.DENSE if options.dense_mass else Reason.NOT_PAYING
         return local._replace(reason=reason, slope=found[0].slope if len(ways) == 1 else None)
     # Short trajectories will do where jumps carry the chain far.
-    is_carried = is_paying and best.stay < _SHORT_STAY and not best.plan.has_long_tails
+    is_carried = (
+        is_paying and best.inefficiency < _LOW_INEFFICIENCY and not best.plan.has_long_tails
+    )
     # Beyond a fold, each rejection would cost a thrifty chain a whole block. NUTS seldom stays.
-    is_carried &= not (best.plan.is_thrifty and best.is_folded_field)
-    kind = "hmc" if (is_carried or best.plan.is_brief) and options.may_stop_early else "nuts"
+    is_carried &= not (best.plan.is_low_budget and best.is_folded_field)
+    kind = "hmc" if (is_carried or best.plan.has_short_moves) and options.may_stop_early else "nuts"
     reason = Reason.ASKED_FOR if is_forced else Reason.PAYING if is_paying else Reason.BRANCHES
-    plan = replace(best.plan, local=kind, is_brief=best.plan.is_brief and kind == "hmc")
+    plan = replace(
+        best.plan, local=kind, has_short_moves=best.plan.has_short_moves and kind == "hmc"
+    )
     return best._replace(plan=plan, reason=reason)
 
 
@@ -180,8 +188,8 @@ def _charted(
         key = jax.random.key(0)
         return jumping_through(key, prepared, plan, scale, seeds, is_forced, effort=effort)[0]
 
-    is_dear = len(seeds) > _FEW_SEEDS and _is_large(prepared) and not is_forced
-    is_doubtful = is_dear and prepared.survey.num_sure_basins < 2
+    is_expensive = len(seeds) > _FEW_SEEDS and _is_large(prepared) and not is_forced
+    is_doubtful = is_expensive and prepared.mode_search.num_sure_basins < 2
     if is_doubtful and (heaviest := through(seeds[:1])).cost == np.inf:
         return heaviest
     return through(seeds)
@@ -207,7 +215,9 @@ def _for_series(prepared: PreparedSeries) -> Choice:
 
 
 def _has_branches(prepared: Prepared, choice: Choice) -> bool:
-    return choice.num_basins > 1 and (choice.cost < np.inf or prepared.survey.num_sure_basins > 1)
+    return choice.num_basins > 1 and (
+        choice.cost < np.inf or prepared.mode_search.num_sure_basins > 1
+    )
 
 
 def _likely_cost(choice: Choice) -> float:
@@ -217,4 +227,4 @@ def _likely_cost(choice: Choice) -> float:
 
 def _is_large(prepared: Prepared) -> bool:
     """Such a model's local moves are so dear that charts pay in the shortest run."""
-    return prepared.table.num_latents > FEW_COORDINATES and prepared.survey.field.is_field
+    return prepared.table.num_latents > FEW_COORDINATES and prepared.mode_search.field.is_field

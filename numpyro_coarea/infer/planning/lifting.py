@@ -50,7 +50,7 @@ def informed_lifting(prepared: Prepared, mode: Mode) -> Lifting:
     The others narrow a chart's axes, which do not follow any hyperparameters. So more stay then.
     """
     table, surface, whole = prepared.table, prepared.surface, all_lifted(prepared)
-    derivatives, size = prepared.survey.field.derivatives, table.num_latents
+    derivatives, size = prepared.mode_search.field.derivatives, table.num_latents
     spread = derivatives.spread(mode.position)[:size]
     scale = (surface.scale * np.where(spread > 0, spread, 1)).astype(surface.scale.dtype)
     whole = whole._replace(scale=scale)
@@ -62,7 +62,7 @@ def informed_lifting(prepared: Prepared, mode: Mode) -> Lifting:
     normals = np.linalg.qr(hard.T)[0]
     slopes = (slopes - slopes @ normals @ normals.T) / noise[:, None]
     vectors, values, _ = np.linalg.svd(slopes, full_matrices=False)
-    count = int(np.sum(values > (_INFORMED_IF_LED if len(mode.held) else _INFORMED)))
+    count = int(np.sum(values > (_INFORMED_IF_LED if len(mode.fixed) else _INFORMED)))
     if count and table.num_lifted - count < max(table.num_lifted / 4, _FEWEST_SPARED):
         return whole
     cost = _STEPS * _step_cost(prepared, table.num_hard + count)

@@ -15,7 +15,7 @@ from numpyro_coarea.manifold.start import Start
 from numpyro_coarea.manifold.surface import Surface
 from numpyro_coarea.model.traces import Trace
 
-_STRIDE, _HELD = 16, 2.0**-10
+_STRIDE, _NEARLY_FIXED = 16, 2.0**-10
 _MAX_PULLED = 8
 _CLIFF, _LEVEL = 30.0, 1.0  # nats below the most: to turn back, and to count as no fall at all
 
@@ -43,12 +43,12 @@ def _grown(
     surface: Surface, is_real: np.ndarray, first: np.ndarray, entry: int, way: int
 ) -> np.ndarray:
     """The latents that grow along with this one, if it can grow without losing mass."""
-    latents, masses, limits = first, [_settled(surface, is_real, first)[1]], np.finfo(first.dtype)
+    latents, masses, limits = first, [_relaxed(surface, is_real, first)[1]], np.finfo(first.dtype)
     for _ in range(int(np.log(limits.max) / 3 / np.log(_STRIDE))):
         far, size = latents.copy(), max(abs(latents[entry]), surface.scale[entry])
         stride = way * _STRIDE * size if is_real[entry] else np.log(_STRIDE)
         far[entry] += stride
-        there, mass = _settled(surface, is_real, _settled(surface, is_real, far, entry)[0])
+        there, mass = _relaxed(surface, is_real, _relaxed(surface, is_real, far, entry)[0])
         if not (np.isfinite(mass) and abs(there[entry] - far[entry]) < abs(stride) / 2):
             break  # far enough out, rounding or an overflow ends any walk
         latents, masses = there, [*masses, mass]
@@ -63,12 +63,12 @@ def _grown(
     return has_grown & (masses[-1] > max(masses) - _LEVEL)
 
 
-def _settled(
-    surface: Surface, is_real: np.ndarray, latents: np.ndarray, held: int | None = None
+def _relaxed(
+    surface: Surface, is_real: np.ndarray, latents: np.ndarray, fixed: int | None = None
 ) -> tuple[np.ndarray, float]:
     """On the surface, with the log mass of a cell whose sides are as long as the latents are."""
     scale = np.where(is_real, np.maximum(surface.scale, np.abs(latents)), surface.scale)
-    scale[np.arange(len(scale)) == held] *= _HELD
+    scale[np.arange(len(scale)) == fixed] *= _NEARLY_FIXED
     candidates = np.tile(latents / scale, (CANDIDATES, 1))
     found = attempt([], replace(surface, scale=scale), False, candidates)
     return found.position[: len(scale)] * scale, float(np.log(scale).sum() - found.potential)

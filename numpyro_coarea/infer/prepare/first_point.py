@@ -15,8 +15,8 @@ from numpyro_coarea.infer.search.starts import FIXED_KEY, StartSearch, flat_para
 from numpyro_coarea.manifold.start import Start
 from numpyro_coarea.manifold.surface import Surface
 from numpyro_coarea.model.program import Program, trace_program
+from numpyro_coarea.model.solver_errors import SolverRaised, solver_error
 from numpyro_coarea.model.table import SiteTable
-from numpyro_coarea.model.throws import SolverThrew, throw_error
 
 _MAX_ATTEMPTS = 48
 _MAX_SEARCHES = 4  # each at the scales that the last one showed
@@ -42,12 +42,12 @@ def finite_start(
 ) -> tuple[Evaluator, Start]:
     """A point on the surface, or else the nearest finite miss, and the scale that it is in."""
     table = evaluator.table
-    throws: list[SolverThrew] = []
+    throws: list[SolverRaised] = []
     surface, start = _search(request, evaluator, search, draws, throws)
     if throws and not np.isfinite(start.potential):
         raise throws[0]
     if throws:
-        message = f"{throw_error(table.site_names(), throws[0])} Until then, a throw "
+        message = f"{solver_error(table.site_names(), throws[0])} Until then, a throw "
         warn(message + "during sampling will end the run.")
     if not np.isfinite(start.distance):
         densities.require_finite_ends(request.model.first_trace(request.init_strategy))
@@ -60,12 +60,12 @@ def _search(
 ) -> tuple[Surface, Start]:
     table, given = evaluator.table, flat_params(search.table, request.init_params)
     surface = replace(evaluator.surface, scale=first_scale(table, draws))
-    unsettled = OpenScales.of(table, surface.scale, draws)
-    scale = unsettled.before_search(surface, draws) if given is None else surface.scale
+    stale_point = OpenScales.of(table, surface.scale, draws)
+    scale = stale_point.before_search(surface, draws) if given is None else surface.scale
     for _ in range(_MAX_SEARCHES):
         surface = replace(surface, scale=scale)
         start = search.find(FIXED_KEY, surface, given, _MAX_ATTEMPTS, throws)
-        scale = unsettled.after_search(surface, draws, start)
+        scale = stale_point.after_search(surface, draws, start)
         if np.array_equal(scale, surface.scale):
             break
     return surface, start

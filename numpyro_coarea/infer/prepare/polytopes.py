@@ -15,7 +15,7 @@ from numpyro_coarea._util.staging import call_staged
 from numpyro_coarea.infer.prepare.region import Region
 from numpyro_coarea.manifold.polytope.billiard import Polytope
 from numpyro_coarea.manifold.polytope.box import Box
-from numpyro_coarea.manifold.polytope.rounding import fit_ellipsoid
+from numpyro_coarea.manifold.polytope.preconditioning import fit_ellipsoid
 from numpyro_coarea.manifold.polytope.span import Span, row_lengths
 from numpyro_coarea.manifold.polytope.units import groups_of
 from numpyro_coarea.model.linear import MAX_ENTRIES, LinearParts

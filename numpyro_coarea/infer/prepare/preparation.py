@@ -27,8 +27,8 @@ from numpyro_coarea.model.pins import Pins
 from numpyro_coarea.model.program import Program, trace_program
 from numpyro_coarea.model.restated import Restatement
 from numpyro_coarea.model.sides import with_split_ranges
+from numpyro_coarea.model.solver_errors import SolverRaised, catching_solver_errors, solver_error
 from numpyro_coarea.model.table import SiteTable
-from numpyro_coarea.model.throws import SolverThrew, catching_throws, throw_error
 from numpyro_coarea.model.traces import Trace
 
 
@@ -53,12 +53,14 @@ def prepare(request: Request, last: Prepared | None = None) -> Prepared:
         return last
     before = spent_by(solvers := solvers_in(program.density.code.jaxpr))
     try:
-        with catching_throws():
+        with catching_solver_errors():
             prepared = _within_region(request, program, trace)
-    except SolverThrew as error:
-        raise throw_error(program.table.site_names(), error) from error
+    except SolverRaised as error:
+        raise solver_error(program.table.site_names(), error) from error
     prepared = replace(prepared, identity=identity, spent=spent_by(solvers) - before)
-    positions = prepared.survey.positions() if prepared.may_search and not prepared.solvers else ()
+    positions = (
+        prepared.mode_search.positions() if prepared.may_search and not prepared.solvers else ()
+    )
     if message := prepared.unequally_implied(positions):
         raise ConstraintError(f"{message} {redundancy.KEEP_ONE}")
     if (table := prepared.table).dropped:
@@ -108,8 +110,8 @@ def _within_region(request: Request, program: Program, trace: Trace) -> Prepared
     evaluator, search = evaluator_for(request, program)
     with setting_up(evaluator.solvers):
         ties.require_none()
-        is_settled = table.num_rows and not evaluator.table.is_series
-        prepared = at_centre(flat, request, evaluator, search) if flat and is_settled else None
+        may_centre = table.num_rows and not evaluator.table.is_series
+        prepared = at_centre(flat, request, evaluator, search) if flat and may_centre else None
         prepared = prepared or examine(_starting_in(flat, request, search), evaluator, search)
         ties.require_none(prepared.own_latents[None])
     polytope = flat.polytope if flat else None

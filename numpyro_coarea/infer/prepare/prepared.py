@@ -15,8 +15,8 @@ from numpyro_coarea.infer.checks import redundancy
 from numpyro_coarea.infer.checks.ties import Ties
 from numpyro_coarea.infer.evaluator import Evaluator
 from numpyro_coarea.infer.prepare.request import Request
+from numpyro_coarea.infer.search.mode_search import ModeSearch
 from numpyro_coarea.infer.search.starts import StartSearch
-from numpyro_coarea.infer.search.survey import Survey
 from numpyro_coarea.manifold.polytope.billiard import Polytope
 from numpyro_coarea.manifold.surface import AnyArray, Surface
 from numpyro_coarea.model.bound import BoundModel
@@ -77,9 +77,9 @@ class Prepared:
         return self.start[:size] * self.surface.scale[:size]
 
     @cached_property
-    def survey(self) -> Survey:
+    def mode_search(self) -> ModeSearch:
         """It searches only as far as it is asked, since many runs need none of it."""
-        return Survey(self.search, self.all_rows, self.surface, self.start, self.is_chosen)
+        return ModeSearch(self.search, self.all_rows, self.surface, self.start, self.is_chosen)
 
     @property
     def is_chosen(self) -> bool:

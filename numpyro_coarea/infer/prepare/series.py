@@ -10,7 +10,7 @@ from numpyro_coarea.errors import warn
 from numpyro_coarea.infer.evaluator import Evaluator, bare_surface, evaluator_of
 from numpyro_coarea.infer.prepare.prepared import Prepared
 from numpyro_coarea.infer.prepare.request import Request
-from numpyro_coarea.infer.search.path_starts import PathSearch, PathSurvey
+from numpyro_coarea.infer.search.path_starts import PathModeSearch, PathSearch
 from numpyro_coarea.infer.strategy import MAX_FACTOR_SIZE, layout_by_pattern
 from numpyro_coarea.manifold.atlas.charts import FEW_ROWS
 from numpyro_coarea.manifold.jacobian.layout import DenseLayout
@@ -19,8 +19,8 @@ from numpyro_coarea.model.program import Program, trace_program
 from numpyro_coarea.model.series.cutting import MIN_STEPS
 from numpyro_coarea.model.series.program import Series
 from numpyro_coarea.model.series.rounding import jumps_with_rounding
+from numpyro_coarea.model.solver_errors import SolverRaised, catching_solver_errors
 from numpyro_coarea.model.table import SiteTable
-from numpyro_coarea.model.throws import SolverThrew, catching_throws
 
 _FEW_LATENTS = 128  # with few rows too, charts and a search for basins serve better
 
@@ -49,7 +49,7 @@ def cut_series(request: Request, table: SiteTable) -> tuple[Evaluator, PathSearc
 
 def meets_a_threshold(search: PathSearch, points: Callable[[], np.ndarray]) -> bool:
     """At eight values of the model's own latents. It warns if so."""
-    with suppress(SolverThrew), catching_throws():
+    with suppress(SolverRaised), catching_solver_errors():
         if jumps_with_rounding(search.series, points()):
             warn(
                 f"{search.table.site_names()}: a loop's state meets a threshold exactly, as a "
@@ -71,8 +71,8 @@ class PreparedSeries(Prepared):
         return self.search.metric_at(self.surface, self.start)
 
     @cached_property
-    def survey(self) -> PathSurvey:
-        return PathSurvey(self.search, self.all_rows, self.surface, self.start)
+    def mode_search(self) -> PathModeSearch:
+        return PathModeSearch(self.search, self.all_rows, self.surface, self.start)
 
     def unlifted(self) -> Prepared:
         return self._whole

@@ -17,7 +17,7 @@ from numpyro_coarea.manifold.descent import Visit, descend, visit
 from numpyro_coarea.manifold.jacobian.factors import Dense
 from numpyro_coarea.manifold.start import Start
 from numpyro_coarea.manifold.surface import Surface
-from numpyro_coarea.model.throws import SolverThrew, catching_throws
+from numpyro_coarea.model.solver_errors import SolverRaised, catching_solver_errors
 
 # Two bottoms this near, in position and in potential, are one: as searched, and once polished.
 ROUGHLY, _CLOSELY = (0.7, 0.7), (0.1, 0.1)
@@ -39,7 +39,7 @@ class Scales:
     def mass(self, num_steps: int) -> Mass:
         if num_steps not in self._masses:
             self._masses[num_steps] = Mass(-float(self.bottom.potential), np.inf)
-            with suppress(SolverThrew), catching_throws(), np.errstate(all="ignore"):
+            with suppress(SolverRaised), catching_solver_errors(), np.errstate(all="ignore"):
                 self._masses[num_steps] = self._gaussian.mass(num_steps)
         return self._masses[num_steps]
 
@@ -103,8 +103,8 @@ def weighed(basins: list[Basin]) -> Weights:
         surface = basins[0].scales.surface
         num_levels = 0 if surface.is_costly else 1 + (surface.dimension > FEW_DIMENSIONS)
         for num_steps, doubt, count in _ANNEALINGS[:num_levels]:
-            rivals = np.flatnonzero(_shortfalls(masses) < NO_MASS)
-            unsure = [i for i in rivals if doubt < masses[i, 1] < np.inf and len(rivals) > 1]
+            restarts = np.flatnonzero(_shortfalls(masses) < NO_MASS)
+            unsure = [i for i in restarts if doubt < masses[i, 1] < np.inf and len(restarts) > 1]
             for index in sorted(unsure, key=lambda i: -masses[i, 0])[:count]:
                 log_value, left = mass(basins[index], num_steps)
                 # An estimate that has just risen far may rise as far again.
@@ -119,13 +119,13 @@ def unfound_share(basins: list[Basin], is_covered: np.ndarray | None = None) -> 
     many places along one ridge, so the lone ones count only if most are not `is_covered` by a move.
     """
     counts = np.array([basin.num_met for basin in basins])
-    is_lone = counts == 1
-    if len(basins) < 2 or not is_lone.any():
+    is_unimodal = counts == 1
+    if len(basins) < 2 or not is_unimodal.any():
         return 0.0
-    if is_covered is not None and is_covered[is_lone].mean() >= 0.5:
+    if is_covered is not None and is_covered[is_unimodal].mean() >= 0.5:
         return 0.0
-    unseen = is_lone.sum() * max(1, (is_lone.sum() - 1) / (2 * np.sum(counts == 2) + 2))
-    mass = unseen * weighed(basins).shares[is_lone].mean()
+    unseen = is_unimodal.sum() * max(1, (is_unimodal.sum() - 1) / (2 * np.sum(counts == 2) + 2))
+    mass = unseen * weighed(basins).shares[is_unimodal].mean()
     return float(mass / (1 + mass))
 
 
@@ -156,7 +156,7 @@ def extended(
 
 def locate(surface: Surface, position: np.ndarray, known: list[Basin]) -> Basin | None:
     """The basin of a position, which becomes a member. A new basin joins the `known` ones."""
-    with suppress(SolverThrew), catching_throws():
+    with suppress(SolverRaised), catching_solver_errors():
         here = visit(surface, position)
         if not (
             np.isfinite(here.height) and quick_jit(_keeps_dropped_rows)(surface, here.position)

@@ -13,9 +13,9 @@ from numpyro_coarea._util.compiling import quick_jit
 from numpyro_coarea._util.staging import staged
 from numpyro_coarea._util.tracing import each, fetch
 from numpyro_coarea.errors import ConstraintError
-from numpyro_coarea.infer.search.survey import Survey
+from numpyro_coarea.infer.search.mode_search import ModeSearch
 from numpyro_coarea.manifold.surface import AnyArray
-from numpyro_coarea.model.throws import SolverThrew, catching_throws
+from numpyro_coarea.model.solver_errors import SolverRaised, catching_solver_errors
 
 _MAX_ATTEMPTS = 16
 _SEARCH_BATCH = 1024  # chains
@@ -25,33 +25,37 @@ def drawn_by_mass(keys: Array, starts: np.ndarray, masses: np.ndarray) -> AnyArr
     return fetch(quick_jit(_drawn)(keys, starts, masses / masses.sum()))
 
 
-def searched(survey: Survey, keys: np.ndarray, given: Any) -> np.ndarray:
+def searched(mode_search: ModeSearch, keys: np.ndarray, given: Any) -> np.ndarray:
     """From a search of each chain's own. Many first search side by side, to the same end."""
 
     def alone(pair: tuple[np.ndarray, Any]) -> np.ndarray:
-        found = survey.search.find(pair[0], survey.all_rows.surface, pair[1], _MAX_ATTEMPTS, [])
-        return found.position if found.potential < np.inf else survey.start
+        found = mode_search.search.find(
+            pair[0], mode_search.all_rows.surface, pair[1], _MAX_ATTEMPTS, []
+        )
+        return found.position if found.potential < np.inf else mode_search.start
 
     inputs = keys, given
     if len(keys) < _min_side_by_side():
         return each(alone, inputs)
-    together = staged(partial(searched_once, survey, batch_size=_SEARCH_BATCH), *inputs)
+    together = staged(partial(searched_once, mode_search, batch_size=_SEARCH_BATCH), *inputs)
     try:
-        with catching_throws():
+        with catching_solver_errors():
             positions = np.array(together.optimised(*inputs))
-    except (SolverThrew, ConstraintError):  # only a lone search can step around a throw
+    except (SolverRaised, ConstraintError):  # only a lone search can step around a throw
         return each(alone, inputs)
-    for chain in np.flatnonzero((positions == survey.start).all(axis=1)):  # needs more rounds
+    for chain in np.flatnonzero((positions == mode_search.start).all(axis=1)):  # needs more rounds
         positions[chain] = alone(jax.tree.map(itemgetter(chain), inputs))
     return positions
 
 
-def searched_once(survey: Survey, keys: Array, given: Any, batch_size: int | None = None) -> Array:
+def searched_once(
+    mode_search: ModeSearch, keys: Array, given: Any, batch_size: int | None = None
+) -> Array:
     """The same with one round of attempts, as compiled code can make it."""
 
     def start(pair: tuple[Array, Any]) -> Array:
-        found = survey.search.find_in_one_round(pair[0], survey.all_rows.surface, pair[1])
-        return jnp.where(found.potential < np.inf, found.position, survey.start)
+        found = mode_search.search.find_in_one_round(pair[0], mode_search.all_rows.surface, pair[1])
+        return jnp.where(found.potential < np.inf, found.position, mode_search.start)
 
     return lax.map(start, (keys, given), batch_size=batch_size)
 

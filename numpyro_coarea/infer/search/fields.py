@@ -17,7 +17,7 @@ from numpyro_coarea.manifold.laplace.derivatives import FEW_COORDINATES, Derivat
 from numpyro_coarea.manifold.laplace.hyperparameters import Mode
 from numpyro_coarea.manifold.surface import Surface
 from numpyro_coarea.model.program import Program
-from numpyro_coarea.model.throws import SolverThrew, catching_throws
+from numpyro_coarea.model.solver_errors import SolverRaised, catching_solver_errors
 
 _SOME_ROWS = 8  # with fewer, a field hardly follows its hyperparameters
 _SMALL_JACOBIAN = 2**20  # entries
@@ -70,7 +70,7 @@ class Field:
         plain, start = Derivatives(self.surface, self.priors), self.start.astype(float)
         if not self.is_field:
             return plain
-        with suppress(SolverThrew), catching_throws(), np.errstate(all="ignore"):
+        with suppress(SolverRaised), catching_solver_errors(), np.errstate(all="ignore"):
             return hyperparameters.holding_hyperparameters(plain, start)
         return plain
 
@@ -78,7 +78,7 @@ class Field:
         """None if the descent from there fails. A mode that is known leads to itself."""
 
         def found() -> Mode | None:
-            with suppress(SolverThrew), catching_throws(), np.errstate(all="ignore"):
+            with suppress(SolverRaised), catching_solver_errors(), np.errstate(all="ignore"):
                 return hyperparameters.marginal_mode(self.derivatives, position.astype(float))
             return None
 
@@ -96,9 +96,9 @@ class Field:
         has_some = len(hyperparameters.candidates(self._sizes)) > 0
         if surface.modes.curvature or not (has_some and self.is_field):
             return None
-        if not len(self.derivatives.held) or (mode := self.mode_near(self.start)) is None:
+        if not len(self.derivatives.fixed) or (mode := self.mode_near(self.start)) is None:
             return None
-        with suppress(SolverThrew), catching_throws(), np.errstate(all="ignore"):
+        with suppress(SolverRaised), catching_solver_errors(), np.errstate(all="ignore"):
             slope = curvature.coarea_slope(self.derivatives, self.derivatives.plane(mode.position))
             return slope[: surface.num_latents] / surface.scale
         return None

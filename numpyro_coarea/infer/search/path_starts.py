@@ -21,6 +21,7 @@ from numpyro_coarea._util.staging import Staged, staged
 from numpyro_coarea._util.tracing import fetch
 from numpyro_coarea._util.trees import concatenated, stack
 from numpyro_coarea.infer.search.basins import Basin
+from numpyro_coarea.infer.search.mode_search import ModeSearch
 from numpyro_coarea.infer.search.scales import path_metric
 from numpyro_coarea.infer.search.starts import (
     FIXED_KEY,
@@ -30,13 +31,12 @@ from numpyro_coarea.infer.search.starts import (
     draw_latents,
     turn_key,
 )
-from numpyro_coarea.infer.search.survey import Survey
 from numpyro_coarea.manifold.descent import curvatures, descend, visit
 from numpyro_coarea.manifold.start import Start
 from numpyro_coarea.manifold.surface import AnyArray, Surface
 from numpyro_coarea.model.prior import from_prior
 from numpyro_coarea.model.series.program import Series
-from numpyro_coarea.model.throws import SolverThrew, catching_throws
+from numpyro_coarea.model.solver_errors import SolverRaised, catching_solver_errors
 
 SAME_DEPTH = 6.0  # nats between bottoms, which the descents find only roughly
 _SMALL_GAIN = 0.2  # nats
@@ -76,7 +76,7 @@ class PathSearch(StartSearch):
             kinds = fetch(self._draw_held(key, np.int32(turn)))
             found: list[Start] = []
             with set_up_bar("finding a path", _MAX_ATTEMPTS) as bar:
-                while len(found) < _MAX_ATTEMPTS and not _is_settled(found):
+                while len(found) < _MAX_ATTEMPTS and not _has_converged(found):
                     index, kind = divmod(len(found), 2)
                     candidates = np.roll(kinds[kind], -index, axis=0)
                     found.append(self._bottom(surface, self._restored(surface, candidates, make)))
@@ -86,7 +86,7 @@ class PathSearch(StartSearch):
 
     def metric_at(self, surface: Surface, position: AnyArray) -> np.ndarray:
         stiffness = 0.0
-        with suppress(SolverThrew), catching_throws():
+        with suppress(SolverRaised), catching_solver_errors():
             stiffness = fetch(quick_jit(curvatures)(surface, position))
         return path_metric(self.series.table, surface.scale, stiffness)
 
@@ -106,7 +106,7 @@ class PathSearch(StartSearch):
         def draw(pair: tuple[Array, Array]) -> Array:
             box = jax.random.uniform(pair[0], (self.table.num_latents,), minval=-1, maxval=1)
             drawn = draw_latents(self.model, self.table, from_prior, pair[0])
-            return lax.map(self.series.held, jax.numpy.stack([drawn, pair[1] * box]))
+            return lax.map(self.series.constant_path, jax.numpy.stack([drawn, pair[1] * box]))
 
         def draw_all(words: Array, turn: Array) -> tuple[Array, Array]:
             keys = jax.random.split(turn_key(words, turn), _CANDIDATES)
@@ -121,7 +121,7 @@ class PathSearch(StartSearch):
             draw_latents(self.model, self.table, self.strategy, key) if given is None else given
         )
         near = centre + jitter * jax.random.uniform(key, centre.shape, minval=-1, maxval=1)
-        return jax.numpy.stack([self.series.simulated(near), self.series.held(near)])
+        return jax.numpy.stack([self.series.simulated(near), self.series.constant_path(near)])
 
     def _restored(self, surface: Surface, candidates: Any, make: Attempt) -> Start:
         light = replace(surface, scale=path_metric(self.series.table, surface.scale))
@@ -133,7 +133,7 @@ class PathSearch(StartSearch):
         if self._metric is None:
             self._metric = self.metric_at(surface, start.position)
         light = replace(surface, scale=self._metric)
-        with suppress(SolverThrew), catching_throws():
+        with suppress(SolverRaised), catching_solver_errors():
             here = visit(light, surface.rescaled(start.position, light.scale))
             if np.isfinite(here.height):
                 bottom = descend(light, here, _SMALL_GAIN)
@@ -143,12 +143,12 @@ class PathSearch(StartSearch):
         return start
 
 
-class PathSurvey(Survey):
+class PathModeSearch(ModeSearch):
     """Basins are told apart by depth alone: grouping them would cost thousands of steps."""
 
     ambiguity = None
 
-    def rivals(self, key: np.ndarray, **_: bool) -> tuple[np.ndarray, list[Basin]]:  # type: ignore[override]
+    def restarts(self, key: np.ndarray, **_: bool) -> tuple[np.ndarray, list[Basin]]:  # type: ignore[override]
         fresh = self.search.attempts(self.all_rows.surface, 0, key=key)
         both = concatenated([self._attempts(1), fresh])
         return _deepest(both).position, []
@@ -168,7 +168,7 @@ def _rescaled(start: Start, old: Surface, new: Surface) -> Start:
     return start._replace(position=position, bottom=position)
 
 
-def _is_settled(found: list[Start]) -> bool:
+def _has_converged(found: list[Start]) -> bool:
     depths = np.sort([start.potential for start in found])
     return (
         len(found) >= _MIN_ATTEMPTS

@@ -60,7 +60,7 @@ class Ambiguity:
         return len(counts) > 1 and np.log(counts).sum() > np.log(_MANY_MODES + 0.5)
 
     @property
-    def is_held(self) -> np.ndarray:
+    def is_shared(self) -> np.ndarray:
         """The values that are in no group, and that some term depends on."""
         own = np.hstack([self.groups.solved, self.groups.free])
         is_unread = self.roles.marks(self.roles.unread)

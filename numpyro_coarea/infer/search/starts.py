@@ -23,8 +23,12 @@ from numpyro_coarea.manifold.start import Start, choose, search
 from numpyro_coarea.manifold.surface import AnyArray, Surface
 from numpyro_coarea.model.bound import BoundModel
 from numpyro_coarea.model.prior import from_prior
+from numpyro_coarea.model.solver_errors import (
+    SolverRaised,
+    catching_solver_errors,
+    explaining_solver_errors,
+)
 from numpyro_coarea.model.table import SiteTable
-from numpyro_coarea.model.throws import SolverThrew, catching_throws, explaining_throws
 from numpyro_coarea.model.traces import unconstrained
 
 # A search takes a key as its two words, which NumPy can slice. The checks have one of their own,
@@ -37,7 +41,7 @@ PLAIN_ROUNDS, _COSTLY_ROUNDS = 6, 3
 CANDIDATES = 16  # in an attempt, which uses the first at which the model is finite
 _RADII = (1.0, 0.1, 4.0, 0.01, 30.0)  # of later rounds, relative to NumPyro's box
 _NEAR = 0.3  # of the prior's spread: projections from there take the fewest Jacobians
-_FEW_STATES, _HELD = 4, 2.0**-14  # a latent at this share of its scale hardly moves
+_FEW_STATES, _NEARLY_FIXED = 4, 2.0**-14  # a latent at this share of its scale hardly moves
 _JITTERS = np.array([0, 1e-3, 1e-2, 0.05, 0.15, 0.5, 1, 2])  # around a start that the user chose
 
 
@@ -134,7 +138,7 @@ class StartSearch:
         is_flat = self.table.is_flat
 
         def make_both(surface: Surface, descend: bool, candidates: Any) -> Start:
-            shrink = np.where(is_flat, 1, _HELD).astype(candidates.dtype)
+            shrink = np.where(is_flat, 1, _NEARLY_FIXED).astype(candidates.dtype)
             solved = make(
                 replace(surface, scale=surface.scale * shrink), False, candidates / shrink
             )
@@ -159,7 +163,7 @@ class StartSearch:
         return self.is_default and given is None
 
     def explained_attempt(self, surface: Surface, descend: bool, candidates: Any) -> Start:
-        explained = explaining_throws(quick_jit(search), self.table.site_names())
+        explained = explaining_solver_errors(quick_jit(search), self.table.site_names())
         return explained(surface, candidates, descend)
 
     @cached_property
@@ -175,10 +179,10 @@ class StartSearch:
 
 def attempt(throws: list, surface: Surface, descend: bool, candidates: np.ndarray) -> Start:
     try:
-        with catching_throws():
+        with catching_solver_errors():
             made = partial(quick_jit(search), surface, candidates, descend)
             return Start(*recalled("start", surface, (candidates, descend), lambda: fetch(made())))
-    except SolverThrew as error:
+    except SolverRaised as error:
         throws.append(error)
     none = np.array(np.inf, candidates.dtype)
     position = np.pad(candidates[0], (0, surface.num_lifted))

@@ -26,7 +26,7 @@ _MAX_STAGES = 400
 _NEAR, _FLAT = 0.035, 0.15
 # The last tenth may be a branch whose weight is still growing. So all but one particle in a
 # thousand must be nearly as near, as they are on a plane, which bounds the share misweighed.
-_SHARES, _SLACKS = [0.9, 0.999], np.array([[1], [2.5]])
+_SHARES, _ALLOWANCES = [0.9, 0.999], np.array([[1], [2.5]])
 _MAX_PRECISION = 1e24
 
 
@@ -156,7 +156,9 @@ class Annealer:
             return True
         gaps = np.nan_to_num(self.kernel.nonlinearity(exact, latents), nan=np.inf)
         return bool(
-            np.all(np.quantile(gaps, _SHARES, axis=1, method="lower") <= _SLACKS * [_NEAR, _FLAT])
+            np.all(
+                np.quantile(gaps, _SHARES, axis=1, method="lower") <= _ALLOWANCES * [_NEAR, _FLAT]
+            )
         )
 
     def _error(self, cause: str) -> ConstraintError:

@@ -20,7 +20,7 @@ from numpyro_coarea.infer.run import Run, Settings, as_mcmc
 from numpyro_coarea.infer.search.starts import words_of
 from numpyro_coarea.infer.smc.annealing import Annealer, Record
 from numpyro_coarea.model.prior import require_proper_prior
-from numpyro_coarea.model.throws import SolverThrew, catching_throws, throw_error
+from numpyro_coarea.model.solver_errors import SolverRaised, catching_solver_errors, solver_error
 
 _MIN_PARTICLES = 50
 # The stated error is below 1 / √ancestors, so it cannot follow a miss of many nats. From here up it
@@ -96,11 +96,14 @@ class CoCoSMC:
             self._annealer = Annealer(prepared)
         prior_key, key = jax.random.split(rng_key)
         try:
-            with catching_throws(), tqdm(unit=" stages", disable=not self.progress_bar) as bar:
+            with (
+                catching_solver_errors(),
+                tqdm(unit=" stages", disable=not self.progress_bar) as bar,
+            ):
                 draws = self._prior_draws(prior_key, prepared)
                 latents, record = self._annealer.run(key, draws, bar)
-        except SolverThrew as error:
-            raise throw_error(prepared.table.site_names(), error) from error
+        except SolverRaised as error:
+            raise solver_error(prepared.table.site_names(), error) from error
         model = prepared.model
         size = BATCH if prepared.surface.has_workers else None
         self._samples = lax.map(

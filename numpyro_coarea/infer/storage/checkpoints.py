@@ -27,7 +27,7 @@ from numpyro_coarea.infer.storage import codec, version1
 from numpyro_coarea.infer.storage.identity import Identity, mismatch
 from numpyro_coarea.infer.storage.kernels import options_of
 from numpyro_coarea.infer.storage.set_up import saving_set_up
-from numpyro_coarea.model.throws import SolverThrew, catching_throws
+from numpyro_coarea.model.solver_errors import SolverRaised, catching_solver_errors
 
 _KIND = "sampling checkpoint"
 
@@ -83,7 +83,7 @@ def run_with_checkpoints(
     run = replace(run_of(mcmc), fields={}, state=None, args=args, kwargs=kwargs)
     file = _Checkpoint(Path(path), run, rng_key, extra_fields, seconds)
     try:
-        with catching_throws():
+        with catching_solver_errors():
             progress = file.open(init_params, is_raw=mcmc.postprocess_fn is None)
             step, collect = step_and_collect(
                 run, progress.states[0], extra_fields, mcmc.postprocess_fn
@@ -103,7 +103,7 @@ def run_with_checkpoints(
                 )
             finally:
                 file.save(progress)
-    except SolverThrew as error:
+    except SolverRaised as error:
         raise error.__cause__ or error from None
     return as_mcmc(replace(run, fields=fields, state=state), mcmc)
 

@@ -26,7 +26,7 @@ _MODULES = {
     ".manifold.atlas.schedule": "JumpState Tally",
     ".manifold.jacobian.banded": "Banded",
     ".manifold.jacobian.factors": "Blocks Dense Diagonal SharedColumns SharedRows",
-    ".manifold.mixing": "Mixing",
+    ".manifold.mass_factors": "MassFactors",
     ".manifold.polytope.billiard": "Polytope",
     ".manifold.polytope.box": "Box",
     ".manifold.surface": "Point",
@@ -37,6 +37,15 @@ _MODULES = {
     "numpyro.infer.hmc_util": "HMCAdaptState",
 }
 RECORDS = {name: module for module, names in _MODULES.items() for name in names.split()}
+# What older files call a record, or a field of one.
+_RENAMED = {
+    "Mixing": "MassFactors",
+    "AdaptState.mixing": "mass_factors",
+    "Plan.is_brief": "has_short_moves",
+    "Plan.is_thrifty": "is_low_budget",
+    "Point.guide": "guidance",
+    "Tally.blocks": "batches",
+}
 
 
 def record_class(name: str) -> type:
@@ -86,7 +95,8 @@ def decode(node: Any, arrays: dict[str, np.ndarray]) -> Any:
         case {"key": data, "generator": generator}:
             return jax.random.wrap_key_data(decode(data, arrays), impl=generator)
         case {"record": name, "fields": parts}:
-            return record_class(name)(**{k: decode(v, arrays) for k, v in parts.items()})
+            fields = {_RENAMED.get(f"{name}.{k}", k): decode(v, arrays) for k, v in parts.items()}
+            return record_class(_RENAMED.get(name, name))(**fields)
         case {"dict": pairs}:
             return {decode(k, arrays): decode(v, arrays) for k, v in pairs}
         case {"list": parts} | {"tuple": parts}:

@@ -26,7 +26,7 @@ from numpyro_coarea.external.primitives import solvers_in
 from numpyro_coarea.model import traces
 from numpyro_coarea.model.bound import BoundModel
 from numpyro_coarea.model.rows import read_rows
-from numpyro_coarea.model.throws import SolverThrew, catching_throws, gist
+from numpyro_coarea.model.solver_errors import SolverRaised, catching_solver_errors, gist
 
 NUM_DRAWS, _NUM_COSTLY_DRAWS, _NUM_BINS = 64, 2, 16
 _MOVES = np.r_[1e-3, np.outer([0.1, 0.3, 0.6, 1, 2, 3, 10], [1, -1]).ravel()]
@@ -63,8 +63,9 @@ class Identity:
         ]
         draws = spread(draws, _NUM_COSTLY_DRAWS if is_costly else NUM_DRAWS)
         with setting_up(solvers_in(program)):
-            values, slacks = measure(self._values, _points(draws, moved))
-        found = {"draws": draws, "moved": moved, "values": values, "slacks": slacks}
+            values, allowances = measure(self._values, _points(draws, moved))
+        # Files call the allowances "slacks".
+        found = {"draws": draws, "moved": moved, "values": values, "slacks": allowances}
         return found | {
             "arguments": self._arguments,
             "digest": portable_digest(program),
@@ -96,9 +97,9 @@ class Identity:
 
     def _values(self, point: Point) -> dict[str, np.ndarray]:
         try:
-            with catching_throws():
+            with catching_solver_errors():
                 sites = jax.tree.map(np.asarray, self._read(*point))
-        except SolverThrew:
+        except SolverRaised:
             like = self._read.trace(*point).out_info
             sites = jax.tree.map(lambda leaf: np.full(leaf.shape, np.nan), like)
         return {name: _summary(parts) for name, parts in sites.items()}
@@ -127,19 +128,19 @@ def measure(read: Callable, points: list[Any]) -> tuple[dict, dict]:
         return leaf if isinstance(leaf, bool) else np.asarray(leaf * factor, leaf.dtype)
 
     rng, found = np.random.default_rng(0), _by_site([read(point) for point in points])
-    near, slacks = _by_site([read(jax.tree.map(nudged, point)) for point in points]), {}
+    near, allowances = _by_site([read(jax.tree.map(nudged, point)) for point in points]), {}
     for name, both in found.items():
         change = np.abs(near[name] - both)[:, 0] / _eps(0.25)
         typical = np.median(np.nan_to_num(change), axis=0)  # one nudge may cancel by chance
-        slacks[name] = np.maximum(change, typical) + _eps(0.5) * np.abs(both[:, 1])
-    return {name: both[:, 0] for name, both in found.items()}, slacks
+        allowances[name] = np.maximum(change, typical) + _eps(0.5) * np.abs(both[:, 1])
+    return {name: both[:, 0] for name, both in found.items()}, allowances
 
 
-def differ(ours: Any, theirs: Any, slack: Any) -> bool:
+def differ(ours: Any, theirs: Any, allowance: Any) -> bool:
     """A solver may fail at some points, but not at all those where it once did not."""
-    is_known = np.isfinite(theirs + slack)
+    is_known = np.isfinite(theirs + allowance)
     has_failed = is_known.any() and np.isnan(ours[is_known]).all()
-    return bool(has_failed or np.any(np.abs(ours - theirs) > slack))
+    return bool(has_failed or np.any(np.abs(ours - theirs) > allowance))
 
 
 def _site_values(model: BoundModel, draw: dict, z: dict, is_draw: Any) -> dict[str, list]:

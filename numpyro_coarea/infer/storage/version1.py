@@ -18,7 +18,7 @@ from numpyro_coarea.infer.storage import codec, identity
 from numpyro_coarea.model import traces
 from numpyro_coarea.model.bound import BoundModel
 from numpyro_coarea.model.rows import read_rows
-from numpyro_coarea.model.throws import catching_throws
+from numpyro_coarea.model.solver_errors import catching_solver_errors
 
 # Plain records, where the release had them. This list never changes.
 _RECORDS = {
@@ -142,8 +142,8 @@ def changed_reading(model: BoundModel, stored: dict[str, Any]) -> str | None:
 
     def is_close(a: np.ndarray, b: np.ndarray) -> bool:
         a, b = a.astype(float), b.astype(float)
-        slack = share**1.5 * np.abs(b[np.isfinite(b)]).max(initial=0)
-        return a.shape == b.shape and np.allclose(a, b, rtol=share, atol=slack, equal_nan=True)
+        allowance = share**1.5 * np.abs(b[np.isfinite(b)]).max(initial=0)
+        return a.shape == b.shape and np.allclose(a, b, rtol=share, atol=allowance, equal_nan=True)
 
     now, then = model.arrays_at(jax.device_put(stored["point"])), stored["readings"]
     for name in now | then:
@@ -167,11 +167,11 @@ def has_other_potential(model: BoundModel, run: Run) -> bool:
         stored = run.fields["potential_energy"][chain] - run.fields["half_log_det"][chain]
         stored = identity.spread({"": stored}, count)[""]
         points = [{site: each[i] for site, each in draws.items()} for i in range(len(stored))]
-        with catching_throws():
-            now, slack = identity.measure(lambda x: {"": np.full(2, potential(x))}, points)
+        with catching_solver_errors():
+            now, allowance = identity.measure(lambda x: {"": np.full(2, potential(x))}, points)
         # A draw is on the surface only to the projection's tolerance.
-        change, slack = now[""] - stored, 0.01 + 30 * slack[""]
-        if np.any((change - slack)[:, None] > change + slack):
+        change, allowance = now[""] - stored, 0.01 + 30 * allowance[""]
+        if np.any((change - allowance)[:, None] > change + allowance):
             return True
     return False
 

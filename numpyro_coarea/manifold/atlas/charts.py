@@ -65,7 +65,7 @@ class Chart(NamedTuple):
         return self.axes.shape[-2] + (0 if self.spread is None else self.spread.shape[-1])
 
     @property
-    def num_held(self) -> int:
+    def num_hyperparameters(self) -> int:
         return 0 if self.drift is None else isqrt(self.drift.centre.shape[-2]) - 1
 
     @property
@@ -107,10 +107,10 @@ def quadratics(z: AnyArray, count: int = MAX_BENT) -> AnyArray:
 
 def placed(atlas: Atlas, index: AnyArray, z: AnyArray) -> Guess:
     """Under `vmap`, a product with every chart is cheaper than a copy of one for each lane."""
-    xp, rank, held = array_module((atlas, z)), atlas.axes.shape[1], atlas.num_held
+    xp, rank, num_fixed = array_module((atlas, z)), atlas.axes.shape[1], atlas.num_hyperparameters
     along = z[:rank]
-    if held:
-        along = xp.where(np.arange(rank) < held, xp.sinh(_TAIL * along) / _TAIL, along)
+    if num_fixed:
+        along = xp.where(np.arange(rank) < num_fixed, xp.sinh(_TAIL * along) / _TAIL, along)
     terms = quadratics(along, isqrt(atlas.bend.shape[1]) - 1)
     v, growth = xp.sum(terms[:, None] * atlas.bend[index], axis=0), None
     move = (along @ atlas.axes)[index] + along_normals(atlas, index, v)
@@ -121,7 +121,7 @@ def placed(atlas: Atlas, index: AnyArray, z: AnyArray) -> Guess:
     if atlas.drift is None:
         inverse = (atlas.duals @ atlas.reader[:, rank:].mT)[index]
     else:
-        terms = quadratics(along, held)
+        terms = quadratics(along, num_fixed)
         growth = xp.exp((terms @ atlas.drift.log_growth)[index])
         move = move * growth + (terms @ atlas.drift.centre)[index]
         inverse = xp.einsum("t,ktij->kij", terms, atlas.drift.inverse)[index]
@@ -144,17 +144,21 @@ def beyond_axes(atlas: Atlas, index: AnyArray, noise: AnyArray) -> AnyArray:
 
 def read(chart: Chart, position: AnyArray) -> tuple[AnyArray, AnyArray, AnyArray, AnyArray]:
     """The inverse of `placed`, for one chart: z, v, the growth and what it adds to the volume."""
-    xp, rank, held = array_module((chart, position)), len(chart.axes), chart.num_held
+    xp, rank, num_fixed = (
+        array_module((chart, position)),
+        len(chart.axes),
+        chart.num_hyperparameters,
+    )
     move, growth, log_volume = position - chart.centre, None, 0
     if chart.drift is not None:
-        terms = quadratics(along := chart.reader[:held] @ move, held)
+        terms = quadratics(along := chart.reader[:num_fixed] @ move, num_fixed)
         log_growth = terms @ chart.drift.log_growth
         move = (move - terms @ chart.drift.centre) / (growth := xp.exp(log_growth))
         log_volume = log_growth.sum() + xp.log1p((_TAIL * along) ** 2).sum() / 2
     inside = chart.reader @ move
     z = inside[:rank]
-    if held:
-        z = xp.where(np.arange(rank) < held, xp.arcsinh(_TAIL * z) / _TAIL, z)
+    if num_fixed:
+        z = xp.where(np.arange(rank) < num_fixed, xp.arcsinh(_TAIL * z) / _TAIL, z)
     if chart.spread is not None:
         rest = move - inside[:rank] @ chart.axes - inside[rank:] @ chart.normals
         z = xp.concatenate([z, _over(rest, chart.spread)])

@@ -80,8 +80,8 @@ def first_charts(
     `guesses` are the draws that tell how the surface bends away, and their number. By default a
     plain chart does without, since proposals will refit it.
     """
-    surface, held = derivatives.surface, modes[0].held
-    derivatives, kept = replace(derivatives, held=held), []
+    surface, fixed = derivatives.surface, modes[0].fixed
+    derivatives, kept = replace(derivatives, fixed=fixed), []
     shapes: list[Shape] = []
 
     def flat(shape: Shape, rank: int | None = None) -> Chart:
@@ -89,15 +89,15 @@ def first_charts(
         return chart_of(shape, rank, shape.plane.tolerance(surface.rounding))
 
     for mode in modes:
-        if len(held) or not any(holds(flat(each), mode.position) for each in shapes):
+        if len(fixed) or not any(holds(flat(each), mode.position) for each in shapes):
             shapes.append(shape_at(derivatives, mode.position.astype(float), most))
             kept.append(mode)
     rank = max(each.stretch.num_needed(each.plane) for each in shapes)
     charts = []
     for mode, shape in zip(kept, shapes, strict=True):
         chart = flat(shape, rank)
-        if len(held):
-            chart = _with_drift(derivatives, chart, shape.plane, mode.root / surface.scale[held])
+        if len(fixed):
+            chart = _with_drift(derivatives, chart, shape.plane, mode.root / surface.scale[fixed])
         if guesses or not chart.is_plain:
             drawn = guesses or (np.random.default_rng(0), NUM_GUESSES)
             chart = _with_mean_depth(derivatives, chart, *drawn)
@@ -138,7 +138,7 @@ def _with_mean_depth(
 
 def _with_drift(derivatives: Derivatives, chart: Chart, plane: Plane, root: np.ndarray) -> Chart:
     """The modes about this one tell how the chart must follow the hyperparameters."""
-    held, is_free = derivatives.held, plane.spread > 0
+    fixed, is_free = derivatives.fixed, plane.spread > 0
     centre = Rest(plane.at.position - plane.spread * plane.correction(plane.at.residual), 0, plane)
 
     def fitted() -> Drift:
@@ -157,8 +157,8 @@ def _with_drift(derivatives: Derivatives, chart: Chart, plane: Plane, root: np.n
         return Drift(*(np.tensordot(solver, np.array(each), 1) for each in values))
 
     drift = Drift(*recalled("drift", derivatives.surface, (centre.position, root), fitted))
-    axes, reader = np.zeros((2, len(held), len(is_free)))
-    axes[:, held], reader[:, held] = root, np.linalg.inv(root).T
+    axes, reader = np.zeros((2, len(fixed), len(is_free)))
+    axes[:, fixed], reader[:, fixed] = root, np.linalg.inv(root).T
     return chart._replace(
         axes=np.vstack([axes, chart.axes]),
         reader=np.vstack([reader, chart.reader]),

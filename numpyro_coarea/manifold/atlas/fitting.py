@@ -23,8 +23,8 @@ from numpyro_coarea._util.weights import effective_count
 from numpyro_coarea.manifold.atlas import charts, pilots, proposals, shapes
 from numpyro_coarea.manifold.atlas.charts import USUAL_CHARTS, Atlas, Chart
 from numpyro_coarea.manifold.atlas.first import first_charts
-from numpyro_coarea.manifold.atlas.guesses import are_held, charts_around, projected
-from numpyro_coarea.manifold.atlas.pilots import Sample, expected_stay
+from numpyro_coarea.manifold.atlas.guesses import are_covered, charts_around, projected
+from numpyro_coarea.manifold.atlas.pilots import Sample, expected_inefficiency
 from numpyro_coarea.manifold.atlas.refit import refit
 from numpyro_coarea.manifold.atlas.stacking import as_atlas, as_charts
 from numpyro_coarea.manifold.atlas.subspace import Subspace, ready_to_refit
@@ -33,29 +33,29 @@ from numpyro_coarea.manifold.laplace.hyperparameters import Mode
 from numpyro_coarea.manifold.surface import AnyArray, Surface
 
 MAX_CHARTS = 32
-_BATCH, _DEAR_BATCH = 128, 16
+_BATCH, _SMALL_BATCH = 128, 16
 ROUNDS = (2, 4, 4, 8, 8, 16)  # batches, for each eight seeds
-_GUIDED_ROUNDS = (1, 4, 4, 8, 8)  # where rough draws have placed the charts
-_DEAR_ROUNDS = (6, 8, 10, 14, 16)
+_ROUNDS_FROM_DRAWS = (1, 4, 4, 8, 8)  # where rough draws have placed the charts
+_EXPENSIVE_ROUNDS = (6, 8, 10, 14, 16)
 _ROUGHLY, _LAST_SOLVES = 1e-2, 3  # a solve's tolerance in those, and the solves that it spares
 _PILOTS, _GOOD_PILOT = 3, 1.5  # rounds for charts of low rank, and the stay that ends them
 _FEWEST_PILOTS = 32  # proposals, or a fold would often be missed
 _MAX_BATCHES = 32
 _MAX_KEPT_ENTRIES = 2**23
 _MAX_CHEAP_ENTRIES = 256  # of a Jacobian
-_MAX_PRODUCTS, _MAX_DEAR_PRODUCTS = 512, 256
+_MAX_PRODUCTS, _MAX_EXPENSIVE_PRODUCTS = 512, 256
 _PERFECT, _GOOD_ENOUGH, _HOPELESS = 1.05, 1.7, 50.0  # proposals for an effective draw
 FEW_UNSOLVED = 0.02  # more mean a fold, with corners beyond it that no weight has seen
 _FOLDED = 0.04
 MANY_DIMENSIONS = 32
 _GOOD_IF_CHEAP = 1.25
-_GOOD_IF_GUIDED = 3.0  # the chains that follow are short
+_GOOD_FROM_DRAWS = 3.0  # the chains that follow are short
 _AT_THE_EDGE = 2**20  # the index of a batch that goes as far out as any proposal can
 
 
 class Fit(NamedTuple):
     atlas: Atlas
-    stay: float  # proposals for an effective draw, as the last weights foretell
+    inefficiency: float  # proposals for an effective draw, as the last weights foretell
     solves: float  # for a proposal
     unsolved: float  # the share of proposals
     num_basins: int  # the seeds that no other seed's first chart held
@@ -118,9 +118,9 @@ class Fitter:
         self, key: Array, surface: Surface, first: list[Chart], safe: np.ndarray, effort: float
     ) -> Fit:
         """Proposals cannot shape these charts, but they can share them out and place them."""
-        units, known, held = charts.units(surface), first, first[0].num_held
-        has_freedom = len(first) > 1 or held > 0
-        count = max(round(effort * (len(first) + (held + 1) // 2)), 1)
+        units, known, num_fixed = charts.units(surface), first, first[0].num_hyperparameters
+        has_freedom = len(first) > 1 or num_fixed > 0
+        count = max(round(effort * (len(first) + (num_fixed + 1) // 2)), 1)
         tried: list[Fit] = []
         with set_up_bar("trying charts") as bar:
             for batches in np.arange(_PILOTS * count).reshape(_PILOTS, count):
@@ -131,10 +131,10 @@ class Fitter:
                 tried.append(_judged(Fit(atlas, np.nan, np.nan, np.nan, len(first)), sample))
                 known = pilots.adjusted(known, sample) if has_freedom else known
                 is_flat = len(sample.chart) >= _FEWEST_PILOTS * effort and not tried[-1].unsolved
-                if is_flat and tried[-1].stay < _GOOD_PILOT:
+                if is_flat and tried[-1].inefficiency < _GOOD_PILOT:
                     break
-        best = min(tried, key=lambda each: each.stay)
-        if not has_freedom or tried[-1].stay > 1.5 * best.stay:
+        best = min(tried, key=lambda each: each.inefficiency)
+        if not has_freedom or tried[-1].inefficiency > 1.5 * best.inefficiency:
             return best
         return tried[-1]._replace(atlas=as_atlas(known, len(known), units))
 
@@ -144,20 +144,22 @@ class Fitter:
         """From few proposals, solved roughly and pooled. They would only blur a good chart."""
         units, tried = charts.units(surface), []
         atlas = as_atlas(first, room_for(len(first)), units)
-        rounds = np.ceil(np.multiply(_DEAR_ROUNDS, effort * len(first) ** 0.5)).astype(int)
-        with set_up_bar("fitting charts", rounds.sum() * _DEAR_BATCH) as bar:
+        rounds = np.ceil(np.multiply(_EXPENSIVE_ROUNDS, effort * len(first) ** 0.5)).astype(int)
+        with set_up_bar("fitting charts", rounds.sum() * _SMALL_BATCH) as bar:
             for turn, batches in enumerate(np.split(np.arange(rounds.sum()), rounds.cumsum()[:-1])):
                 rough = atlas._replace(tolerance=np.maximum(atlas.tolerance, _ROUGHLY))
                 tried.append((atlas, self.batches(key, rough, surface, safe, batches, bar.update)))
                 fit = _judged(Fit(atlas, np.nan, np.nan, np.nan, len(first)), tried[-1][1])
-                is_good = fit.stay < _GOOD_ENOUGH and fit.unsolved < FEW_UNSOLVED
+                is_good = fit.inefficiency < _GOOD_ENOUGH and fit.unsolved < FEW_UNSOLVED
                 if is_good and (turn or len(first) == 1):
                     break
                 atlas = improved(units, atlas, pilots.pooled(surface, tried), turn)
         # One heavy weight may decide a round's stay, and the refit has since allowed for it.
-        stay = np.median([expected_stay(sample) for _, sample in tried])
+        inefficiency = np.median([expected_inefficiency(sample) for _, sample in tried])
         solves = fit.solves + _LAST_SOLVES * bool(surface.num_rows)
-        return fit._replace(atlas=atlas, stay=min(stay, fit.stay), solves=solves)
+        return fit._replace(
+            atlas=atlas, inefficiency=min(inefficiency, fit.inefficiency), solves=solves
+        )
 
     def _refined(
         self,
@@ -173,7 +175,7 @@ class Fitter:
         fit = Fit(as_atlas(first, size, units), np.nan, np.nan, np.nan, len(first))
         share = size // USUAL_CHARTS * (4 if self._is_cheap(surface) else 1)
         cloud = None if guesses is None else self._cloud(surface, guesses, safe)
-        rounds = np.array(ROUNDS if cloud is None else _GUIDED_ROUNDS)
+        rounds = np.array(ROUNDS if cloud is None else _ROUNDS_FROM_DRAWS)
         rounds = np.minimum(share * rounds, _most_batches(surface))
         # Proposals that cost nothing go on until the rare long stays are gone too. In many
         # dimensions they would only blur a good chart.
@@ -183,19 +185,21 @@ class Fitter:
         with set_up_bar("fitting charts", rounds.sum() * _BATCH) as bar:
             for turn, batches in enumerate(np.split(np.arange(rounds.sum()), rounds.cumsum()[:-1])):
                 sample = self.batches(key, fit.atlas, surface, safe, batches, bar.update)
-                fit = _judged(fit, sample, is_dear=False)
+                fit = _judged(fit, sample, is_expensive=False)
                 if turn == 0 and cloud is not None and not _suits(fit, cloud, units):
                     around = charts_around(cloud, as_charts(fit.atlas, units), size)
                     fit = fit._replace(atlas=as_atlas(around, size, units))
                     continue
-                is_hopeless = may_give_up and turn >= 2 + (len(first) > 1) and fit.stay > _HOPELESS
-                if is_hopeless or fit.stay < _PERFECT:
+                is_hopeless = (
+                    may_give_up and turn >= 2 + (len(first) > 1) and fit.inefficiency > _HOPELESS
+                )
+                if is_hopeless or fit.inefficiency < _PERFECT:
                     break
-                if turn == 0 and len(first) == 1 and is_wide and fit.stay < _GOOD_ENOUGH:
-                    guided = shapes.with_guess_from(first[0], sample)
-                    return fit._replace(atlas=as_atlas([guided], size, units))
+                if turn == 0 and len(first) == 1 and is_wide and fit.inefficiency < _GOOD_ENOUGH:
+                    fitted = shapes.with_guess_from(first[0], sample)
+                    return fit._replace(atlas=as_atlas([fitted], size, units))
                 fit = fit._replace(atlas=improved(units, fit.atlas, sample, turn, good))
-                if turn >= 1 and fit.stay < (good if cloud is None else _GOOD_IF_GUIDED):
+                if turn >= 1 and fit.inefficiency < (good if cloud is None else _GOOD_FROM_DRAWS):
                     break
         return fit
 
@@ -244,7 +248,7 @@ def first_order(surface: Surface) -> Surface:
 
 def most_products(surface: Surface, effort: float = 1.0) -> int:
     """With the Hessian, for one chart."""
-    return int(_MAX_DEAR_PRODUCTS * effort) if surface.is_costly else _MAX_PRODUCTS
+    return int(_MAX_EXPENSIVE_PRODUCTS * effort) if surface.is_costly else _MAX_PRODUCTS
 
 
 def improved(
@@ -252,7 +256,7 @@ def improved(
 ) -> Atlas:
     known, size = as_charts(atlas, units), len(atlas.depth)
     may_split = 0 < turn < len(ROUNDS) - 2 and atlas.normals.shape[1] <= charts.FEW_ROWS
-    num_wanted = size if may_split and expected_stay(sample) >= good else 0
+    num_wanted = size if may_split and expected_inefficiency(sample) >= good else 0
     if atlas.is_plain:
         return as_atlas(refit(known, sample, num_wanted), size, units)
     span = Subspace.of(known[0])
@@ -276,17 +280,22 @@ def _sample(
 
 
 def _suits(fit: Fit, cloud: shapes.Cloud, units: np.ndarray) -> bool:
-    return fit.stay < _GOOD_ENOUGH and are_held(as_charts(fit.atlas, units), cloud).mean() > 0.98
+    return (
+        fit.inefficiency < _GOOD_ENOUGH
+        and are_covered(as_charts(fit.atlas, units), cloud).mean() > 0.98
+    )
 
 
-def _judged(fit: Fit, sample: Sample, *, is_dear: bool = True) -> Fit:
+def _judged(fit: Fit, sample: Sample, *, is_expensive: bool = True) -> Fit:
     """A dear model gives few proposals, so its tails count only for what chance cannot explain."""
     weights = sample.weights
-    fit = fit._replace(stay=expected_stay(sample), solves=sample.num_solves.mean(), sample=sample)
+    fit = fit._replace(
+        inefficiency=expected_inefficiency(sample), solves=sample.num_solves.mean(), sample=sample
+    )
     fit = fit._replace(unsolved=np.mean(weights == 0))
     if not (weights.any() and fit.atlas.is_plain):
         return fit
-    chance = is_dear * 15 / effective_count(weights) ** 0.5
+    chance = is_expensive * 15 / effective_count(weights) ** 0.5
     return fit._replace(kurtosis=pilots.kurtosis(sample) - chance)
 
 
@@ -298,7 +307,7 @@ def _can_refit(first: list[Chart]) -> bool:
 
 
 def _batch(surface: Surface, atlas: Atlas) -> int:
-    return _BATCH if atlas.is_refitted and not surface.is_costly else _DEAR_BATCH
+    return _BATCH if atlas.is_refitted and not surface.is_costly else _SMALL_BATCH
 
 
 def _most_batches(surface: Surface) -> int:

@@ -55,7 +55,7 @@ def charts_around(cloud: Cloud, seeded: list[Chart], size: int) -> list[Chart]:
     for index, seed in enumerate(seeded):
         own = np.flatnonzero(nearest == index)
         most = len(own) // refit.points_for(seed)
-        is_replaced = most > 0 and are_held([seed], cloud.take(own)).sum() >= _MIN_VISITS
+        is_replaced = most > 0 and are_covered([seed], cloud.take(own)).sum() >= _MIN_VISITS
         fitted += [] if is_replaced else [seed]
         if count := min(most, is_replaced + num_spare * len(own) // len(features)):
             for part in refit.clusters(features[own], np.ones(len(own)), count):
@@ -63,13 +63,13 @@ def charts_around(cloud: Cloud, seeded: list[Chart], size: int) -> list[Chart]:
     return fitted
 
 
-def are_held(charts: list[Chart], cloud: Cloud) -> np.ndarray:
+def are_covered(charts: list[Chart], cloud: Cloud) -> np.ndarray:
     """Whether each point lies in some chart, and on that chart's side of any fold."""
-    is_held = np.zeros(len(cloud.positions), bool)
+    is_covered = np.zeros(len(cloud.positions), bool)
     for chart in charts:
         is_facing = np.linalg.det(cloud.normals @ chart.normals.T) > 0
-        is_held |= is_facing & covers(stack([chart]), cloud.positions)
-    return is_held
+        is_covered |= is_facing & covers(stack([chart]), cloud.positions)
+    return is_covered
 
 
 def _features(normals: np.ndarray, positions: np.ndarray) -> np.ndarray:

@@ -25,8 +25,8 @@ from numpyro_coarea.manifold.atlas.jumps import jump
 from numpyro_coarea.manifold.surface import Surface
 from numpyro_coarea.manifold.transitions import Hamiltonian, Tuning
 
-NUM_CHAINS, _BLOCK = 32, 16
-MIN_PROPOSALS = 4 * NUM_CHAINS * _BLOCK
+NUM_CHAINS, _BATCH_SIZE = 32, 16
+MIN_PROPOSALS = 4 * NUM_CHAINS * _BATCH_SIZE
 _LOCAL_MOVE = Hamiltonian(num_steps=3, split=True, shortest=0.3)
 _FIRST_STEP, _LONGEST_STEP, _TARGET_QUALITY = 0.4, 0.9, 0.7
 _EDGE = 0.03  # of the widened proposals, the outermost
@@ -63,7 +63,7 @@ def integrate(
 ) -> Integral:
     """`starts` are `NUM_CHAINS` positions that follow the posterior, at least roughly."""
     surface = first_order(surface)
-    num_sweeps = -(-num_proposals // (NUM_CHAINS * _BLOCK))
+    num_sweeps = -(-num_proposals // (NUM_CHAINS * _BATCH_SIZE))
     sweeps, step, num_tuning = [], _FIRST_STEP, num_sweeps // 4
     sweep = shared_jit(_Sweeper(is_batched))
     for turn in range(num_sweeps):
@@ -72,23 +72,23 @@ def integrate(
         starts, quality = sweeps[-1].position, np.nan_to_num(sweeps[-1].quality).mean()
         if turn < num_tuning:
             step = min(step * np.exp(3 * (quality - _TARGET_QUALITY)), _LONGEST_STEP)
-        advance(NUM_CHAINS * _BLOCK)
+        advance(NUM_CHAINS * _BATCH_SIZE)
     found = stack(sweeps)
     offered, is_at_edge = (
         np.swapaxes(each, 0, 1).reshape(NUM_CHAINS, -1)
         for each in (found.log_weights.astype(float), found.is_at_edge)
     )
-    held = found.state_log_weight[num_tuning:].T.astype(float)
-    if not (np.isfinite(offered).any() and np.isfinite(held).any()):
+    visited = found.state_log_weight[num_tuning:].T.astype(float)
+    if not (np.isfinite(offered).any() and np.isfinite(visited).any()):
         return Integral(np.nan, np.inf, 0.0, np.inf, 1.0, 0.0)
-    log_value, error = bridge(offered, held)
+    log_value, error = bridge(offered, visited)
     weights = np.exp(offered - offered.max())
     return Integral(
         log_value=log_value + charts.log_normaliser(atlas),
         standard_error=error,
         effective_size=effective_count(weights),
         pareto_k=pareto_smoothed(offered[np.isfinite(offered)])[1],
-        out_of_reach=float(np.mean(np.isinf(held))),
+        out_of_reach=float(np.mean(np.isinf(visited))),
         at_edge=float(weights[is_at_edge].sum() / weights.sum()),
     )
 
@@ -104,12 +104,12 @@ def are_reached(
     return np.isfinite(np.concatenate([each.state_log_weight for each in found])[:count])
 
 
-def bridge(offered: np.ndarray, held: np.ndarray) -> tuple[float, float]:
+def bridge(offered: np.ndarray, visited: np.ndarray) -> tuple[float, float]:
     """The log integral and its error, from log weights by chain: of proposals, and of states."""
     log_value = logsumexp(offered) - np.log(offered.size)
     for _ in range(50):
-        log_cap = log_value + np.log(offered.size / held.size)
-        above, below = expit(offered - log_cap).mean(axis=1), expit(log_cap - held).mean(axis=1)
+        log_cap = log_value + np.log(offered.size / visited.size)
+        above, below = expit(offered - log_cap).mean(axis=1), expit(log_cap - visited).mean(axis=1)
         log_value = log_cap + np.log(above.mean() / below.mean())
     shares = above / above.mean() - below / below.mean()
     return float(log_value), float(shares.std(ddof=1) / len(shares) ** 0.5)
@@ -129,13 +129,13 @@ class _Sweeper:
             point, info = _LOCAL_MOVE(
                 local_key, surface, surface.point(chain[1]), Tuning(step_size)
             )
-            block = jump(key, atlas, surface, point, _BLOCK, is_batched=self.is_batched)
+            batch = jump(key, atlas, surface, point, _BATCH_SIZE, is_batched=self.is_batched)
             return _Sweep(
-                position=block.points.position[block.path[-1]],
+                position=batch.points.position[batch.path[-1]],
                 quality=info.step_quality,
-                state_log_weight=jnp.where(block.is_within_reach, block.log_weights[0], jnp.inf),
-                log_weights=block.log_weights[1:],
-                is_at_edge=block.squares[1:] > charts.farthest(surface.dimension, _EDGE) ** 2,
+                state_log_weight=jnp.where(batch.is_within_reach, batch.log_weights[0], jnp.inf),
+                log_weights=batch.log_weights[1:],
+                is_at_edge=batch.squares[1:] > charts.farthest(surface.dimension, _EDGE) ** 2,
             )
 
         chains = jax.random.split(jax.random.fold_in(key, turn), len(positions)), positions

@@ -30,7 +30,7 @@ GROUP = 4  # autoregressive proposals about one centre
 _PERIOD, _CLOSER = 4, 5  # groups, of which one stays so much closer that it leaves a heavy point
 
 
-class Block(NamedTuple):
+class JumpBatch(NamedTuple):
     """Its first entry is the point where it began, which the check of reach solves for again."""
 
     points: Point  # their positions, potentials and tolerances
@@ -42,7 +42,7 @@ class Block(NamedTuple):
     squares: Array  # of z
 
 
-class _Held(NamedTuple):
+class _Current(NamedTuple):
     entry: Array
     log_weight: Array
 
@@ -57,7 +57,7 @@ def jump(
     is_batched: bool,
     correlation: Array | None = None,
     resamples: bool = False,
-) -> Block:
+) -> JumpBatch:
     """Make `size` − 1 jumps. Wherever its path is read, the chain has the law that `point` had.
 
     `correlation` is that of a proposal's normals with the chain's own.
@@ -67,7 +67,7 @@ def jump(
     here = charts.claims(atlas, surface, point.position, surface.duals(point))
     chart = proposals.pick(here.log_claims, jnp.exp(draws.threshold[0]))
 
-    def offer(held: _Held, draws: Draws, indices: Array) -> tuple[_Held, tuple]:
+    def offer(current: _Current, draws: Draws, indices: Array) -> tuple[_Current, tuple]:
         is_first = indices == 0
         draws = draws._replace(
             chart=jnp.where(is_first, chart, draws.chart),
@@ -78,23 +78,27 @@ def jump(
         first = jax.tree.map(itemgetter(0), solved)
         is_reached = is_within_reach(point, here.log_claims[chart], first)
         own = jnp.where(is_reached, first.log_weight, jnp.inf)
-        held = held._replace(log_weight=jnp.where(is_first[0], own, held.log_weight))
+        current = current._replace(log_weight=jnp.where(is_first[0], own, current.log_weight))
         if resamples and correlation is None:
             path = resampled(solved.log_weight.at[0].set(own), jnp.exp(draws.threshold[1]))
         else:
-            offers = _Held(indices, solved.log_weight), draws.threshold
-            held, path = lax.scan(_decide, held, offers)
-        return held, (solved._replace(duals=None), path, jnp.broadcast_to(is_reached, path.shape))
+            offers = _Current(indices, solved.log_weight), draws.threshold
+            current, path = lax.scan(_decide, current, offers)
+        return current, (
+            solved._replace(duals=None),
+            path,
+            jnp.broadcast_to(is_reached, path.shape),
+        )
 
-    def offer_nearby(carry: tuple[_Held, Array], group: tuple) -> tuple[tuple, tuple]:
-        (held, own), (draws, indices, noise, renewed) = carry, group
+    def offer_nearby(carry: tuple[_Current, Array], group: tuple) -> tuple[tuple, tuple]:
+        (current, own), (draws, indices, noise, renewed) = carry, group
         kept, fresh = jnp.sqrt(1 - renewed), jnp.sqrt(renewed)
         normals = kept * (kept * own + fresh * noise) + fresh * draws.normals
-        moved, results = offer(held, draws._replace(normals=normals), indices)
-        own = jnp.where(moved.entry == held.entry, own, normals[moved.entry - indices[0]])
+        moved, results = offer(current, draws._replace(normals=normals), indices)
+        own = jnp.where(moved.entry == current.entry, own, normals[moved.entry - indices[0]])
         return (moved, own), results
 
-    begin = _Held(jnp.int32(0), jnp.zeros_like(point.potential))
+    begin = _Current(jnp.int32(0), jnp.zeros_like(point.potential))
     if correlation is None:
         _, (solved, path, is_reached) = offer(begin, draws, indices)
     else:
@@ -109,7 +113,7 @@ def jump(
         solved, path, is_reached = jax.tree.map(lambda leaf: lax.collapse(leaf, 0, 2), results)
     points = jax.tree.map(lambda a, b: a.at[0].set(b), solved.point, proposals.light(point))
     outcome = solved.log_weight, solved.failure, solved.num_solves
-    return Block(points, path, *outcome, is_reached[0], solved.squares)
+    return JumpBatch(points, path, *outcome, is_reached[0], solved.squares)
 
 
 def resampled(log_weights: Array, uniform: Array) -> Array:
@@ -128,11 +132,11 @@ def resampled(log_weights: Array, uniform: Array) -> Array:
     return jnp.where((weights[path] > 0) & (times > 0), path, 0)  # whatever the rounding
 
 
-def _decide(held: _Held, offer: tuple[_Held, Array]) -> tuple[_Held, Array]:
+def _decide(current: _Current, offer: tuple[_Current, Array]) -> tuple[_Current, Array]:
     new, threshold = offer
-    accept = threshold < new.log_weight - held.log_weight
-    held = _Held(*(jnp.where(accept, a, b) for a, b in zip(new, held, strict=True)))
-    return held, held.entry
+    accept = threshold < new.log_weight - current.log_weight
+    current = _Current(*(jnp.where(accept, a, b) for a, b in zip(new, current, strict=True)))
+    return current, current.entry
 
 
 def _normals_behind(atlas: Atlas, chart: Array, z: Array, fresh: Array, uniform: Array) -> Array:
@@ -150,9 +154,9 @@ def is_within_reach(point: Point, log_claim: Array, again: Proposal) -> Array:
     In potential too: the batched model is another program, whose Jacobian is otherwise unchecked.
     """
     near, eps = return_tolerance(point), jnp.finfo(point.position.dtype).eps
-    slack = 0.01 + 100 * near + 100 * eps * jnp.abs(point.potential)
+    allowance = 0.01 + 100 * near + 100 * eps * jnp.abs(point.potential)
     # A solve ends by a Newton step along the true normals, which moves it a little in the chart.
     gap = jnp.maximum(10 * near, 4 * jnp.sqrt(point.tolerance))
     is_same = jnp.linalg.norm(again.point.position - point.position) <= gap
-    is_same &= jnp.abs(again.point.potential - point.potential) <= slack
+    is_same &= jnp.abs(again.point.potential - point.potential) <= allowance
     return is_same & jnp.isfinite(log_claim + again.log_weight)

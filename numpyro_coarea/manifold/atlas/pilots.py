@@ -22,7 +22,7 @@ from numpyro_coarea.manifold.atlas.charts import (
 from numpyro_coarea.manifold.surface import Surface
 
 _EVEN_SHARE = 0.15  # of the proposals, so that no chart is starved by a poor estimate of its mass
-_LONGEST_STAY = 64
+_MAX_INEFFICIENCY = 64
 _LONGEST_SHIFT, _MOST_NARROWING = 2.0, 2.0
 _MARGIN = 1.05  # too wide costs a few proposals, and too narrow holds the chain in the tails
 
@@ -74,7 +74,7 @@ def pooled(surface: Surface, rounds: list[tuple[Atlas, Sample]]) -> Sample:
     return whole._replace(log_weights=log_weights, responsibilities=shares, chart=shares.argmax(1))
 
 
-def expected_stay(sample: Sample) -> float:
+def expected_inefficiency(sample: Sample) -> float:
     """How many proposals a chain would spend at a point, on average over the posterior.
 
     Stays are longest in the tails, so the mean is tilted towards those of the worst coordinate.
@@ -86,12 +86,12 @@ def expected_stay(sample: Sample) -> float:
         return np.inf
     ordered, positions = weights[order], sample.positions[order].astype(float)
     leaving = (np.cumsum(ordered) / ordered + np.arange(len(order))[::-1]) / len(weights)
-    stays = np.minimum(2 / leaving - 1, _LONGEST_STAY)
+    inefficiencies = np.minimum(2 / leaving - 1, _MAX_INEFFICIENCY)
     if sample.duals is None or positions.shape[1] > len(weights) / 2:
-        return float(np.average(stays, weights=ordered))
+        return float(np.average(inefficiencies, weights=ordered))
     squares = (positions - np.average(positions, 0, ordered)) ** 2 + np.finfo(float).tiny
     tilts = squares / np.average(squares, 0, ordered) / ordered.sum()
-    return float(np.max((ordered * stays) @ tilts))
+    return float(np.max((ordered * inefficiencies) @ tilts))
 
 
 def kurtosis(sample: Sample) -> float:
@@ -117,7 +117,7 @@ def adjusted(charts: list[Chart], sample: Sample) -> list[Chart]:
     is_solved, moved = np.isfinite(sample.log_weights), list(charts)
     for index, chart in enumerate(charts):
         own = is_solved & (sample.chart == index)
-        if chart.drift is not None and own.sum() > 3 * chart.num_held + 4:
+        if chart.drift is not None and own.sum() > 3 * chart.num_hyperparameters + 4:
             moved[index] = _tilted(chart, sample.positions[own], sample.log_weights[own])
     return shared_out(moved, masses)
 
@@ -125,28 +125,31 @@ def adjusted(charts: list[Chart], sample: Sample) -> list[Chart]:
 def _tilted(chart: Chart, positions: np.ndarray, log_weights: np.ndarray) -> Chart:
     """By regression of the log weights, which is far less noisy than their weighted moments."""
     assert chart.drift is not None
-    held = chart.num_held
-    along = (positions - chart.centre) @ chart.reader[:held].T
-    terms, heights = quadratics(along, held), log_weights - np.median(log_weights)
+    num_fixed = chart.num_hyperparameters
+    along = (positions - chart.centre) @ chart.reader[:num_fixed].T
+    terms, heights = quadratics(along, num_fixed), log_weights - np.median(log_weights)
     # A few proposals that weigh nothing must not decide the fit.
     says = np.exp(np.minimum(heights, 0))
     noise = np.cov(heights, aweights=says)
     heights += log_tails(along)
-    ridge = np.full((held + 1, held + 1), 60.0)
+    ridge = np.full((num_fixed + 1, num_fixed + 1), 60.0)
     ridge[0], ridge[:, 0] = 1, 1
     normal = says * terms.T @ terms + np.diag(ridge.ravel()) * (0.05 + noise)
-    form = np.linalg.solve(normal, says * terms.T @ heights).reshape(held + 1, -1)
-    values, vectors = np.linalg.eigh(np.eye(held) - 2 * form[1:, 1:])
+    form = np.linalg.solve(normal, says * terms.T @ heights).reshape(num_fixed + 1, -1)
+    values, vectors = np.linalg.eigh(np.eye(num_fixed) - 2 * form[1:, 1:])
     root = (vectors / np.sqrt(np.clip(values, 1 / _MOST_NARROWING, _MOST_NARROWING**2))).T
     shift = root.T @ root @ (2 * form[0, 1:])
     shift /= max(1, float(np.linalg.norm(shift)) / _LONGEST_SHIFT)
     root *= _MARGIN
     # The old coordinates, with their leading 1, are the new ones times this.
-    change = np.block([[1, shift], [np.zeros((held, 1)), root]])
+    change = np.block([[1, shift], [np.zeros((num_fixed, 1)), root]])
     axes, reader = chart.axes.copy(), chart.reader.copy()
-    axes[:held], reader[:held] = root @ axes[:held], np.linalg.solve(root.T, reader[:held])
+    axes[:num_fixed], reader[:num_fixed] = (
+        root @ axes[:num_fixed],
+        np.linalg.solve(root.T, reader[:num_fixed]),
+    )
     return chart._replace(
-        centre=chart.centre + shift @ chart.axes[:held],
+        centre=chart.centre + shift @ chart.axes[:num_fixed],
         axes=axes,
         reader=reader,
         log_volume=chart.log_volume + np.linalg.slogdet(root)[1],

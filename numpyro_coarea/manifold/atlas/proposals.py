@@ -71,7 +71,9 @@ def propose(
     """
     scale = charts.units(surface)
     # From this far, a Newton step ends within the tolerance on a bend of this width.
-    widths = jnp.linalg.norm(atlas.axes[:, atlas.num_held :] / scale, axis=2).min(1, initial=1)
+    widths = jnp.linalg.norm(atlas.axes[:, atlas.num_hyperparameters :] / scale, axis=2).min(
+        1, initial=1
+    )
     tolerances = jnp.maximum(2 * atlas.tolerance, jnp.sqrt(atlas.tolerance * widths))
     lengths = jnp.linalg.norm(atlas.normals / scale, axis=2).max(axis=1, initial=0)
 

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from numpyro_coarea.manifold.atlas.jumps import Block
+from numpyro_coarea.manifold.atlas.jumps import JumpBatch
 from numpyro_coarea.manifold.failures import Failure
 from numpyro_coarea.manifold.surface import Point
 
@@ -26,7 +26,7 @@ _KEPT_WEIGHTS = 2048
 class Tally(NamedTuple):
     """Sums over the blocks of warm-up, and then over those after it."""
 
-    blocks: Array
+    batches: Array
     within_reach: Array
     moving: Array
     accepted: Array
@@ -59,22 +59,22 @@ class JumpState(NamedTuple):
     def size(self) -> int:
         return self.entries.shape[-2]
 
-    def with_block(self, block: Block) -> "JumpState":
-        path, dtype = block.path, self.entries.dtype
-        points = block.points
+    def with_batch(self, batch: JumpBatch) -> "JumpState":
+        path, dtype = batch.path, self.entries.dtype
+        points = batch.points
         visited = jnp.column_stack([points.position, points.potential, points.plain_potential])
         # A solve that fails is the charts' affair. The other failures are the model's.
-        failures = jnp.where(block.failures == Failure.PROJECTION, Failure.NONE, block.failures)
-        counts = jnp.stack([block.num_solves, failures], axis=1).astype(dtype)
+        failures = jnp.where(batch.failures == Failure.PROJECTION, Failure.NONE, batch.failures)
+        counts = jnp.stack([batch.num_solves, failures], axis=1).astype(dtype)
         kept = [path[stride - 1 :: stride] for stride in _strides(self.size)]
         repeats = jnp.array([jnp.sum(each == each[:, None]) / len(each) for each in kept])
         accepted = jnp.mean(path[1:] != path[:-1])
-        seen = Tally._make([1, block.is_within_reach, path[-1] > 0, accepted, repeats])
-        row = self.tally.blocks.astype(jnp.int32) % len(self.log_weights)
+        seen = Tally._make([1, batch.is_within_reach, path[-1] > 0, accepted, repeats])
+        row = self.tally.batches.astype(jnp.int32) % len(self.log_weights)
         return self._replace(
             entries=jnp.hstack([visited.at[path].get(mode="promise_in_bounds"), counts]),
             tally=jax.tree.map(lambda a, b: (a + b).astype(dtype), self.tally, seen),
-            log_weights=self.log_weights.at[row].set(block.log_weights[1:]),
+            log_weights=self.log_weights.at[row].set(batch.log_weights[1:]),
         )
 
     def point_at(self, index: Array | int, other: Point) -> Point:
@@ -88,32 +88,36 @@ class JumpState(NamedTuple):
         If the chain has left `before`, the point's guide is NaN: it must be evaluated afresh.
         """
         point, index = self.point_at(last, before), np.arange(self.size)
-        guide = jnp.where(jnp.all(point.position == before.position), before.guide, jnp.nan)
+        guidance = jnp.where(jnp.all(point.position == before.position), before.guidance, jnp.nan)
         solves = jnp.sum(self.entries[:, -2] * ((index >= first) & (index <= last)))
-        return point._replace(guide=guide), jnp.int32(solves), jnp.int32(self.entries[last, -1])
+        return (
+            point._replace(guidance=guidance),
+            jnp.int32(solves),
+            jnp.int32(self.entries[last, -1]),
+        )
 
-    def settled(self, axis_name: str | None) -> "JumpState":
+    def after_warmup(self, axis_name: str | None) -> "JumpState":
         """At the end of warm-up. Chains side by side share a stride, to refill together."""
         own = self.tally
         pooled = own if axis_name is None else lax.pmean(own, axis_name)
         strides = _strides(self.size)
-        is_enough = (pooled.repeats <= _MAX_REPEATS * pooled.blocks) & (strides >= self.stride)
+        is_enough = (pooled.repeats <= _MAX_REPEATS * pooled.batches) & (strides >= self.stride)
         return self._replace(
             stride=jnp.where(is_enough, strides, strides[-1]).min().astype(jnp.int32),
-            is_sparse=own.moving < _MIN_MOVING * own.blocks,
+            is_sparse=own.moving < _MIN_MOVING * own.batches,
             tally=jax.tree.map(jnp.zeros_like, own),
             log_weights=jnp.nan * self.log_weights,
         )
 
 
-def first_stride(size: int, stay: float, *, is_thrifty: bool) -> int:
-    """`stay` is the number of proposals for an effective draw, as far as it is known.
+def first_stride(size: int, inefficiency: float, *, is_low_budget: bool) -> int:
+    """`inefficiency` is the number of proposals for an effective draw, as far as it is known.
 
     Where they are dear, a draw that repeats is better than one that is thrown away.
     """
-    if is_thrifty:
-        return min(1 << int(np.log2(max(stay / 3, 1))), size)
-    return int(np.where(1.5 * _strides(size) < stay, size, _strides(size)).min())
+    if is_low_budget:
+        return min(1 << int(np.log2(max(inefficiency / 3, 1))), size)
+    return int(np.where(1.5 * _strides(size) < inefficiency, size, _strides(size)).min())
 
 
 def _strides(size: int) -> np.ndarray:

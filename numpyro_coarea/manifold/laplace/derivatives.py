@@ -96,12 +96,12 @@ class Derivatives:
 
     Attributes:
         priors: without them, the surface's own scale stands for the prior's spread.
-        held: the coordinates that no step or solve may move.
+        fixed: the coordinates that no step or solve may move.
     """
 
     surface: Surface
     priors: Priors | None = None
-    held: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
+    fixed: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
 
     def values(self, position: np.ndarray) -> tuple[float, np.ndarray]:
         """U and the rows."""
@@ -134,7 +134,7 @@ class Derivatives:
             sizes = self._prior_curvatures(self.priors, position[: self.surface.num_latents])
             is_known = np.isfinite(sizes) & (sizes > 1e-12)
             spread[: len(sizes)] = np.where(is_known, sizes, 1) ** -0.5
-        spread[self.held] = 0
+        spread[self.fixed] = 0
         return spread
 
     def _prior_curvatures(self, priors: Priors, latents: np.ndarray) -> np.ndarray:
@@ -144,7 +144,7 @@ class Derivatives:
 
         scale, sizes = self.surface.scale, np.zeros(len(latents))
         signs = np.random.default_rng(0).choice([-SPACING, SPACING], (_NUM_PROBES, len(latents)))
-        signs[:, self.held] = 0
+        signs[:, self.fixed] = 0
         # Site by site, since one may set another's mean or scale.
         groups, here = np.where(priors.sizes < LARGE_SITE, -1, priors.sites), gradient(0 * latents)
         for is_own in groups == np.unique(groups)[:, None]:

@@ -14,7 +14,7 @@ import numpy as np
 from numpyro_coarea.manifold.laplace.derivatives import LARGE_SITE, Derivatives, Plane
 from numpyro_coarea.manifold.laplace.modes import Rest, descended
 
-_SMALL_SITE, _MAX_TRIED, _MAX_HELD = 8, 24, 6  # latents
+_SMALL_SITE, _MAX_TRIED, _MAX_FIXED = 8, 24, 6  # latents
 _NUDGE, _FELT = 0.25, 0.05
 _LEAST_SHARE = 1e-4  # of the rows' volume, that the other coordinates must keep
 _FIRST_WIDTH, _RADIUS = 0.15, 1.7
@@ -25,12 +25,12 @@ class Mode(NamedTuple):
     """Where a chart begins.
 
     Attributes:
-        held: the indices of the hyperparameters.
+        fixed: the indices of the hyperparameters.
         root: its rows are the axes of their Gaussian, in their own units.
     """
 
     position: np.ndarray
-    held: np.ndarray = np.zeros(0, int)
+    fixed: np.ndarray = np.zeros(0, int)
     root: np.ndarray = np.zeros((0, 0))
 
 
@@ -45,7 +45,7 @@ def holding_hyperparameters(derivatives: Derivatives, position: np.ndarray) -> D
     tried = candidates(derivatives.priors.sizes) if derivatives.priors else np.zeros(0, int)
     if not len(tried):
         return derivatives
-    apart, whole = replace(derivatives, held=tried), derivatives.plane(position)
+    apart, whole = replace(derivatives, fixed=tried), derivatives.plane(position)
     spread, effects = apart.spread(position), {}
     for index in tried:
         nudged = position + _NUDGE * (np.arange(len(position)) == index)
@@ -54,21 +54,21 @@ def holding_hyperparameters(derivatives: Derivatives, position: np.ndarray) -> D
             turn = whole.inverse @ (apart.at(nudged).jacobian - whole.at.jacobian) * spread
             growth = np.log(there[spread > 0] / spread[spread > 0])
             effects[index] = np.nan_to_num(np.linalg.norm(turn) + np.linalg.norm(growth))
-    held: list[int] = []
+    fixed: list[int] = []
     for index in sorted(effects, key=lambda each: -effects[each]):
         # A row on hyperparameters alone could not be solved if they were all held.
-        inside = whole.normals[:, [*held, index]]
-        is_spared = np.linalg.det(np.eye(len(held) + 1) - inside.T @ inside) > _LEAST_SHARE**2
-        held += [index] * bool(effects[index] > _FELT and is_spared and len(held) < _MAX_HELD)
-    return replace(derivatives, held=np.array(sorted(held), int))
+        inside = whole.normals[:, [*fixed, index]]
+        is_spared = np.linalg.det(np.eye(len(fixed) + 1) - inside.T @ inside) > _LEAST_SHARE**2
+        fixed += [index] * bool(effects[index] > _FELT and is_spared and len(fixed) < _MAX_FIXED)
+    return replace(derivatives, fixed=np.array(sorted(fixed), int))
 
 
 def marginal_mode(derivatives: Derivatives, position: np.ndarray) -> Mode | None:
     """By quadratics through points about the width of the answer apart, which smooths a skew."""
-    held, centre = derivatives.held, descended(derivatives, position, 0.03)
-    if centre is None or not len(held):
+    fixed, centre = derivatives.fixed, descended(derivatives, position, 0.03)
+    if centre is None or not len(fixed):
         return centre and Mode(centre.position)
-    root = _FIRST_WIDTH * np.eye(len(held))
+    root = _FIRST_WIDTH * np.eye(len(fixed))
     for _ in range(_MAX_FITS):
         offsets, rests = around(derivatives, centre, root)
         if not rests:
@@ -77,7 +77,7 @@ def marginal_mode(derivatives: Derivatives, position: np.ndarray) -> Mode | None
         terms = np.hstack([np.ones((len(offsets), 1)), offsets])
         products = (terms[..., None] * terms[:, None]).reshape(len(terms), -1)
         heights = [centre.log_mass - each.log_mass for each in rests]
-        form = np.linalg.lstsq(products, heights)[0].reshape(len(held) + 1, -1)
+        form = np.linalg.lstsq(products, heights)[0].reshape(len(fixed) + 1, -1)
         values, vectors = np.linalg.eigh(2 * form[1:, 1:])
         axes = (vectors / np.sqrt(np.maximum(values, _MOST_GROWTH**-2))).T
         step, root = -axes @ (2 * form[0, 1:]), axes @ root
@@ -89,7 +89,7 @@ def marginal_mode(derivatives: Derivatives, position: np.ndarray) -> Mode | None
                 break
         if np.linalg.norm(step) < 0.7 and np.abs(np.log(np.abs(values))).max() < 1:
             break
-    return Mode(centre.position, held, root * derivatives.surface.scale[held])
+    return Mode(centre.position, fixed, root * derivatives.surface.scale[fixed])
 
 
 def around(
@@ -106,13 +106,13 @@ def around(
 
 def followed(derivatives: Derivatives, known: Rest, move: np.ndarray) -> Rest | None:
     """The mode once the hyperparameters have moved, from a guess that keeps the rows."""
-    return descended(derivatives, guess_after(known, derivatives.held, move))
+    return descended(derivatives, guess_after(known, derivatives.fixed, move))
 
 
-def guess_after(known: Rest, held: np.ndarray, move: np.ndarray) -> np.ndarray:
+def guess_after(known: Rest, fixed: np.ndarray, move: np.ndarray) -> np.ndarray:
     plane: Plane = known.plane
-    position = known.position - plane.spread * plane.correction(plane.at.jacobian[:, held] @ move)
-    position[held] += move
+    position = known.position - plane.spread * plane.correction(plane.at.jacobian[:, fixed] @ move)
+    position[fixed] += move
     return position
 
 

@@ -83,8 +83,8 @@ class Billiard(Transition):
         moved = jnp.where(shape.is_free, moved, latents)
         position = jnp.where(only_evaluate, point.position, surface.lift(moved))
         new = _carried(surface, point, position, only_evaluate)
-        slack = jnp.finfo(latents.dtype).eps ** 0.25 * (1 + end.rooms)
-        misses = jnp.abs(shape.rooms(surface, moved) - end.rooms) > slack
+        allowance = jnp.finfo(latents.dtype).eps ** 0.25 * (1 + end.rooms)
+        misses = jnp.abs(shape.rooms(surface, moved) - end.rooms) > allowance
         distance = jnp.linalg.norm(new.factor.correction(new.residual))
         failure = first_failure(
             jnp.int32(Failure.NONE),

@@ -36,17 +36,17 @@ def integrate(
     key: Array,
     groups: Groups,
     draws: np.ndarray,
-    is_held: np.ndarray,
+    is_shared: np.ndarray,
     prior: np.ndarray,
     effort: Effort,
     advance: Callable[[int], object],
 ) -> Integral:
-    """`draws` are values from the posterior, in order. Those that are `is_held` are in no group.
+    """`draws` are values from the posterior, in order. Those that are `is_shared` are in no group.
 
     `prior` holds each value's centre and spread.
     """
     sets, count = np.zeros(effort.num_sets), effort.num_weights
-    values, log_densities = with_held_drawn(key, draws, is_held, prior, count)
+    values, log_densities = with_shared_drawn(key, draws, is_shared, prior, count)
     is_draw, parts = np.arange(len(values)) < _NUM_DRAWS, []
     for turn, batch in enumerate(np.split(values, len(values) // BATCH)):
         inputs = groups, sets, batch, is_draw[turn * BATCH]
@@ -73,29 +73,29 @@ def first_effort(groups: Groups, num_proposals: int) -> Effort:
     return Effort(num_sets, BATCH * max(num_proposals // (num_sets * BATCH), 2))
 
 
-def with_held_drawn(
-    key: Array, draws: np.ndarray, is_held: np.ndarray, prior: np.ndarray, count: int
+def with_shared_drawn(
+    key: Array, draws: np.ndarray, is_shared: np.ndarray, prior: np.ndarray, count: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """Some of the draws, and `count` more with fresh held values. And those values' log density."""
     # A law that was fitted to the very draws that it is judged on would bias the bridge.
-    fitted, others = np.array_split(draws, 2) if is_held.any() else (draws, draws)
+    fitted, others = np.array_split(draws, 2) if is_shared.any() else (draws, draws)
     spaced = others[np.linspace(0, len(others) - 1, _NUM_DRAWS, dtype=int)]
     values = np.resize(spaced, (_NUM_DRAWS + count, draws.shape[1]))
-    if not is_held.any():
+    if not is_shared.any():
         return values, np.zeros(len(values))
-    held, words = fitted[:, is_held].astype(float), np.asarray(jax.random.key_data(key))
-    mean, sd = held.mean(axis=0), held.std(axis=0) + np.finfo(draws.dtype).eps
-    shape = 0.99 * np.cov(held.T / sd[:, None]) + 0.01 * np.eye(len(sd))
-    rng, (centre, spread) = np.random.default_rng(words), prior[:, is_held]
+    shared, words = fitted[:, is_shared].astype(float), np.asarray(jax.random.key_data(key))
+    mean, sd = shared.mean(axis=0), shared.std(axis=0) + np.finfo(draws.dtype).eps
+    shape = 0.99 * np.cov(shared.T / sd[:, None]) + 0.01 * np.eye(len(sd))
+    rng, (centre, spread) = np.random.default_rng(words), prior[:, is_shared]
     law = stats.multivariate_t(0 * mean, shape, _FREEDOM, seed=rng)
     near = mean + sd * law.rvs(count).reshape(count, -1)
     # Some come from the prior, in case the readings that are left out rule out a mode.
     far = centre + spread * rng.standard_t(_FREEDOM, near.shape)
-    values[_NUM_DRAWS:, is_held] = np.where(rng.uniform(size=(count, 1)) < _FAR_SHARE, far, near)
-    held = values[:, is_held]
+    values[_NUM_DRAWS:, is_shared] = np.where(rng.uniform(size=(count, 1)) < _FAR_SHARE, far, near)
+    shared = values[:, is_shared]
     return values, np.logaddexp(
-        np.log1p(-_FAR_SHARE) + law.logpdf((held - mean) / sd) - np.log(sd).sum(),
-        np.log(_FAR_SHARE) + stats.t.logpdf(held, _FREEDOM, centre, spread).sum(axis=1),
+        np.log1p(-_FAR_SHARE) + law.logpdf((shared - mean) / sd) - np.log(sd).sum(),
+        np.log(_FAR_SHARE) + stats.t.logpdf(shared, _FREEDOM, centre, spread).sum(axis=1),
     )
 
 

@@ -45,7 +45,7 @@ def left_out(
     key: Array,
     groups: Groups,
     draws: np.ndarray,
-    is_held: np.ndarray,
+    is_shared: np.ndarray,
     log_densities: Callable,
     rows: np.ndarray,
     prior: np.ndarray,
@@ -69,7 +69,7 @@ def left_out(
     readings = _Readings(log_densities, owners, is_solved, centre, spread)
 
     sets, count = np.zeros(effort.num_sets), effort.num_weights
-    values, log_proposal = integral.with_held_drawn(key, draws, is_held, prior, count)
+    values, log_proposal = integral.with_shared_drawn(key, draws, is_shared, prior, count)
     parts = []
     for turn, batch in enumerate(np.split(values[-count:], count // integral.BATCH)):
         parts.append(np.asarray(shared_jit(_log_weights)(key, turn, groups, readings, sets, batch)))

@@ -55,7 +55,7 @@ class Loop:
         self.length, self._is_reversed = scan.params["length"], scan.params["reverse"]
         self._body, self._carry = jaxprs.inlined(scan.params["jaxpr"]), jaxprs.carried(scan)
         body = self._body.jaxpr
-        self._is_moving = jaxprs.settled_marks(body, is_moving, self._carry)
+        self._is_moving = jaxprs.fixed_point_marks(body, is_moving, self._carry)
         self._atoms, moves = body.invars[self._carry], self._is_moving[self._carry]
         self._fixed = [j for j, is_moving in enumerate(moves) if not is_moving]
         moving = jaxprs.dependent_atoms(body, self._is_moving)

@@ -92,7 +92,7 @@ class Series:
         """The model's own latents, with the states that its loops pass through."""
         return jnp.concatenate([latents, *map(jnp.ravel, self._simulation[0](latents))])
 
-    def held(self, latents: Array) -> Array:
+    def constant_path(self, latents: Array) -> Array:
         """The same, but each path stays where it was early on."""
         params = self._own.unflatten(latents)
         params |= {name: _held(params[name], axis) for name, axis in self.stepwise.items()}

@@ -15,22 +15,22 @@ from numpyro_coarea.diagnostics.replay import Replay, replay
 from numpyro_coarea.infer.restart import restarted
 from numpyro_coarea.infer.run import Run
 from numpyro_coarea.infer.search.basins import Basin, locate, unfound_share, weighed
-from numpyro_coarea.model.throws import SolverThrew, catching_throws
+from numpyro_coarea.model.solver_errors import SolverRaised, catching_solver_errors
 
 UNFINISHED = 0.05  # the share of the mass that a search may still have to find
 _WARMUP, _LENGTHS = 150, (150, 1000)
-_MAX_SCOUTS = 3
+_MAX_CHAINS = 3
 _NEGLIGIBLE = 4.6  # nats, or 1% of the mass
 _APART = 0.6  # the share of a scout's time in one 5% tail of the draws
 _MAX_COMPARED = 2000  # draws
 
 
-class Scouting(NamedTuple):
+class MissedModes(NamedTuple):
     latent: int | None = None  # in which a chain from another start stayed apart from the draws
     unfound: float = 0.0  # the share of the mass that no search has found, and no move covers
 
 
-class _Rivals(NamedTuple):
+class _FreshStarts(NamedTuple):
     starts: np.ndarray  # unconstrained latents, one row for each scout
     basins: list[Basin]
     strays: list[Basin]  # the heaviest that may have mass, and that no draw comes near
@@ -38,40 +38,42 @@ class _Rivals(NamedTuple):
     unfound: float
 
 
-def scouted(run: Run, draws: Replay, resolution: np.ndarray, ess: float) -> Scouting:
+def find_missed_modes(run: Run, draws: Replay, resolution: np.ndarray, ess: float) -> MissedModes:
     prepared, known = run.prepared, np.concatenate(draws.latents)
     # A product's basins are single choices of its roots, whose masses differ as the draws' do.
     is_product = run.ambiguity is not None and run.ambiguity.is_product
     negligible = _NEGLIGIBLE + is_product * 2 * float(np.std(run.fields["potential_energy"]))
-    starts, basins, strays, nearness, unfound = _rivals(run, draws, resolution, negligible)
+    starts, basins, strays, nearness, unfound = _fresh_starts(run, draws, resolution, negligible)
     length = int(np.clip(8 * len(known) * run.settings.thinning / max(ess, 1), *_LENGTHS))
-    scouts = [each for each in _chains(run, starts, length) if _is_moving(each)]
-    if unfound > UNFINISHED and not scouts:  # so nothing shows that a move covers it
-        return Scouting(_differing(known, starts[0]), unfound)
+    chains = [each for each in _chains(run, starts, length) if _is_moving(each)]
+    if unfound > UNFINISHED and not chains:  # so nothing shows that a move covers it
+        return MissedModes(_differing(known, starts[0]), unfound)
     low, high = np.quantile(known, [0.05, 0.95], axis=0) + np.outer([-1, 1], resolution)
-    for scout in scouts:
-        shares = np.maximum(np.mean(scout < low, axis=0), np.mean(scout > high, axis=0))
-        if not (shares.max() >= _APART or (nearness and nearness.shuns(scout))):
+    for chain in chains:
+        shares = np.maximum(np.mean(chain < low, axis=0), np.mean(chain > high, axis=0))
+        if not (shares.max() >= _APART or (nearness and nearness.shuns(chain))):
             continue
-        latent = int(shares.argmax()) if shares.max() >= _APART else _differing(known, scout[-1])
+        latent = int(shares.argmax()) if shares.max() >= _APART else _differing(known, chain[-1])
         if prepared.table.is_series or unfound > UNFINISHED:  # its start may be as heavy as any
-            return Scouting(latent, unfound)
+            return MissedModes(latent, unfound)
         # It may have wandered into a basin without mass.
         *_, basin = (
-            locate(prepared.surface, prepared.lift(end), basins) for end in (known[-1], scout[-1])
+            locate(prepared.surface, prepared.lift(end), basins) for end in (known[-1], chain[-1])
         )
         if (
             not basin
             or basin in strays
             or weighed(basins).shortfalls[basins.index(basin)] < negligible
         ):
-            return Scouting(latent, unfound)
-    return Scouting()
+            return MissedModes(latent, unfound)
+    return MissedModes()
 
 
-def _rivals(run: Run, draws: Replay, resolution: np.ndarray, negligible: float) -> _Rivals:
+def _fresh_starts(
+    run: Run, draws: Replay, resolution: np.ndarray, negligible: float
+) -> _FreshStarts:
     prepared, known = run.prepared, np.concatenate(draws.latents)
-    positions, basins = prepared.survey.rivals(
+    positions, basins = prepared.mode_search.restarts(
         run.words,
         has_jumps=run.is_searched and run.last.jumps is not None,
         among_roots=run.state.plan.among_roots,
@@ -99,12 +101,12 @@ def _rivals(run: Run, draws: Replay, resolution: np.ndarray, negligible: float) 
     if len(remote) and len(basins) < 2 and not len(kinked_rows(prepared, known[-1])):
         remote = _remote(remote, known, resolution, is_strict=True)
     apart = latents([basin.starts[0] for basin in strays])
-    starts = np.vstack([apart[:2], remote, apart[2:]])[:_MAX_SCOUTS]
-    return _Rivals(starts, basins, strays[:2], nearness, unfound)
+    starts = np.vstack([apart[:2], remote, apart[2:]])[:_MAX_CHAINS]
+    return _FreshStarts(starts, basins, strays[:2], nearness, unfound)
 
 
-def _is_moving(scout: np.ndarray) -> bool:
-    return bool(np.mean(np.any(np.diff(scout, axis=0) != 0, axis=1)) > 0.05)
+def _is_moving(chain: np.ndarray) -> bool:
+    return bool(np.mean(np.any(np.diff(chain, axis=0) != 0, axis=1)) > 0.05)
 
 
 class _Nearness:
@@ -123,8 +125,8 @@ class _Nearness:
     def reaches(self, latents: np.ndarray) -> bool:
         return bool(self._gaps(latents).min() <= self._limits[0])
 
-    def shuns(self, scout: np.ndarray) -> bool:
-        return bool(np.median(self._gaps(scout)) > 1.5 * self._limits[1])
+    def shuns(self, chain: np.ndarray) -> bool:
+        return bool(np.median(self._gaps(chain)) > 1.5 * self._limits[1])
 
     def _gaps(self, latents: np.ndarray) -> np.ndarray:
         return spatial.distance.cdist(self._scaled(latents), self._points).min(axis=1)
@@ -156,13 +158,13 @@ def _remote(
     for index in np.argsort(-beyond.max(axis=1)):
         if beyond[index].max() > limit and not np.any(beyond[index, list(chosen)] > limit):
             chosen[int(beyond[index].argmax())] = index
-    return starts[list(chosen.values())[:_MAX_SCOUTS]]
+    return starts[list(chosen.values())[:_MAX_CHAINS]]
 
 
 def _chains(run: Run, starts: np.ndarray, length: int) -> list[np.ndarray]:
     """Each one's unconstrained latents. There are none if the solver throws."""
-    with suppress(SolverThrew), catching_throws():
+    with suppress(SolverRaised), catching_solver_errors():
         if len(starts):
-            scouts = restarted(run, starts, _WARMUP, length)
-            return list(replay(run.prepared, scouts.samples).latents)
+            chains = restarted(run, starts, _WARMUP, length)
+            return list(replay(run.prepared, chains.samples).latents)
     return []

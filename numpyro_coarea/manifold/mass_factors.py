@@ -13,21 +13,21 @@ from numpyro_coarea._util.indices import Indices
 
 @register_dataclass
 @dataclass(frozen=True)
-class Mixing:
+class MassFactors:
     """For each block of latents, the Cholesky factor of the inverse mass's correlations."""
 
     factors: tuple[Array, ...]
     blocks: tuple[Indices, ...] = field(metadata={"static": True})
 
-    def mix(self, vector: Array) -> Array:
+    def correlate(self, vector: Array) -> Array:
         return self._by_block(jnp.matmul, vector)
 
-    def unmix(self, vector: Array) -> Array:
+    def whiten(self, vector: Array) -> Array:
         return self._by_block(lambda a, b: solve_triangular(a, b, lower=True), vector)
 
     def rounding(self, vector: Array) -> Array:
-        """How far apart two evaluations of `mix` may be."""
-        sizes = replace(self, factors=tuple(map(jnp.abs, self.factors))).mix(jnp.abs(vector))
+        """How far apart two evaluations of `correlate` may be."""
+        sizes = replace(self, factors=tuple(map(jnp.abs, self.factors))).correlate(jnp.abs(vector))
         return 16 * jnp.finfo(vector.dtype).eps * sizes
 
     def _by_block(self, apply: Callable[[Array, Array], Array], vector: Array) -> Array:

@@ -32,7 +32,7 @@ def compare(surface: Surface, point: Point) -> Comparison:
     )
 
 
-def settle(
+def reproject(
     surface: Surface,
     point: Point,
     is_stale: Array,
@@ -45,18 +45,18 @@ def settle(
     Half-way it begins again from `fallback`. If that fails too, the position becomes NaN.
     """
 
-    def iterate(state: _Settling) -> _Settling:
+    def iterate(state: _Reprojection) -> _Reprojection:
         state = _newton_step(surface, state, fallback)
         return state.evaluated(surface, surface.point(state.point.position, with_force=with_force))
 
-    def is_running(state: _Settling) -> Array:
+    def is_running(state: _Reprojection) -> Array:
         return ~state.is_done & (state.turns < _MAX_STEPS) & ~jnp.isnan(point.position[0])
 
-    end = lax.while_loop(is_running, iterate, _Settling.of(point, is_stale))
+    end = lax.while_loop(is_running, iterate, _Reprojection.of(point, is_stale))
     return end.point._replace(position=jnp.where(end.is_done, end.point.position, jnp.nan))
 
 
-def settle_and_move(
+def reproject_and_move(
     transition: Transition,
     noise: Noise,
     surface: Surface,
@@ -65,28 +65,30 @@ def settle_and_move(
     is_stale: Array,
     fallback: Array,
 ) -> tuple[Point, Info]:
-    """`settle`, and then a move. The transition evaluates for both, so the model compiles once.
+    """`reproject`, and then a move. The transition evaluates for both, so the model compiles once.
 
     A point that cannot settle stays where it was, since NaN must never be a draw. Under `vmap` all
     lanes are evaluated until the last has settled.
     """
 
-    def step_or_give_up(state: _Settling) -> _Settling:
+    def step_or_give_up(state: _Reprojection) -> _Reprojection:
         state = _newton_step(surface, state, fallback)
         is_lost = ~state.is_done & (state.turns == _MAX_STEPS - 1)
         return state.at(jnp.where(is_lost, point.position, state.point.position))
 
-    def iterate(carry: tuple[_Settling, Info, Array]) -> tuple[_Settling, Info, Array]:
+    def iterate(carry: tuple[_Reprojection, Info, Array]) -> tuple[_Reprojection, Info, Array]:
         state, _, _ = carry
-        is_settling = max_over_lanes(~state.is_done & (state.turns < _MAX_STEPS))
-        is_off = is_settling & (state.turns > 0)
+        is_reprojecting = max_over_lanes(~state.is_done & (state.turns < _MAX_STEPS))
+        is_off = is_reprojecting & (state.turns > 0)
         state = lax.cond(is_off, step_or_give_up, lambda state: state, state)
-        new, info = transition.move(noise, surface, state.point, tuning, only_evaluate=is_settling)
+        new, info = transition.move(
+            noise, surface, state.point, tuning, only_evaluate=is_reprojecting
+        )
         moved = state._replace(point=new)
-        state = lax.cond(is_settling, lambda: state.evaluated(surface, new), lambda: moved)
-        return state, info, is_settling
+        state = lax.cond(is_reprojecting, lambda: state.evaluated(surface, new), lambda: moved)
+        return state, info, is_reprojecting
 
-    begin = _Settling.of(point, is_stale), Info.blank(point), jnp.bool_(True)
+    begin = _Reprojection.of(point, is_stale), Info.blank(point), jnp.bool_(True)
     end, info, _ = lax.while_loop(lambda carry: carry[2], iterate, begin)
     return end.point, info
 
@@ -106,7 +108,7 @@ def rounding_at(surface: Surface, point: Point) -> Array:
     return jnp.nan_to_num(jnp.abs(total) / 6**0.5, posinf=0)
 
 
-def unsettled(surface: Surface, position: Array) -> Point:
+def stale_point(surface: Surface, position: Array) -> Point:
     """A stale point, which saves compiling the model's derivatives just to begin."""
     shapes = jax.eval_shape(_without_force, surface, position)
     blank = jax.tree.map(lambda leaf: np.full(leaf.shape, np.nan, leaf.dtype), shapes)
@@ -117,7 +119,7 @@ def _without_force(surface: Surface, position: Array) -> Point:
     return surface.point(position, with_force=False)
 
 
-class _Settling(NamedTuple):
+class _Reprojection(NamedTuple):
     point: Point
     is_done: Array
     share: Array  # of the last step that was tried
@@ -125,19 +127,19 @@ class _Settling(NamedTuple):
     turns: Array
 
     @classmethod
-    def of(cls, point: Point, is_stale: Array) -> "_Settling":
+    def of(cls, point: Point, is_stale: Array) -> "_Reprojection":
         return cls(point, ~is_stale, jnp.zeros_like(point.potential), jnp.bool_(True), jnp.int32(0))
 
-    def at(self, position: Array) -> "_Settling":
+    def at(self, position: Array) -> "_Reprojection":
         return self._replace(point=self.point._replace(position=position))
 
-    def evaluated(self, surface: Surface, point: Point) -> "_Settling":
+    def evaluated(self, surface: Surface, point: Point) -> "_Reprojection":
         is_done = point.is_on_surface & point.is_finite
         is_done &= surface.keeps_dropped_rows(surface.latents_of(point), point.tolerance)
         return self._replace(point=point, is_done=is_done, turns=self.turns + 1)
 
 
-def _newton_step(surface: Surface, state: _Settling, fallback: Array | None) -> _Settling:
+def _newton_step(surface: Surface, state: _Reprojection, fallback: Array | None) -> _Reprojection:
     """With the position to evaluate next. Derivatives are only taken where the rows have shrunk."""
     point, is_first = state.point, state.turns == 0
     step = jnp.where(is_first | state.is_done, 0, point.factor.correction(point.residual))

@@ -21,14 +21,14 @@ from numpyro_coarea.infer.search.basins import (
     weighed,
 )
 from numpyro_coarea.infer.search.fields import Field
-from numpyro_coarea.infer.search.lone_mode import is_lone
 from numpyro_coarea.infer.search.roots import Ambiguity
 from numpyro_coarea.infer.search.starts import FIXED_KEY, PLAIN_ROUNDS, StartSearch
+from numpyro_coarea.infer.search.unimodality import is_unimodal
 from numpyro_coarea.manifold.atlas.fitting import MAX_CHARTS
 from numpyro_coarea.manifold.laplace.hyperparameters import Mode
 from numpyro_coarea.manifold.start import Start
 from numpyro_coarea.manifold.surface import AnyArray, Surface
-from numpyro_coarea.model.throws import SolverThrew, catching_throws
+from numpyro_coarea.model.solver_errors import SolverRaised, catching_solver_errors
 
 _SAME_MASS, _SOME_MASS = 0.5, 6.0  # nats
 _COUNTLESS = 12  # basins from 16 attempts: too many to find, or descents that have not converged
@@ -37,7 +37,7 @@ _MAX_ROUNDS = 16  # of eight attempts
 
 
 @dataclass(frozen=True, eq=False)
-class Survey:
+class ModeSearch:
     """Its key is fixed, so no answer depends on which others were asked for before."""
 
     search: StartSearch
@@ -50,19 +50,19 @@ class Survey:
     @cached_property
     def basins(self) -> list[Basin]:
         """Those that the first attempts found, unless there is plainly just one."""
-        return [] if self.lone_mode else self._grouped(self._attempts(2))
+        return [] if self.single_mode else self._grouped(self._attempts(2))
 
     @cached_property
     def field(self) -> Field:
         return Field(self.all_rows.program, self.surface, self.start)
 
     @cached_property
-    def lone_mode(self) -> Mode | None:
+    def single_mode(self) -> Mode | None:
         """The only one, if attempts are dear and a quick look finds no other."""
-        return self._lone_mode(FIXED_KEY)
+        return self._single_mode(FIXED_KEY)
 
     @property
-    def is_dear(self) -> bool:
+    def is_expensive(self) -> bool:
         """Whether the usual attempts would take longer than a run, and a quick look can be had."""
         is_costly = self.surface.is_costly and self.field.is_dense
         return is_costly or (self.field.is_field and not self._is_cheap)
@@ -96,8 +96,8 @@ class Survey:
 
         A product has none, unless ties leave it a few modes between which no one group can step.
         """
-        if self.lone_mode:
-            return self.lone_mode.position[None].astype(self.start.dtype)
+        if self.single_mode:
+            return self.single_mode.position[None].astype(self.start.dtype)
         is_product = among_roots and self.is_product
         basins = self._swept_basins if is_product else self._searched_further[0]
         weights, limit = weighed(basins), _SOME_MASS if is_product else NO_MASS
@@ -111,7 +111,7 @@ class Survey:
     @property
     def rough_seeds(self) -> np.ndarray:
         """The distinct ends of the first attempts, which spares the cost of weighing them."""
-        if self.lone_mode:
+        if self.single_mode:
             return self.seeds()
         bottoms = self._lowest(self._attempts(4 if self._is_cheap else 2).bottom)
         gaps = np.abs(bottoms - bottoms[:, None]).max(axis=2)
@@ -125,7 +125,7 @@ class Survey:
 
     def typical_positions(self, *, among_roots: bool) -> np.ndarray:
         """A few, in the basins that have most of the mass."""
-        if self.lone_mode:
+        if self.single_mode:
             return np.vstack([self.seeds(), self.start])
         if basins := self._first_basins(among_roots):
             weights = weighed(basins)
@@ -137,11 +137,11 @@ class Survey:
         """Where the first attempts met the surface. They are made only once one is asked for."""
         yield from self._lowest(self._attempts(2).position)
 
-    def rivals(
+    def restarts(
         self, key: np.ndarray, *, has_jumps: bool, among_roots: bool
     ) -> tuple[np.ndarray, list[Basin]]:
         """The positions and basins of a run's attempts, and of more that are made from `key`."""
-        if self.lone_mode and self._lone_mode(key):
+        if self.single_mode and self._single_mode(key):
             return self.seeds(), []
         turns = (0, PLAIN_ROUNDS, 1, PLAIN_ROUNDS + 1) if self._is_cheap else (0, 1)
         fresh = concatenated(
@@ -162,7 +162,7 @@ class Survey:
     ) -> tuple[np.ndarray, np.ndarray] | None:
         """None unless some starts are better than others in ways that the search cannot see."""
         is_costly = self.surface.is_costly
-        if (is_costly and not compares_starts) or self.lone_mode:
+        if (is_costly and not compares_starts) or self.single_mode:
             return None
         basins = self._first_basins(among_roots)
         if is_costly and not basins:  # these have been paid for
@@ -180,14 +180,16 @@ class Survey:
         starts = np.concatenate([basin.starts for basin in basins])
         return starts, np.repeat(shares / counts, counts)
 
-    def _lone_mode(self, key: np.ndarray) -> Mode | None:
+    def _single_mode(self, key: np.ndarray) -> Mode | None:
         field, surface = self.field, self.surface
-        if not self.is_dear or (mode := field.mode_near(self.start)) is None:
+        if not self.is_expensive or (mode := field.mode_near(self.start)) is None:
             return None
         origins = self.search.origins(surface, key, has_box=not field.is_field).astype(float)
-        with suppress(SolverThrew), catching_throws(), np.errstate(all="ignore"):
+        with suppress(SolverRaised), catching_solver_errors(), np.errstate(all="ignore"):
             return (
-                mode if is_lone(field.derivatives, mode.position, origins[0], origins[1:]) else None
+                mode
+                if is_unimodal(field.derivatives, mode.position, origins[0], origins[1:])
+                else None
             )
         return None
 

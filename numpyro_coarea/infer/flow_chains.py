@@ -30,10 +30,10 @@ from numpyro_coarea.infer.search.fields import fits_charts
 from numpyro_coarea.infer.search.starts import words_of
 from numpyro_coarea.manifold.atlas import charts
 from numpyro_coarea.model.bound import BoundModel
-from numpyro_coarea.model.throws import SolverThrew, catching_throws
+from numpyro_coarea.model.solver_errors import SolverRaised, catching_solver_errors
 
 
-class GuidedChains:
+class FlowChains:
     """`model` takes the data as its one argument.
 
     Args:
@@ -59,7 +59,7 @@ class GuidedChains:
             choice, positions = self._choice(fit_key, prepared, guesses, count, may_search)
             if positions is None:
                 given = np.resize(guesses, (count, guesses.shape[1]))
-                positions = chain_starts.searched(prepared.survey, words_of(keys), given)
+                positions = chain_starts.searched(prepared.mode_search, words_of(keys), given)
         has_long_tails, is_short = choice.plan.has_long_tails, choice.plan.local == "hmc"
         choice = choice._replace(plan=replace(choice.plan, has_long_tails=False))
         sampler, num_warmup = Sampler(prepared, Options()), settings.num_warmup
@@ -102,16 +102,19 @@ class GuidedChains:
             return local, None
         scale = spread if plan.unlifted else prepared.surface.scale
         try:
-            with catching_throws(), np.errstate(all="ignore"):
-                seeds = prepared.survey.rough_seeds if may_search else prepared.start[None]
+            with catching_solver_errors(), np.errstate(all="ignore"):
+                seeds = prepared.mode_search.rough_seeds if may_search else prepared.start[None]
                 choice, fit = jumping_through(key, prepared, plan, scale, seeds, guesses=latents)
-        except (SolverThrew, np.linalg.LinAlgError):
+        except (SolverRaised, np.linalg.LinAlgError):
             return local, None
-        is_carried = fit.stay < choice.block
+        is_carried = fit.inefficiency < choice.batch_size
         plan = replace(choice.plan, local="hmc" if is_carried else "nuts")
         if plan.has_long_tails and fit.num_basins > 1:  # a far basin looks like one
-            plan, choice = replace(plan, has_long_tails=False), choice._replace(stay=fit.stay)
-        choice = choice._replace(plan=plan, reason=Reason.GUIDED, atlas=charts.padded(fit.atlas))
+            plan, choice = (
+                replace(plan, has_long_tails=False),
+                choice._replace(inefficiency=fit.inefficiency),
+            )
+        choice = choice._replace(plan=plan, reason=Reason.FLOW, atlas=charts.padded(fit.atlas))
         if not is_carried or choice.starts is None:
             return choice, None
         # These give each branch its true share, and none to a place where only the flow goes.

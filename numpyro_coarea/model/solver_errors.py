@@ -17,18 +17,18 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 
 from numpyro_coarea.errors import ConstraintError
 
-THROW_REMEDY = (
+SOLVER_ERROR_REMEDY = (
     "Make the solver return NaN where it fails, which CoCoS treats as a rejected step: pass "
     "throw=False, and return jnp.where(solution.result == RESULTS.successful, value, jnp.nan)."
 )
 
 
-class SolverThrew(Exception):
+class SolverRaised(Exception):
     """The user's model raised an error while it was being executed."""
 
 
 @contextmanager
-def catching_throws() -> Iterator[None]:
+def catching_solver_errors() -> Iterator[None]:
     """Tell an error raised by running the model from a mistake in writing it."""
     # JAX would log a traceback for each error that we go on to handle.
     log = logging.getLogger("jax._src.callback")
@@ -43,7 +43,7 @@ def catching_throws() -> Iterator[None]:
         _, is_ours, message = str(error).rpartition("ConstraintError: ")
         if is_ours:
             raise ConstraintError(message.strip()) from None
-        raise SolverThrew(gist(error)) from error
+        raise SolverRaised(gist(error)) from error
     finally:
         log.disabled = was_disabled
 
@@ -55,13 +55,13 @@ def gist(error: BaseException) -> str:
     return (telling[-1] if telling else lines[0]).split("Error: ")[-1][:300]
 
 
-def throw_error(subject: str, error: BaseException) -> ConstraintError:
+def solver_error(subject: str, error: BaseException) -> ConstraintError:
     return ConstraintError(
-        f"{subject}: the model's solver throws an error ({gist(error)}). {THROW_REMEDY}"
+        f"{subject}: the model's solver throws an error ({gist(error)}). {SOLVER_ERROR_REMEDY}"
     )
 
 
-def explaining_throws(fn: Callable, subject: str) -> Callable:
+def explaining_solver_errors(fn: Callable, subject: str) -> Callable:
     """`fn` of pytrees of arrays. JAX still raises an error of its own, which quotes ours."""
 
     def explained(*args: Any) -> Any:
@@ -113,13 +113,13 @@ def _call(subject: str, callback: Callable, *args: Any) -> Any:
     try:
         return callback(*args)
     except Exception as error:
-        raise throw_error(subject, error) from None
+        raise solver_error(subject, error) from None
 
 
-def unless_thrown(otherwise: Any, fn: Callable, *args: Any) -> Any:
+def unless_raised(otherwise: Any, fn: Callable, *args: Any) -> Any:
     """`fn(*args)`, or a stand-in if a solver throws, which then spoils that one result alone."""
     try:
-        with catching_throws():
+        with catching_solver_errors():
             return fn(*args)
-    except SolverThrew:
+    except SolverRaised:
         return otherwise

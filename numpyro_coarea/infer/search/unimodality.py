@@ -22,7 +22,7 @@ _BEYOND = 2.0  # how much further out than the mode its image lies
 _STAGES, _DIP = (0, 0.15, 0.4), 1.0  # shares of the way to the known hyperparameters, and nats
 
 
-def is_lone(
+def is_unimodal(
     derivatives: Derivatives, position: np.ndarray, centre: np.ndarray, origins: np.ndarray
 ) -> bool:
     """Whether descents find no mode but the one at this position. `centre` is the prior's."""
@@ -42,33 +42,33 @@ def is_lone(
 
 
 def _end(derivatives: Derivatives, known: Rest, origin: np.ndarray) -> int:
-    held, spread = derivatives.held, known.plane.spread
+    fixed, spread = derivatives.fixed, known.plane.spread
     radius = min(0.1 + 0.02 * len(origin) ** 0.5, 0.7)
 
     def is_home(position: np.ndarray) -> bool:
         gaps = (position - known.position)[spread > 0] / spread[spread > 0]
         return bool(np.linalg.norm(gaps) < radius)
 
-    if len(held):
+    if len(fixed):
         # The marginal rises all the way to a lone mode. Where it falls, it may have another.
-        here, way = None, (known.position - origin)[held]
+        here, way = None, (known.position - origin)[fixed]
         for share in _STAGES:
-            start = guess_after(here, held, share * way) if here else origin
+            start = guess_after(here, fixed, share * way) if here else origin
             if (there := descended(derivatives, start, radius, projects_first=not here)) is None:
                 return _LOST
             if here and there.log_mass < here.log_mass - _DIP:
                 mode = marginal_mode(derivatives, here.position)
                 if mode is None or (here := descended(derivatives, mode.position)) is None:
                     return _LOST
-                move = (known.position - here.position)[held] * derivatives.surface.scale[held]
+                move = (known.position - here.position)[fixed] * derivatives.surface.scale[fixed]
                 is_heavy = here.log_mass > known.log_mass - _NO_MASS
                 if is_heavy and np.linalg.norm(np.linalg.solve(mode.root.T, move)) > 2:
                     return _ELSEWHERE
                 break
             here = there
         assert here is not None
-        origin = guess_after(here, held, (known.position - here.position)[held])
-    end = descended(derivatives, origin, radius / 5, is_home, projects_first=not len(held))
+        origin = guess_after(here, fixed, (known.position - here.position)[fixed])
+    end = descended(derivatives, origin, radius / 5, is_home, projects_first=not len(fixed))
     if end is None:
         return _LOST
     is_folded = opposed(np.stack([each.plane.at.jacobian for each in (end, known)])).any()
