@@ -56,6 +56,7 @@ nav:
           - Troubleshooting: troubleshooting.md
       - After the fit:
           - Save a run: saving.md
+          - The next reading: worth.md
           - Compare models: comparing.md
           - Measure a shortcut's error: baselines.md
           - Many data sets, by a flow: flows.md

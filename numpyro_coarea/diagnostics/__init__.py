@@ -13,10 +13,12 @@ from numpyro_coarea.diagnostics.plots import (
     plot_marginals,
 )
 from numpyro_coarea.diagnostics.summary import Summary
+from numpyro_coarea.diagnostics.worth import data_worth
 
 __all__ = [
     "Summary",
     "coverage",
+    "data_worth",
     "density_ratio",
     "effective_size",
     "evidence",

@@ -58,7 +58,7 @@ def plot_field(
     maps, sensors = _maps(grid, draws, truth, num_draws), _as_sensors(grid, sensors)
     if grid.ndim == 1 and isinstance(grid, Grid):
         return _bands(grid, np.asarray(draws), maps, sensors)
-    width, height = np.ptp(grid.points, axis=0)[:2] if isinstance(grid, Mesh) else (1, 1)
+    width, height = np.ptp(_points(grid), axis=0)[:2]
     rows = -(-len(maps) // 3)
     columns = -(-len(maps) // rows)
     figure, axes = panels(columns, rows=rows, height=0.6 + 2.4 * np.clip(height / width, 0.3, 1.5))
@@ -149,6 +149,47 @@ def plot_sensitivity(forward: ForwardModel, coefficients: ArrayLike) -> "Figure"
     total = np.abs(slopes).sum(axis=0)
     _draw(row[2], "sensitivity", solver.input_grid, total, sensors, {"cmap": "magma"})
     return figure
+
+
+def share_map(
+    domain: Grid | Mesh, shares: np.ndarray, locations: Any, sensors: Any, chosen: np.ndarray
+) -> "Figure":
+    """As a field if there is a candidate at each point of the domain, and else as dots."""
+    sensors, is_line = _as_sensors(domain, sensors), isinstance(domain, Grid) and domain.ndim == 1
+    points = _points(domain)
+    places = points if locations is None else np.array(PointSensors(domain, locations).locations)
+    if len(places) != shares.size:
+        raise ConstraintError(
+            f"There are {shares.size:,} candidates for {len(places):,} places. Give `locations`, "
+            "with one for each candidate."
+        )
+    shares, (width, height) = shares.ravel(), np.r_[np.ptp(points, axis=0), 0.5][:2]
+    figure, (axes,) = panels(1, width=6, height=0.8 + 4.4 * np.clip(height / width, 0.3, 1.5))
+    title = "share of the forecast's variance that a reading would remove"
+    colours = {"cmap": "magma", "vmin": 0, "vmax": max(shares.max(), 0.01)}
+    marks = np.column_stack([places, shares])[:, :2]
+    if locations is None:
+        _draw(axes, title, domain, shares.reshape(domain.shape), sensors, colours)
+    else:
+        if not is_line:
+            _coloured(
+                axes, domain, np.zeros(domain.shape), {"cmap": "Greys", "vmin": -1, "vmax": 9}
+            )
+            axes.set_aspect("equal")
+        figure.colorbar(axes.scatter(*marks.T, c=shares, **colours), ax=axes, shrink=0.8)
+        axes.set_title(title)
+        _mark_sensors(axes, sensors)
+    axes.title.set_size("medium")
+    box = {"boxstyle": "circle,pad=0.15", "facecolor": "white"}
+    for number, mark in enumerate(marks[chosen], 1):
+        axes.text(*mark, number, size="small", ha="center", va="center", bbox=box)
+    return figure
+
+
+def _points(domain: Grid | Mesh) -> np.ndarray:
+    if isinstance(domain, Mesh):
+        return domain.points
+    return np.column_stack([each.ravel() for each in domain.coordinates])
 
 
 def _as_sensors(domain: Grid | Mesh, sensors: Any) -> PointSensors | None:
