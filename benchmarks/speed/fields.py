@@ -55,7 +55,7 @@ def aquifers(seeds: Sequence[int]) -> Iterator[Measurement]:
         yield from _costs(f"`{name}`", runs)
         shares = [run.predicted / run.per_effective_draw for run in runs]
         for kind, values in zip(("solves", "adjoints"), np.transpose(shares), strict=True):
-            yield Measurement(f"`{name}`", f"{kind} foreseen, over the real ones", values)
+            yield Measurement(f"`{name}`", f"{kind} predicted, over the real ones", values)
         errors = [_errors(run, exact) for run in runs]
         yield Measurement(f"`{name}`", "worst error of a mean, in s.e.", np.abs(errors).max(axis=1))
         ratios = [np.median(run.quantities.std(axis=0) / exact["sd"]) for run in runs]

@@ -1,4 +1,4 @@
-"""The results of set-up's dear steps, which a checkpoint keeps so that none is paid for twice.
+"""The results of set-up's costly steps, which a checkpoint keeps so that none is paid for twice.
 
 Set-up has fixed keys, so after an interruption it asks the same questions in the same order.
 """

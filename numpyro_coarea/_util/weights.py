@@ -1,4 +1,4 @@
-"""Weighted draws: what they are worth, and which to keep."""
+"""Weighted draws: their effective sample size, and which to keep."""
 
 import jax
 import numpy as np
@@ -8,7 +8,7 @@ from scipy.special import softmax
 
 from numpyro_coarea._util.deferred import blackjax
 
-MAX_PARETO_K = 0.7  # past it, an estimate from weights settles too slowly to be of use
+MAX_PARETO_K = 0.7  # past it, an estimate from weights converges too slowly to be of use
 
 
 def effective_count(weights: np.ndarray) -> float:

@@ -19,7 +19,7 @@ class Draws:
 
     Attributes:
         samples: by site, as from `get_samples()`.
-        effective_size: how many independent draws they are worth.
+        effective_size: their effective sample size (ESS).
         acceptance: the share of the attempts that gave a draw.
     """
 
@@ -42,8 +42,8 @@ def from_weighted(
     size = effective_count(np.bincount(chosen))
     if size < count / 20:
         warn(
-            f"The weights are so uneven that {count} draws are worth {size:.0f}. Raise "
-            "`num_samples`, or write a sharp likelihood as a `constraint` with noise."
+            f"The importance weights are degenerate: {count} draws have an ESS of {size:.0f}. "
+            "Raise `num_samples`, or write a sharp likelihood as a `constraint` with noise."
         )
     # Systematic resampling leaves copies side by side, which would bias any leading part.
     chosen = np.asarray(jax.random.permutation(jax.random.fold_in(key, 1), chosen))

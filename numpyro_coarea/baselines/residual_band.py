@@ -103,7 +103,7 @@ def band_convergence(
     bands: Sequence[float],
     **options: Any,
 ) -> "DataFrame":
-    """Run `rejection` at several bands, and tabulate how the latents' law settles.
+    """Run `rejection` at several bands, and tabulate how the latents' law converges.
 
     `floor` is the W1 to expect between two halves of a run, and `w1_to_next` the W1 to the next
     narrower band. A band is narrow enough only once the second has fallen to the first.

@@ -13,7 +13,7 @@ from numpyro_coarea.diagnostics.replay import Replay, replay
 from numpyro_coarea.errors import ConstraintWarning
 from numpyro_coarea.infer.gibbs.blocks import BY_EVIDENCE, entering_sites, with_values
 from numpyro_coarea.infer.gibbs.switches import Joint, Switches
-from numpyro_coarea.infer.gibbs.traps import Traps
+from numpyro_coarea.infer.gibbs.traps import TRAPPED, Traps
 from numpyro_coarea.infer.kernel import CoCoS
 from numpyro_coarea.infer.prepare.preparation import prepare
 from numpyro_coarea.infer.prepare.prepared import Prepared
@@ -81,4 +81,4 @@ class Block:
         # Each half of it has draws of every chain.
         own = traps.explore(last)._replace(path=np.concatenate(values.swapaxes(0, 1)), end=last)
         message = traps.found(own, traps.restarts(last))
-        return [Finding("discrete", message, BY_EVIDENCE)] if message else []
+        return [Finding("discrete", message, BY_EVIDENCE, effect=TRAPPED)] if message else []

@@ -64,7 +64,7 @@ def hutchinson_log_det(
 
 
 def _log_quadratic_form(times_gram: Callable, probe: np.ndarray) -> float:
-    """Lanczos quadrature, run until it settles: the standard error would not show a truncation."""
+    """Lanczos quadrature, run until it converges: the standard error would hide a truncation."""
     estimate = np.inf
     for nodes, weights in ritz_quadratures(times_gram, probe, len(probe)):
         if not nodes[0] > 10 * np.finfo(probe.dtype).eps * nodes[-1]:

@@ -1,4 +1,4 @@
-"""A look for branches that no chain visited, which R-hat cannot see.
+"""A search for modes that no chain visited, which R-hat cannot see.
 
 It asks what more chains would have shown. Fresh starts are cheap, and short chains are run only
 from those that lie well outside the draws, or in basins with mass that no draw comes near.
@@ -21,7 +21,7 @@ UNFINISHED = 0.05  # the share of the mass that a search may still have to find
 _WARMUP, _LENGTHS = 150, (150, 1000)
 _MAX_CHAINS = 3
 _NEGLIGIBLE = 4.6  # nats, or 1% of the mass
-_APART = 0.6  # the share of a scout's time in one 5% tail of the draws
+_APART = 0.6  # the share of a short chain's time in one 5% tail of the draws
 _MAX_COMPARED = 2000  # draws
 
 
@@ -31,7 +31,7 @@ class MissedModes(NamedTuple):
 
 
 class _FreshStarts(NamedTuple):
-    starts: np.ndarray  # unconstrained latents, one row for each scout
+    starts: np.ndarray  # unconstrained latents, one row for each short chain
     basins: list[Basin]
     strays: list[Basin]  # the heaviest that may have mass, and that no draw comes near
     nearness: "_Nearness | None"

@@ -17,13 +17,13 @@ _MIN_WEIGHTS = 50
 
 @dataclass(frozen=True)
 class Jumps:
-    """Since warm-up, over all chains. Shared charts make chains look alike, which blunts R-hat.
+    """The independence proposals since warm-up. All chains share their charts, which blunts R-hat.
 
     Attributes:
         per_draw: how many were proposed for each iteration.
         accepted: their share.
-        pareto_k: of the latest proposals' weights. Past 0.7 the charts may be too thin somewhere.
-        efficiency: the effective number of those weights, as a share of all.
+        pareto_k: of the latest importance weights. Past 0.7 the charts' tails may be too light.
+        efficiency: the effective sample size of those weights, as a share of their number.
         out_of_reach: the share of the posterior that only local moves can enter or leave.
         correlation: of a proposal with the chain's point, in the chart. 0 if they are independent.
         unsolved: the share of the latest proposals that found no point of the posterior.
@@ -71,31 +71,41 @@ class Moves:
             sentences = [f"Local moves ({self.local}) and no jumps, since {self.reason}."]
         else:
             sentences = [
-                f"Jumps through {jumps.num_charts} chart{'s' * (jumps.num_charts > 1)}, with local "
-                f"moves ({self.local}) between them, since {self.reason}.",
-                f"Of {jumps.per_draw:.2g} jumps a draw, {jumps.accepted:.0%} were accepted.",
-                f"Pareto k of their weights {jumps.pareto_k:.2f}, out of reach "
-                f"{jumps.out_of_reach:.1%}, longest stay at one point {self.longest_stay}.",
-                "A basin that the search never found gets no chart.",
+                f"Jumps through {jumps.num_charts} chart{'s' * (jumps.num_charts > 1)} (proposals "
+                f"from Gaussian approximations), with local moves ({self.local}) between them, "
+                f"since {self.reason}.",
+                f"There were {jumps.per_draw:.2g} for each draw, and {jumps.accepted:.0%} were "
+                "accepted.",
+                f"Pareto k of their importance weights is {jumps.pareto_k:.2f}, and "
+                f"{jumps.out_of_reach:.1%} of the posterior is never proposed.",
+                f"No chain spent more than {self.longest_stay} iterations at one point.",
+                "A mode that the search never found gets no chart.",
             ]
             if jumps.correlation:
-                sentences.insert(2, f"They were autoregressive, by {jumps.correlation:.2g}.")
+                sentences.insert(
+                    2, f"They were autoregressive, with correlation {jumps.correlation:.2g}."
+                )
         if count := self.num_combinations:
-            sentences.append(f"Of the noisy readings, {count} combinations were lifted.")
+            sentences.append(
+                f"Of the noisy readings, {count} combinations were lifted (sampled as equations)."
+            )
         if count := self.num_groups:
             groups = f"{count} group{'s' * (count > 1)} of latents"
-            sentences.append(f"Before each local move, a step among the roots of {groups}.")
+            sentences.append(f"Before each local move, a Gibbs step among the roots of {groups}.")
         if self.unlifted:
             names = ", ".join(map(repr, self.unlifted))
-            sentences.append(f"Not lifted, since the noise is not small: {names}.")
-        sentences += [f"The mass is dense in {', '.join(map(repr, each))}." for each in self.dense]
+            sentences.append(
+                f"Not lifted, but ordinary likelihoods, as the noise is large: {names}."
+            )
+        for sites in self.dense:
+            sentences.append(f"The mass matrix is dense in {', '.join(map(repr, sites))}.")
         return textwrap.fill(" ".join(sentences), 96)
 
 
 def moves_of(state: CoCoSState, proposal: str, prepared: Prepared) -> Moves:
     """`state` is the last of each chain, in NumPy."""
     plan, iterations = state.plan, np.sum(state.failure_counts, axis=-1)
-    stay = 1 + int(np.max(state.longest_stay))
+    longest = 1 + int(np.max(state.longest_stay))
     num_local, jumps = iterations, None
     if state.jumps is not None and state.atlas is not None:
         num_local = np.where(state.jumps.is_sparse, iterations, state.jumps.tally.batches)
@@ -105,7 +115,7 @@ def moves_of(state: CoCoSState, proposal: str, prepared: Prepared) -> Moves:
     ambiguity = prepared.mode_search.ambiguity if plan.among_roots else None
     num_groups = int(np.sum(ambiguity.fit.num_roots > 1)) if ambiguity else 0
     local = plan.local or proposal
-    moves = Moves(local, *counts, plan.unlifted, reason, stay, jumps, plan.dense, num_groups)
+    moves = Moves(local, *counts, plan.unlifted, reason, longest, jumps, plan.dense, num_groups)
     return replace(
         moves, num_combinations=len(plan.combinations.matrix) if plan.combinations else 0
     )

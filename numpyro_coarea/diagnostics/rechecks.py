@@ -62,7 +62,7 @@ def _affordable(prepared: Prepared, latents: np.ndarray) -> Iterator[np.ndarray]
 def _tied(prepared: Prepared, latents: np.ndarray) -> list[Finding]:
     if prepared.ties is None or not (is_tied := prepared.ties.found(latents)).any():
         return []
-    return [Finding("tie", prepared.ties.message(is_tied), ties.ADVICE)]
+    return [Finding("tie", prepared.ties.message(is_tied), ties.ADVICE, effect=ties.EFFECT)]
 
 
 def _wrongly_differentiated(prepared: Prepared, latents: np.ndarray) -> list[Finding]:
@@ -71,12 +71,14 @@ def _wrongly_differentiated(prepared: Prepared, latents: np.ndarray) -> list[Fin
     if errors.max() <= refusals.WRONG_SLOPE:
         return []
     message = refusals.wrong_jacobian(prepared.all_rows.table, errors, " at some draws")
-    return [Finding("derivative", message, refusals.FIX_JACOBIAN)]
+    return [Finding("derivative", message, refusals.FIX_JACOBIAN, effect=refusals.BIASED)]
 
 
 def _unequally_implied(prepared: Prepared, latents: Iterable[np.ndarray]) -> list[Finding]:
     message = prepared.unequally_implied(map(prepared.position_near, latents))
-    return [Finding("redundant", message, redundancy.KEEP_ONE)] if message else []
+    if not message:
+        return []
+    return [Finding("redundant", message, redundancy.KEEP_ONE, effect=redundancy.EFFECT)]
 
 
 def _at_a_threshold(prepared: Prepared, latents: np.ndarray) -> list[Finding]:
@@ -86,6 +88,8 @@ def _at_a_threshold(prepared: Prepared, latents: np.ndarray) -> list[Finding]:
         return []
     message = (
         f"{prepared.table.site_names()}: at the draws a loop's state meets a threshold exactly, as "
-        "an empty store does, so rounding decides what its pieces do."
+        "an empty store does."
     )
-    return [Finding("threshold", message, "Move the threshold a little: `store > 1e-6`.")]
+    effect = "Rounding error decides which side the loop takes, so the sampled paths may be wrong."
+    advice = "Move the threshold a little: `store > 1e-6`."
+    return [Finding("threshold", message, advice, effect=effect)]

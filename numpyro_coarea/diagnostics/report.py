@@ -24,9 +24,11 @@ from numpyro_coarea.infer.run import Run, run_of
 from numpyro_coarea.infer.smc.sampler import CoCoSMC
 from numpyro_coarea.manifold.failures import Failure
 
+_REJECTIONS = "Failed projections and reverse checks are ordinary rejections, and not divergences."
 _SENSITIVE = (
-    "A loop magnifies rounding, so running the model again at a draw, as Predictive and ArviZ's "
-    "log likelihood do, gives another path. The deterministic sites in get_samples() are right."
+    "A loop magnifies rounding error, so running the model again at a draw, as Predictive and "
+    "ArviZ's log likelihood do, gives another path. The deterministic sites in get_samples() are "
+    "right."
 )
 
 
@@ -35,7 +37,7 @@ class Report:
     """What `diagnose` returns. Print it to read it.
 
     Attributes:
-        findings: what is wrong, each with a `kind`, a `message` and a `next_step`.
+        findings: what is wrong, each with a `kind`, a `message`, an `effect` and a `next_step`.
         sites: for each constraint site, its `max_residual` and, if it is lifted, its `misfit`.
         failures: the share of iterations after warm-up that ended early, by cause.
         r_hat: the largest rank-normalised split R-hat over the latents. Particles have none.
@@ -47,8 +49,8 @@ class Report:
         is_sensitive: whether a loop magnifies rounding so much that running the model again at a
             draw misses the readings. `sites` then describes each chain's last draw, by pieces.
         calls: what each solver outside JAX has been asked to do, this report's own calls included.
-        is_scouted: whether this report made a search of its own, for branches that the run may
-            have missed. It makes none for chains that are already unwell.
+        is_scouted: whether this report made a search of its own, for modes that the run may
+            have missed. It makes none for chains that already fail a check.
         pinned: the entries whose ends are equal, or that the linear rows force onto a bound, such
             as "'flux'[3]".
     """
@@ -73,30 +75,35 @@ class Report:
     def __repr__(self) -> str:
         lines = ["No problems found." if self.ok else f"Problems found: {len(self.findings)}."]
         for finding in self.findings:
-            lines += textwrap.wrap(str(finding), 96, initial_indent="* ", subsequent_indent="  ")
+            for label, text in (
+                ("* ", finding.message),
+                ("  Effect: ", finding.effect),
+                ("  What to do: ", finding.next_step),
+            ):
+                lines += textwrap.wrap(text, 96, initial_indent=label, subsequent_indent="  ")
         lines += ["", *(f"Site '{name}': {summary}" for name, summary in self.sites.items())]
         if self.pinned:
             lines += textwrap.wrap(f"Pinned to a bound: {', '.join(self.pinned)}.", 96)
         shares = ", ".join(f"{cause} {share:.1%}" for cause, share in self.failures.items())
         r_hat = "" if np.isnan(self.r_hat) else f", largest R-hat {self.r_hat:.3f}"
-        lines.append(f"Effective sample size {self.ess:.0f}{r_hat}.")
+        lines.append(f"Effective sample size (ESS) {self.ess:.0f}{r_hat}.")
         if not (is_block := np.isnan(self.coarea_spread)):
             spread = f"{self.coarea_spread:.3g}-fold"
-            lines.append(f"The co-area factor varies {spread}, which the draws allow for.")
+            lines.append(f"The co-area (Jacobian) factor varies {spread}. The draws include it.")
         lines.append(f"Trajectories ended early: {shares}.")
         if self.failures["projection"] or self.failures["reverse"]:
-            lines.append("Failed projections and reverse checks are part of a correct run.")
+            lines.append(_REJECTIONS)
         if self.failures["non_finite"] > 0.01:
-            lines.append("The posterior stops short where the model is not finite.")
+            lines.append("The posterior is taken to be zero where the model is not finite.")
         if self.is_sensitive:
             lines += textwrap.wrap(_SENSITIVE, 96)
         for calls in self.calls:
             lines += textwrap.wrap(_of_solver(calls), 96)
         if self.moves is not None and self.moves.local == "billiard":
-            lines.append("The posterior has one mode, so no other branch was looked for.")
+            lines.append("The posterior has one mode, so no other was looked for.")
         elif not self.is_scouted and self.moves is not None:
             advice = " diagnose(mcmc, scout=True) does that." * (self.ok and not is_block)
-            lines.append(f"No further branch was looked for.{advice}")
+            lines.append(f"No other mode was looked for.{advice}")
         if self.moves is not None:
             lines += ["", str(self.moves)]
         return "\n".join(lines)
@@ -107,9 +114,9 @@ def diagnose(mcmc: MCMC | CoCoSMC, *, scout: bool | None = None) -> Report:
 
     Args:
         mcmc: the run.
-        scout: whether to look for branches that no chain visited, by fresh searches and short
-            chains. By default it does, unless the model calls a solver outside JAX, or has a loop
-            or a callback that might not end away from a start that you chose. Under `Gibbs` it
+        scout: whether to look for modes that no chain visited, by fresh searches and short chains.
+            By default it does, unless the model calls a solver outside JAX, or you gave initial
+            values and it has a loop or a callback that might not end elsewhere. Under `Gibbs` it
             looks only for discrete values that the chains could not reach.
 
     Returns:
@@ -146,7 +153,7 @@ def diagnose_chains(run: Run, scout: bool | None) -> Report:
     failures, moves = _shares(counts), moves_of(state, run.sampler.options.proposal, prepared)
     log_det = np.asarray(run.fields["half_log_det"])
 
-    # A solver may be dear, or may not end away from a start that was chosen for it.
+    # A solver may be expensive, or may not end away from a start that was chosen for it.
     is_spared = prepared.surface.is_costly or not prepared.may_search
     may_search = (not is_spared if scout is None else scout) and not state.plan.is_billiard
     missed: MissedModes | None = None

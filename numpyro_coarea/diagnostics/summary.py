@@ -23,7 +23,7 @@ class Summary:
         mean: of shape (d,).
         covariance: of shape (d, d).
         quantiles: of shape (d, n), at the levels (k + ½)/n.
-        effective_size: how many independent draws it is worth.
+        effective_size: the effective sample size (ESS) behind it.
 
     Raises:
         ConstraintError: if the shapes do not agree.
@@ -57,7 +57,7 @@ class Summary:
 
         Args:
             draws: an array with a row for each draw, or a dict of them by site.
-            effective_size: what they are worth. By default they count as independent.
+            effective_size: their effective sample size. By default they count as independent.
 
         Returns:
             Their `Summary`.

@@ -23,7 +23,7 @@ class Route(NamedTuple):
 def cheapest_route(solver: Solver, input_size: int, count: int, is_transposed: bool) -> Route:
     """For `count` products at one point."""
     if solver.calls.is_differenced:
-        if is_transposed:  # a little dearer, since only forward directions tell the input's units
+        if is_transposed:  # a little costlier, since only forward directions tell the input's units
             return Route("forward", True, 2 * input_size + 0.5)
         return Route("forward", count > input_size, 2 * min(count, input_size))
     direct = Route("vjp" if is_transposed else "jvp", False, count)
@@ -67,7 +67,7 @@ def _by_jacobians(
 def _by_basis(
     kind: str, solver: Solver, points: np.ndarray, vectors: np.ndarray, is_transposed: bool
 ) -> np.ndarray:
-    """From the matrix's rows or columns, a block at a time, since the whole may not fit."""
+    """From the matrix's rows or columns, a chunk at a time, since the whole may not fit."""
     count, sizes = len(points), (points[0].size, solver.output_size)
     length, units = sizes[kind == "vjp"], np.ones((count, sizes[kind == "vjp"]))
     if kind == "forward":  # finite differences need the typical changes of the inputs

@@ -184,7 +184,7 @@ class ExternalModel:
             True
         """
         solver, x = self._solver, as_fixed_array("x", x)
-        solver.forget()  # a derivative may have been mended since the last check
+        solver.forget()  # a derivative may have been corrected since the last check
         with setting_up([solver]):
             is_solved = np.isfinite(solver.ask("forward", [(x,)])).all()
             errors = derivative_errors(solver, x) if is_solved else {"forward": np.nan}

@@ -54,11 +54,11 @@ def _serve(inbox: SimpleQueue) -> None:
     _own.is_lasting = True
     for fn, future in iter(inbox.get, None):
         try:
-            settle, outcome = future.set_result, fn()
+            finish, outcome = future.set_result, fn()
         except BaseException as error:
-            settle, outcome = future.set_exception, error
+            finish, outcome = future.set_exception, error
         _idle.append((threading.current_thread(), inbox))
-        settle(outcome)
+        finish(outcome)
 
 
 def _forget_parent() -> None:

@@ -103,7 +103,7 @@ class ServedModel:
         except (TypeError, ValueError) as error:
             raise ConstraintError(
                 f"The UM-Bridge model '{self.client.name}': {route} must return numbers in blocks "
-                f"of {sizes}, but returned {str(blocks)[:200]}. Mend the server's model."
+                f"of {sizes}, but returned {str(blocks)[:200]}. Fix the server's model."
             ) from error
 
 

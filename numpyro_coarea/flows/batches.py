@@ -89,13 +89,14 @@ def report_records(records: list[SamplingRecord]) -> None:
 
 
 def report_failures(count: int, errors: Mapping[int, str], doubts: Mapping[int, str]) -> None:
-    """Both are messages by data set: of those with no answer, and of those with a doubtful one."""
+    """Both are messages by data set: of those with no answer, or with an unreliable one."""
     if len(errors) == count:
         raise ConstraintError(f"No data set could be answered. The first: {errors[0]}")
     if errors:
         warn(f"{_named(list(errors))}: no answer, so NaN. The first: {next(iter(errors.values()))}")
     if doubts:
-        warn(f"{_named(list(doubts))}: a doubtful answer. The first: {next(iter(doubts.values()))}")
+        first = next(iter(doubts.values()))
+        warn(f"{_named(list(doubts))}: an unreliable answer. The first: {first}")
 
 
 def _named(indices: list[int]) -> str:

@@ -143,8 +143,8 @@ class CoCoFlow(eqx.Module):
 
         Examples:
             >>> theta, y = jax.vmap(model.simulate)(jax.random.split(key, 20_000))
-            >>> taught = flows.CoCoFlow.from_arrays(key, {"theta": theta}, {"y": y}, **small)
-            >>> taught.record.source.route
+            >>> fitted = flows.CoCoFlow.from_arrays(key, {"theta": theta}, {"y": y}, **small)
+            >>> fitted.record.source.route
             'arrays'
         """
         inputs = model, model_args, model_kwargs
@@ -154,7 +154,7 @@ class CoCoFlow(eqx.Module):
     def from_mcmc(cls, key: Array, mcmc: Any, **options: Any) -> "CoCoFlow":
         """Distil a finished `MCMC` or `CoCoSMC`, or a list of them on different data sets.
 
-        A flow taught by fewer than 20 data sets answers only those.
+        A flow trained on fewer than 20 data sets answers only those.
 
         Args:
             key: a JAX random key.
@@ -231,7 +231,7 @@ class CoCoFlow(eqx.Module):
         Args:
             key: a JAX random key.
             num_samples: how many, for each data set.
-            data: the readings, as a dict by site. A flow that was taught by one data set needs
+            data: the readings, as a dict by site. A flow that was trained on one data set needs
                 none. With a leading axis they are a batch of data sets, and a site without that
                 axis is shared by all.
             return_record: whether to return a `SamplingRecord` too, or a list with one for each
@@ -306,7 +306,7 @@ class CoCoFlow(eqx.Module):
         Args:
             key: a JAX random key.
             num_samples: how many draws.
-            data: the readings, as a dict by site. A flow that was taught by one data set needs
+            data: the readings, as a dict by site. A flow that was trained on one data set needs
                 none.
 
         Returns:
@@ -399,7 +399,7 @@ class CoCoFlow(eqx.Module):
 
         Args:
             name: of the site.
-            data: the readings, as a dict by site. A flow that was taught by one data set needs
+            data: the readings, as a dict by site. A flow that was trained on one data set needs
                 none.
             num_steps: of the map that is the prior, as for `sample`. Flow matching takes 8.
 

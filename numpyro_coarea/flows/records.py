@@ -79,7 +79,7 @@ class Source:
         route: "simulations", "arrays", "mcmc", "projections" or "unweighted-projections".
         num_draws: how many were made or given.
         num_failed: how many of those were left out.
-        effective_size: what the rest are worth in independent draws, if that is known.
+        effective_size: the effective sample size (ESS) of the rest, if that is known.
     """
 
     route: str
@@ -125,7 +125,7 @@ class TrainingRecord:
             f"{source.num_draws} draws from {source.route}, of which {source.num_failed} failed",
         ]
         if source.effective_size is not None:
-            lines[-1] += f"; effective size {source.effective_size:.0f}"
+            lines[-1] += f"; effective sample size {source.effective_size:.0f}"
         if self.ok:
             lines.append(f"loss {self.training_loss:.4f}, validation {self.validation_loss:.4f}")
         return "\n".join([*lines, str(self.ledger)])

@@ -85,11 +85,11 @@ class Trained(NamedTuple):
         )
 
     def has_seen(self, data: np.ndarray) -> bool:
-        """A flow that was taught by a few data sets refuses any other."""
+        """A flow that was trained on a few data sets refuses any other."""
         fitted = self.fitted
         if not (is_seen := fitted.has_seen(data)) and fitted.domain.is_closed:
             raise ConstraintError(
-                f"Site {self.schema.input_names}: this flow was taught by "
+                f"Site {self.schema.input_names}: this flow was trained on "
                 f"{len(fitted.domain.landmarks)} data set(s), and knows nothing of any other. Pass "
                 "the same data, or train on simulations or on runs over many data sets."
             )

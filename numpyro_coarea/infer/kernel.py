@@ -55,7 +55,7 @@ _REBUILT = "_prepared", "_choices", "_loops", "_budget", "_priced"  # after unpi
 class CoCoS(MCMCKernel):
     """A kernel for NumPyro's `MCMC` that samples where a model's constraints hold.
 
-    It includes the co-area factor, finds its own start and chooses its own moves. It supports
+    It includes the co-area factor, finds initial values and chooses its moves. It supports
     `warmup`, `post_warmup_state`, thinning, `jit_model_args`, an outer `jit`, pickling and `Gibbs`.
 
     Args:

@@ -50,7 +50,7 @@ def given_blocks(table: SiteTable, dense_mass: bool | Blocks | None) -> Blocks:
 
 
 def few_shared(table: SiteTable, layout: Layout) -> Blocks:
-    """The smallest sites, as one block. Mixing them must leave the Jacobian's pattern alone."""
+    """The smallest sites, as one block. Joining them must leave the Jacobian's pattern alone."""
     sites = sorted(table.own.latents, key=lambda site: site.size)
     if isinstance(layout, SparseLayout):
         shared = layout.shared_columns.values
@@ -70,7 +70,7 @@ def full_mass_factors(table: SiteTable, blocks: Blocks) -> MassFactors | None:
 def first_mass(
     table: SiteTable, blocks: Blocks, given: Any, scale: Any
 ) -> tuple[Any, MassFactors | None]:
-    """The latents' scale and their mixing. `scale` holds wherever nothing is given."""
+    """The latents' scale and dense blocks. `scale` holds wherever nothing is given."""
     names = tuple(site.name for site in table.own.latents)
     factors = {block: np.eye(len(_places(table, block))) for block in blocks}
     if given is not None and not isinstance(given, Mapping):

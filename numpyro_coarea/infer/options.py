@@ -108,7 +108,7 @@ class Options:
     def mass(
         self, table: SiteTable, blocks: Blocks, from_prior: Any
     ) -> tuple[Any, MassFactors | None]:
-        """The latents' first scale and mixing. With no adaptation it is one, as in NUTS."""
+        """The latents' first scale and dense blocks. With no adaptation it is one, as in NUTS."""
         scale = array_module(from_prior).where(
             table.is_path | self.adapt_mass_matrix, from_prior, 1
         )

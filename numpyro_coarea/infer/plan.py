@@ -15,10 +15,10 @@ from numpyro_coarea.manifold.unlifted import Combinations, combine_lifted, unlif
 from numpyro_coarea.model.table import SiteTable
 
 MIN_WARMUP = 50  # iterations, for "auto" to choose
-# Iterations of warm-up in which a chain moves, if it jumps and they are dear. The charts
-# have found the posterior, and only the local moves between blocks remain to be tuned.
+# Iterations of warm-up in which a chain moves, if it jumps and they are costly. The charts
+# have found the posterior, and only the local moves between batches remain to be tuned.
 SHORT_WARMUP = 40
-_LOW_BUDGET_SHARE, _LEAST_MOVING = 25, 4  # a thrifty chain moves in one of this many, up to those
+_LOW_BUDGET_SHARE, _LEAST_MOVING = 25, 4  # it moves in one of this many iterations, or that often
 
 
 def num_moving(num_warmup: Any, *, is_low_budget: bool) -> Any:
@@ -36,12 +36,12 @@ class Reason(IntEnum):
     text: str
 
     ASKED_FOR = "it was asked for"
-    PAYING = "they give an effective draw for fewer solves than local moves do"
-    BRANCHES = "the search found several basins, which only jumps can weigh"
-    NOT_PAYING = "local moves give an effective draw for fewer solves"
+    PAYING = "importance sampling predicts fewer model evaluations than local moves take"
+    BRANCHES = "the search found several modes, between which only jumps can move"
+    NOT_PAYING = "local moves take fewer model evaluations for an effective draw"
     TOO_LARGE = "with so many rows or bounds, local moves cost less than charts"
     DENSE = "a dense mass matrix was asked for"
-    SERIES = "the model has a long series, which is sampled by its shocks, in pieces"
+    SERIES = "the model has a long series, which is sampled by multiple shooting"
     FLAT = (
         "the rows are linear and the log density is quadratic, so paths can reflect off the bounds"
     )
@@ -80,7 +80,7 @@ class Plan:
     Attributes:
         local: the kind of local move. None is the kernel's own `proposal`.
         unlifted: the noisy sites that are sampled as ordinary likelihoods.
-        is_batched: whether the jumps of a block are solved side by side.
+        is_batched: whether the jumps of a batch are solved side by side.
         may_throw: whether the model has callbacks, through which solvers raise their errors.
         has_long_tails: whether NUTS must be left to run out its trajectories.
         dense: the latent sites in each dense block of the mass matrix.
@@ -89,7 +89,7 @@ class Plan:
         among_roots: whether a step among each group's roots goes before each local move.
         has_short_moves: whether that step or the jumps draw every latent afresh, so that short
             trajectories will do.
-        is_low_budget: whether solves are so dear that warm-up makes no jumps, and few moves.
+        is_low_budget: whether solves are so expensive that warm-up makes no jumps, and few moves.
         combinations: those of the noisy rows that alone are lifted.
     """
 

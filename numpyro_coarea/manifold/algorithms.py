@@ -128,7 +128,7 @@ def atlas_hmc(
         num_jumps: how many follow each move.
 
     Returns:
-        The algorithm. The info of a step is the pair of the move's and the block of jumps,
+        The algorithm. The info of a step is the pair of the move's and the batch of jumps,
         whose `points.position[path]` are all draws.
 
     Raises:

@@ -1,6 +1,6 @@
 """The mass of a basin, from importance weights that are annealed if they are uneven.
 
-Peak density is no guide to it, nor is Laplace's method: over 600 skewed latents that is 36 nats
+Peak density says little of it, nor is Laplace's method: over 600 skewed latents that is 36 nats
 off. Here it only shapes the Gaussian that the weights begin from. Draws are made in the tangent
 plane at the bottom and projected from there, by the compiled code that the descent has used.
 """

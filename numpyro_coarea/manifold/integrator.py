@@ -41,7 +41,7 @@ def position_step(
     is_tame = _is_tame(move, step_size)
     move, failure, num_solves = project(surface, point, move, point.tolerance, skip=~is_tame)
     failure = first_failure(failure, (is_tame, Failure.DIVERGENCE))
-    # Derivatives of a failed solve may throw, so a failed hop evaluates its own start instead.
+    # Derivatives of a failed solve may throw, so a failed step evaluates its own start instead.
     move = jnp.where(failure == Failure.NONE, move, 0)
     if surface.is_guarded:
         failure = first_failure(
@@ -62,7 +62,7 @@ def position_step(
 def check_return(
     surface: Surface, origin: Point, position_step: PositionStep, step_size: Array, skip: Array
 ) -> PositionStep:
-    """Fail the hop unless the same projection, run backwards, arrives at `origin`."""
+    """Fail the step unless the same projection, run backwards, arrives at `origin`."""
     is_tame = _is_tame(position_step.move_back, step_size)
     tolerance = return_tolerance(position_step.point)
     back = project(

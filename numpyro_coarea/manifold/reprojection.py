@@ -67,8 +67,8 @@ def reproject_and_move(
 ) -> tuple[Point, Info]:
     """`reproject`, and then a move. The transition evaluates for both, so the model compiles once.
 
-    A point that cannot settle stays where it was, since NaN must never be a draw. Under `vmap` all
-    lanes are evaluated until the last has settled.
+    A point that cannot be projected stays where it was, since NaN must never be a draw. Under
+    `vmap` all lanes are evaluated until the last is done.
     """
 
     def step_or_give_up(state: _Reprojection) -> _Reprojection:

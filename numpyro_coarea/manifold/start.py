@@ -108,7 +108,7 @@ def _length(surface: Surface, move: Array) -> Array:
 
 
 class _Descent(NamedTuple):
-    first: tuple[Start, Array]  # with its guide, since it may have been typical all along
+    first: tuple[Start, Array]  # with its guidance, since it may have been typical all along
     typical: tuple[Start, Array]
     lowest: Start
     guidance: Array
@@ -164,7 +164,7 @@ class _Restoration(NamedTuple):
 
 
 def restore(surface: Surface, position: Array, budget: Array | int) -> tuple[Start, Array, Array]:
-    """Levenberg–Marquardt on rows of unit size. Also the guide there, and its tangent gradient."""
+    """Levenberg–Marquardt on rows of unit size. Also the guidance, and its tangent gradient."""
     eps = float(jnp.finfo(position.dtype).eps)
     least_damping = eps**0.75
 

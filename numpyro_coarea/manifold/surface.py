@@ -36,8 +36,8 @@ class Point(NamedTuple):
 
     position: Array  # the latents over their scale, then the noise coordinates
     potential: Array  # V
-    guidance: Array  # the potential whose gradient is the force: V itself, where that is possible
-    gradient: Array  # of the guide
+    guidance: Array  # the potential whose gradient is the force (Duane et al.): V, if possible
+    gradient: Array  # of the guidance
     tangent_gradient: Array
     factor: Factor
     residual: Array
@@ -131,7 +131,7 @@ class Surface:
         )
 
     def rescaled(self, position: AnyArray, scale: AnyArray) -> AnyArray:
-        """The same position, for a surface at another scale. Neither may have a mixing."""
+        """The same position, for a surface at another scale. Neither may have dense blocks."""
         pad = array_module((self.scale, scale)).pad
         return position * pad(self.scale / scale, (0, self.num_lifted), constant_values=1)
 

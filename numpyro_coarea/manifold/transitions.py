@@ -249,6 +249,6 @@ def accept_probability(energy_error: Array, failure: Array) -> Array:
 
 
 def _quality(origin: Point, momentum: Array, step: Step) -> Array:
-    """Acceptance under the guide: what the force leaves out does not shrink with the step."""
+    """Acceptance under the guidance: what the force omits does not shrink with the step."""
     gained = _kinetic_energy(step.momentum) - _kinetic_energy(momentum)
     return accept_probability(step.point.guidance - origin.guidance + gained, step.failure)

@@ -1,4 +1,4 @@
-"""A model with some entries held at a bound, because its linear rows leave them no other value.
+"""A model with some entries fixed at a bound, because its linear rows leave them no other value.
 
 A pinned latent keeps its coordinate, which becomes an idle standard normal, so no shape changes. A
 pinned entry of an inequality becomes an equation. Its other end, if latent, stays a bound.

@@ -88,7 +88,7 @@ def test_uneven_weights_give_a_warning():
         constraint("wide", x)
         numpyro.sample("sharp", dist.Normal(x, 1e-3), obs=0.0)
 
-    with pytest.warns(ConstraintWarning, match="uneven"):
+    with pytest.warns(ConstraintWarning, match="degenerate"):
         baselines.rejection(KEY, model, band=5.0)
 
 

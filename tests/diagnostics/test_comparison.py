@@ -193,7 +193,7 @@ def test_many_readings_keep_their_weights_and_a_precise_ordinary_one_warns():
     found = leave_one_out(mcmc, sites=["y"])
     exact = gaussian_loo(covariance, data).sum()
     assert_estimate(found.elpd, found.standard_error, exact, within=0.3)
-    with pytest.warns(ConstraintWarning, match=r"\['other'\].*weigh too much"):
+    with pytest.warns(ConstraintWarning, match=r"\['other'\].*too influential"):
         assert leave_one_out(mcmc).warning
 
 
@@ -232,7 +232,7 @@ def test_an_improper_prior_has_no_evidence_but_can_be_cross_validated():
         evidence(mcmc)
     found = leave_one_out(mcmc, sites="y")
     assert_estimate(found.elpd, found.standard_error, 2 * stats.norm(0, 2**0.5).logpdf(0.5))
-    with pytest.raises(ConstraintError, match=r"Without 'only'.*cannot be trusted"):
+    with pytest.raises(ConstraintError, match=r"Without 'only'.*is unreliable"):
         leave_one_out(mcmc, sites="only")
 
 
@@ -242,7 +242,7 @@ def test_heavy_weights_are_refused():
         x = normal("x", 60)
         constraint("total", numpyro.sample("y", dist.Normal(x**2, 0.5)).sum() / 60, obs=1.0)
 
-    with pytest.raises(ConstraintError, match=r"cannot be trusted.*Use CoCoSMC"):
+    with pytest.raises(ConstraintError, match=r"is unreliable.*Use CoCoSMC"):
         evidence(run(bananas, draws=300, proposal="hmc"))
 
 

@@ -214,7 +214,7 @@ def test_where_the_solver_fails_is_left_out_and_reported(way):
     assert_moments(draws_of(mcmc)["x"], cut.mean(), cut.std())
     finding = diagnose(mcmc).findings[0]
     assert finding.kind == "solver"
-    assert "leaves out the region where it fails" in finding.message
+    assert "leaves out the region where it fails" in finding.effect
     assert ("Newton did not converge" if way == "raise" else "NaN") in finding.message
 
 

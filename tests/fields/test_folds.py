@@ -63,4 +63,4 @@ def test_local_moves_go_round_where_the_chart_cannot_be_split():
 def test_a_fold_that_set_up_missed_is_flagged(monkeypatch):
     monkeypatch.setattr(fitting, "_FOLDED", 1.0)
     report = diagnose(run(ring, behind_a_solver(), draws=300, warmup=200), scout=False)
-    assert "may fold away" in str(report).replace("\n  ", " ")
+    assert "may curve away" in str(report).replace("\n  ", " ")

@@ -53,7 +53,7 @@ def angle():
 def test_local_moves_are_right_or_flagged(model, statistic, exact):
     for mcmc in each_seed(model, proposal="nuts"):
         if found := diagnose(mcmc).findings:  # a chain that has crossed once shows it in R-hat
-            assert any(each.kind == "kink" or "branches" in each.next_step for each in found)
+            assert any(each.kind == "kink" or "modes" in each.next_step for each in found)
         else:
             assert_mean(statistic(draws_of(mcmc)), exact)
 
@@ -126,7 +126,7 @@ def test_branches_are_named_before_the_noise_is_blamed():
     report = diagnose(
         run(model, draws=500, init_params={"w": np.array(7.0)}, proposal="nuts"), scout=False
     )
-    assert report.findings[0].next_step.startswith("Rule out other branches")
+    assert report.findings[0].next_step.startswith("Rule out other modes")
 
 
 @pytest.mark.slow

@@ -63,7 +63,7 @@ def test_the_report_says_what_was_chosen_and_one_key_gives_the_same_draws():
     assert report.moves.jumps.out_of_reach < 0.05
     assert report.moves.longest_stay < 20
     text = str(report).replace("\n", " ")
-    for words in ("fewer solves", "Pareto k", "out of reach", "longest stay", "never found"):
+    for words in ("fewer model", "Pareto k", "never proposed", "at one point", "never found"):
         assert words in text
 
 
@@ -92,9 +92,7 @@ def test_sites_are_lifted_one_by_one(has_jumps, monkeypatch):
     assert (mcmc.last_state.jumps is not None) == has_jumps
     mean, covariance = conditional_gaussian(np.zeros(6), np.eye(6), matrix, data, noise)
     assert_moments(draws_of(mcmc)["x"], mean, np.sqrt(np.diag(covariance)))
-    assert "Not lifted, since the noise is not small: 'rough'" in str(diagnose(mcmc)).replace(
-        "\n", " "
-    )
+    assert "as the noise is large: 'rough'" in str(diagnose(mcmc)).replace("\n", " ")
 
 
 @pytest.mark.parametrize("has_jumps", slow_but([1], [True, False]))
@@ -138,7 +136,7 @@ def skewed():
             (lambda: plate(40), {}, "with so many rows"),
             (plane, {"warmup": 20}, "fewer than 50 iterations"),
             (plane, {"adapt_step_size": False}, "adaptation is switched off"),
-            (skewed, {}, "local moves give"),
+            (skewed, {}, "local moves take"),
         ],
     ),
 )
@@ -224,7 +222,7 @@ def test_heavy_weights_neither_stall_nor_bias_a_run(narrowing, monkeypatch):
     jumps = replace(report.moves.jumps, out_of_reach=0.3)
     moves = replace(report.moves, num_local=500, longest_stay=40, jumps=jumps)
     draws = SimpleNamespace(table=run_of(mcmc).prepared.table)
-    assert "30% is out of their reach" in findings.heavy_weights(draws, moves)[0].message
+    assert "30% of the posterior is never" in findings.heavy_weights(draws, moves)[0].message
 
 
 @pytest.mark.slow

@@ -48,7 +48,7 @@ def test_chains_on_different_branches():
     options = {"chains": 8, "draws": 500, "proposal": "nuts"}
     narrow, wide = (run(model, *gap, **options) for gap in ((0.5, 1.0), (0.0, 16.0)))
     assert "CoCoSMC" in str(diagnose(narrow).findings[0])
-    assert "'c': the chains sit on different branches" in findings_of(wide)["branches"]
+    assert "'c': the posterior is multimodal" in findings_of(wide)["branches"]
     assert "CoCoSMC" in findings_of(wide)["branches"]
 
 
@@ -59,7 +59,7 @@ def test_chains_on_different_branches():
 )
 def test_a_single_chain_that_misses_a_branch(row):
     mcmc = run(lambda: constraint("c", row(normal("x", 2))), draws=1000, proposal="nuts")
-    assert "'c': the draws miss a branch" in findings_of(mcmc)["branches"]
+    assert "'c': the posterior is multimodal, and the draws miss" in findings_of(mcmc)["branches"]
 
 
 @pytest.mark.slow

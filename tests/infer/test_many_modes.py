@@ -64,7 +64,7 @@ def test_a_chosen_start_leaves_the_search_on():
     report = diagnose(sampled(CASES["chosen start"]))
     assert report.ok
     assert report.is_scouted
-    assert "a step among the roots of 1 group" in str(report).replace("\n", " ")
+    assert "a Gibbs step among the roots of 1 group" in str(report).replace("\n", " ")
 
 
 @pytest.mark.slow
@@ -218,7 +218,7 @@ def test_attempts_that_stall_among_many_wiggles_reach_the_surface_another_way():
 def test_a_search_that_has_not_finished_says_so_and_gives_no_evidence():
     mcmc = run(cases.mixed_signs, draws=500, warmup=200)
     (finding,) = diagnose(mcmc).findings
-    assert "search for branches has not finished" in finding.message
+    assert "search for modes has not finished" in finding.message
     assert "CoCoSMC" in finding.next_step
     with pytest.raises(ConstraintError, match="has not finished"):
         diagnostics.evidence(mcmc)
@@ -228,7 +228,7 @@ def test_a_search_that_has_not_finished_says_so_and_gives_no_evidence():
 def test_local_moves_alone_on_a_product_are_flagged_and_give_no_evidence():
     mcmc = run(cases.signs, 20, draws=300, warmup=150, proposal="nuts")
     assert "proposal='auto'" in diagnose(mcmc).findings[0].next_step
-    with pytest.raises(ConstraintError, match="finds more branches"):
+    with pytest.raises(ConstraintError, match="finds more modes"):
         diagnostics.evidence(mcmc)
 
 

@@ -59,7 +59,7 @@ def without_each(
         found = left_out(key, groups, draws, is_shared, densities, rows, prior, effort, bar.update)
     if (size := found.effective_sizes.min()) < MIN_EFFECTIVE:
         name, entry = readings.places[found.effective_sizes.argmin()]
-        cause = f"the weights are worth {size:.0f} draws" if size else _UNTRIED
+        cause = f"the importance weights have an ESS of {size:.0f}" if size else _UNTRIED
         raise posterior.refusal(f"Without entry {entry} of '{name}'", f"{_TOO_MANY} {cause}")
     return found.log_densities, found.standard_error**2
 
@@ -71,7 +71,7 @@ def _whole(
     draws = ambiguity.values(posterior.latents.astype(posterior.prepared.start.dtype))
     cause: str | None = "a hard row belongs to no small group of latents"
     if posterior.findings:
-        cause = f"the draws are not sound ({posterior.findings[0].message.rstrip('.')})"
+        cause = f"the run fails its diagnostics ({posterior.findings[0].message.rstrip('.')})"
     elif ambiguity.is_shared.sum() > _MAX_SHARED:
         cause = f"more than {_MAX_SHARED} latents belong to no small group"
     elif ambiguity.fit.solves_every_row:
@@ -83,7 +83,7 @@ def _whole(
         most_sets, most_starts = _MORE * effort.num_sets, groups.num_known + _NUM_SPARE
         while is_finished:
             inputs = groups, draws, ambiguity.is_shared, ambiguity.fit.prior
-            with set_up_bar("weighing roots", effort.num_weights) as bar:
+            with set_up_bar("importance sampling", effort.num_weights) as bar:
                 found = integrate(key, *inputs, effort, bar.update)
             if found.out_of_reach > _SOME_OUT_OF_REACH and groups.num_known < most_starts:
                 groups = replace(groups, num_known=most_starts)  # the next starts are draws

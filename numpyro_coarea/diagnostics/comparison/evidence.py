@@ -21,7 +21,7 @@ class Evidence:
     Attributes:
         log_evidence: the log density of all the data under the model.
         standard_error: its Monte Carlo error.
-        effective_size: how many independent draws the estimate rests on.
+        effective_size: the effective sample size (ESS) behind the estimate.
     """
 
     log_evidence: float
@@ -35,7 +35,7 @@ class Evidence:
 def evidence(
     mcmc: MCMC | CoCoSMC, *, key: Array | None = None, num_proposals: int | None = None
 ) -> Evidence:
-    """The log density of a run's data under its model, for Bayes factors.
+    """The log marginal likelihood of a run's data under its model, for Bayes factors.
 
     It counts constraints, ordinary likelihoods, `factor` sites and the probability of inequalities.
     For an exact reading it is the density of the site's value at `obs`, so compare models only on
@@ -52,8 +52,8 @@ def evidence(
 
     Raises:
         ConstraintError: if there is no evidence, as under an improper prior, or if the estimate
-            cannot be trusted: the run is unhealthy, the weights are heavy, or the model is too
-            large for charts. `CoCoSMC` is then the next step.
+            is unreliable: the run fails its diagnostics, the importance weights are degenerate, or
+            the model is too large for charts. `CoCoSMC` is then the next step.
 
     Examples:
         >>> def model(total):

@@ -65,9 +65,9 @@ class Integrals:
         self._may_search = posterior.run.is_searched or not traits.may_hang
         if not self._may_search:
             warn(
-                f"`{posterior.subject}` makes no search for other branches, since the run was "
-                "given its start and the solver may not end elsewhere. It counts those near the "
-                "draws."
+                f"`{posterior.subject}` makes no search for other modes, since the run was given "
+                "initial values and the solver may not end elsewhere. It counts only the modes "
+                "near the draws."
             )
 
     def of_all(self, key: Array, num_proposals: int) -> Integral:
@@ -165,12 +165,14 @@ class Integrals:
             is_covered &= np.any(tries, axis=0)
         missed = unfound_share(basins, is_covered) + weights.shares @ ~is_covered
         if missed > _MAX_MISSED or np.any(weights.shortfalls[~is_covered] < -np.log(_MAX_MISSED)):
-            raise self._posterior.refusal(subject, "each further search finds more branches")
+            raise self._posterior.refusal(subject, "each further search finds more modes")
         # Where annealing cannot weigh a basin, its chart's weights are not to be believed either.
         doubts = weights.doubts[weights.shortfalls < -np.log(_MAX_MISSED)]
         is_skewed = np.any(np.isfinite(doubts) & (doubts > _MAX_DOUBT))
         if len(doubts) > 1 and is_skewed and surface.dimension > FEW_DIMENSIONS:
-            raise self._posterior.refusal(subject, "a branch is too far from normal to be weighed")
+            raise self._posterior.refusal(
+                subject, "a mode is too far from Gaussian to estimate its probability"
+            )
 
     def _integral(
         self,
@@ -183,7 +185,7 @@ class Integrals:
     ) -> Integral:
         is_batched = self._fitter.is_batched
         try:
-            with catching_solver_errors(), set_up_bar("weighing proposals", num_proposals) as bar:
+            with catching_solver_errors(), set_up_bar("importance sampling", num_proposals) as bar:
                 padded = charts.padded(atlas)
                 found = integrate(
                     key, padded, surface, starts, num_proposals, bar.update, is_batched=is_batched

@@ -59,7 +59,7 @@ def leave_one_out(
         `se` is the error that comes from having only these readings, and is usually far larger.
 
     Raises:
-        ConstraintError: if a reading follows from the others, or a fit cannot be trusted.
+        ConstraintError: if a reading follows from the others, or a fit is unreliable.
 
     Examples:
         >>> def model(total):
@@ -175,13 +175,13 @@ def _warn_of_weights(posterior: Posterior, places: list[tuple[str, int]]) -> Non
     if unmixed := [
         each for each in posterior.findings if each.kind in ("branches", "r_hat", "ess")
     ]:
-        warn(f"`leave_one_out` reweights draws that are not sound. {unmixed[0]}")
+        warn(f"`leave_one_out` reweights draws that have not converged. {unmixed[0]}")
     if places:
         warn(
-            f"Site {sorted({name for name, _ in places})}: {len(places)} reading(s) weigh too much "
-            "on the posterior to be left out by reweighting, so `elpd` may be far too high. Write "
-            "a precise site as a `constraint` with `noise`, or name it in ManifoldConstraint's "
-            "`lift`, and it will be fitted again."
+            f"Site {sorted({name for name, _ in places})}: {len(places)} reading(s) are too "
+            f"influential for importance sampling (Pareto k or leverage above {MAX_PARETO_K}), so "
+            "`elpd` may be far too high. Write a precise site as a `constraint` with `noise`, or "
+            "name it in ManifoldConstraint's `lift`, and it will be fitted again."
         )
 
 

@@ -36,8 +36,8 @@ class Posterior:
 
     def refusal(self, sites: str, cause: str) -> ConstraintError:
         return ConstraintError(
-            f"{sites}: `{self.subject}` cannot be trusted, since {cause}. Use CoCoSMC, whose "
-            "`log_evidence` needs no charts."
+            f"{sites}: `{self.subject}` is unreliable, because {cause}. Use CoCoSMC, whose "
+            "`log_evidence` comes from sequential Monte Carlo."
         )
 
     @cached_property

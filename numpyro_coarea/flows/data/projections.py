@@ -153,16 +153,17 @@ def projected_set(key: Array, bridge: Bridge, count: int, progress_bar: bool) ->
     unresolved = weights[trials == _MAX_TRIALS].sum() / weights.sum()
     if effective_count(weights) < _MIN_EFFICIENCY * count or unresolved > _MAX_UNRESOLVED:
         raise ConstraintError(
-            f"Site {bridge.hard_sites}: the weights have collapsed. {count} projections are worth "
-            f"{effective_count(weights):.1f} draws, and {unresolved:.1%} of the weight lies where "
-            "the surface bends too sharply to weigh. Use from_simulations or from_mcmc."
+            f"Site {bridge.hard_sites}: the importance weights have collapsed. {count} projections "
+            f"have an effective sample size of {effective_count(weights):.1f}, and "
+            f"{unresolved:.1%} of the weight lies where the surface bends too sharply to weigh. "
+            "Use from_simulations or from_mcmc."
         )
     note = f"the weights are exact, but for {unresolved:.2%} of their sum, which is too low"
     return replace(pairs, ledger=pairs.ledger.unquantified("kernel", note)).resampled(weights)
 
 
 def _prior_draws(key: Array, bridge: Bridge, count: int) -> np.ndarray:
-    """Each latent from its own site, with the observed sites held at their data."""
+    """Each latent from its own site, with the observed sites fixed at their data."""
     bridge.require_proper_prior()
 
     def draw(index: Array) -> Array:

@@ -4,7 +4,7 @@ import equinox as eqx
 import numpy as np
 from scipy.spatial.distance import cdist
 
-MIN_DATA_SETS = 20  # a flow taught by fewer answers only those
+MIN_DATA_SETS = 20  # a flow trained on fewer answers only those
 _MAX_LANDMARKS = 1000
 _NEIGHBOURS = 3
 _FALSE_ALARMS = 0.002
@@ -14,7 +14,7 @@ class Domain(eqx.Module):
     """A sample of the training data, and how far from it a typical data set lies.
 
     Attributes:
-        landmarks: normalised data sets or, if `radius` is None, the only raw ones that were taught.
+        landmarks: normalised data sets or, if `radius` is None, the only raw ones of training.
     """
 
     landmarks: np.ndarray

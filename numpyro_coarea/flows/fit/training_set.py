@@ -62,8 +62,9 @@ class TrainingSet:
         size = effective_count(weights)
         if not size >= 2 * MIN_DRAWS:
             raise ConstraintError(
-                f"The weights have collapsed: {len(weights)} draws are worth {size:.1f}, and a "
-                f"flow needs {2 * MIN_DRAWS}. Use more draws, or train on simulations or a run."
+                f"The weights have collapsed: {len(weights)} draws have an effective sample size "
+                f"of {size:.1f}, and a flow needs {2 * MIN_DRAWS}. Use more draws, or train on "
+                "simulations or a run."
             )
         marks = (np.arange(len(weights)) + 0.5) / len(weights)
         rows = np.searchsorted(np.cumsum(weights) / weights.sum(), marks)

@@ -106,7 +106,7 @@ def calibrate(
     fitted, schema = flow.fitted, flow.schema
     if fitted.domain.is_closed and schema.inputs:
         raise ConstraintError(
-            "This flow answers only the data that taught it, and calibration asks about "
+            "This flow answers only its training data, and calibration asks about "
             "others. Measure its error with `correct`."
         )
     # Not the split that training made of the same key, which would repeat its simulations.

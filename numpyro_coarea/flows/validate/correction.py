@@ -43,9 +43,9 @@ class Correction:
         shift_floor: the shift that Monte Carlo error alone gives on average.
         max_residual: over all draws and hard rows. None if there are no hard rows.
         r_hat: the largest split R-hat.
-        effective_size: how many independent draws `samples` are worth, for quantiles.
+        effective_size: the effective sample size (ESS) of `samples`, for quantiles.
         ledger: the sources of error that remain.
-        findings: why `samples` may be wrong, each with a `kind`, a `message` and a `next_step`.
+        findings: why `samples` may be wrong, each as a `Finding`.
         poor_sites: those in which the flow alone is surely off by a tenth of a standard deviation.
     """
 
@@ -71,7 +71,7 @@ class Correction:
             f"(Monte Carlo error alone: {self.shift_floor[name]:.3g})"
             for name, shift in self.shift.items()
         ]
-        lines.append(f"R-hat {self.r_hat:.3f}, effective size {self.effective_size:.0f}")
+        lines.append(f"R-hat {self.r_hat:.3f}, effective sample size {self.effective_size:.0f}")
         if self.max_residual is not None:
             lines[-1] += f", largest residual {self.max_residual:.1e}"
         if self.poor_sites:
@@ -158,7 +158,8 @@ def _refused(like: Correction, message: str) -> Correction:
     blank: Any = {
         name: jax.tree.map(lambda leaf: np.nan * leaf, getattr(like, name)) for name in names
     }
-    findings = (Finding("refused", message, ""),)
+    effect, advice = "Its draws and figures are NaN.", "Correct this data set, or leave it out."
+    findings = (Finding("refused", message, advice, effect=effect),)
     return Correction(**blank | {"mcmc": None}, ledger=Ledger.blank(), findings=findings)
 
 
@@ -194,10 +195,12 @@ def _assess(
 
     ledger = Ledger.blank()
     for term in ("statistical", "approximation", "optimizer", "ode-solver"):
-        ledger = ledger.not_applicable(term, "the flow only guides the chains")
+        ledger = ledger.not_applicable(term, "the flow only initialises the chains")
     ledger = ledger.not_applicable("kernel", "the kernel leaves the posterior invariant")
     ledger = ledger.unquantified("burn-in", f"the chains' largest split R-hat is {r_hat:.3f}")
-    ledger = ledger.measured("monte-carlo", size**-0.5, "one over the root of the effective size")
+    ledger = ledger.measured(
+        "monte-carlo", size**-0.5, "one over the root of the effective sample size"
+    )
     return Correction(
         samples=samples,
         mcmc=mcmc,
@@ -216,14 +219,17 @@ def _findings(mcmc: MCMC, r_hat: float) -> tuple[Finding, ...]:
     """Those that cost nothing to see. `diagnose` makes the rest of the checks."""
     found = []
     if not r_hat <= MAX_R_HAT:
-        message = f"The chains disagree (R-hat {r_hat:.2f}), so they keep some of the flow's error."
-        advice = "Raise `num_samples`. If they sit on separate branches, CoCoSMC can weigh those."
-        found.append(Finding("r_hat", message, advice))
+        message = f"The chains disagree (R-hat {r_hat:.2f})."
+        effect = "They have not converged, so the draws keep some of the flow's error."
+        advice = "Raise `num_samples`. If they are in separate modes, CoCoSMC can weigh those."
+        found.append(Finding("r_hat", message, advice, effect=effect))
     jumps = getattr(mcmc.last_state, "jumps", None)
     if jumps is not None:
         tally, is_sparse = jax.device_get((jumps.tally, jumps.is_sparse))
         missed = 1 - tally.within_reach.sum() / max(tally.batches.sum(), 1)
         if missed > MAX_OUT_OF_REACH and not is_sparse.all() and jumps.stride.max() < jumps.size:
-            message = f"{missed:.0%} of the posterior is out of the charts' reach."
-            found.append(Finding("charts", message, "Raise `num_samples`, or run CoCoS itself."))
+            message = f"The jumps (independence proposals) never reach {missed:.0%} of the draws."
+            effect = "Chains seldom enter or leave that part, so its probability is uncertain."
+            advice = "Raise `num_samples`, or run CoCoS itself."
+            found.append(Finding("charts", message, advice, effect=effect))
     return tuple(found)

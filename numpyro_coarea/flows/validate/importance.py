@@ -29,7 +29,7 @@ class WeightedSamples:
 
     @property
     def effective_size(self) -> float:
-        """How many independent draws they are worth."""
+        """Their effective sample size (ESS)."""
         return effective_count(self.weights)
 
 

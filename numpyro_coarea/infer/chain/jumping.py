@@ -1,4 +1,4 @@
-"""One iteration of a chain that jumps through an atlas, with local moves between its blocks."""
+"""One iteration of a chain that jumps through an atlas, with local moves between its batches."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -52,10 +52,10 @@ class JumpingChain:
         since_warmup = max_over_lanes(i - state.adapt_state.schedule.num_warmup)
         is_carried = (i > 1) & (since_warmup > 0) & ~jumps.is_sparse
         has_batch = is_carried & (since_warmup > self.is_low_budget)
-        # The factor is of the point at which the block began, which a costly solver remembers.
+        # The factor is of the point at which the batch began, which a costly solver remembers.
         cached = compare(surface, select(has_batch, jumps.point_at(0, point), point))
         is_stale = has_moved | ~cached.is_current | jnp.isnan(point.guidance)
-        # The block's other points, and the charts, then belong to a posterior that is gone.
+        # The batch's other points, and the charts, then belong to a posterior that is gone.
         is_outdated = is_carried & (has_moved | ~cached.is_nearly_current)
         stays_sparse = max_over_lanes(jumps.is_sparse | is_outdated)
         jumps = jumps._replace(is_sparse=stays_sparse, stride=max_over_lanes(jumps.stride))

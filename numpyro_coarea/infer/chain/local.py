@@ -54,7 +54,7 @@ class Chain:
     def init(
         self, surface: Surface, position: Array, step_size: Array, schedule: Schedule, key: Array
     ) -> CoCoSState:
-        """`position` is at the surface's scale, but takes no account of its mixing."""
+        """`position` is at the surface's scale, but takes no account of its dense blocks."""
         zero, count = jnp.zeros((), position.dtype), jnp.int32(0)
         position = _whitened(surface, position)
         counts = jnp.zeros(len(Failure), jnp.int32)

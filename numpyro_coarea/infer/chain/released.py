@@ -16,6 +16,14 @@ _FIELDS = (
     *("failure_counts", "num_solves", "num_stuck", "adapt_state", "point", "rounding", "rng_key"),
     *("longest_stay", "plan", "jumps", "atlas", "polytope"),  # the first release had none of these
 )
+# How the text of each reason began.
+_REASONS = {each.text: each for each in Reason} | {
+    "they give an effective draw": Reason.PAYING,
+    "the search found several basins": Reason.BRANCHES,
+    "local moves give an effective draw": Reason.NOT_PAYING,
+    "charts seldom pay": Reason.TOO_LARGE,
+    "the model has a long series": Reason.SERIES,
+}
 
 
 class CoCoSState:
@@ -40,8 +48,7 @@ def _split_plan(plan: Plan | None, point: Point) -> tuple[Plan, Origin]:
     """It held its reason as text. The first release had none, and saw fewer patterns."""
     fields = dict(vars(plan or Plan(None, ignores_pattern=type(point.factor) is Dense)))
     text, shape = fields.pop("reason", Reason.ASKED_FOR.text), np.shape(point.potential)
-    text = Reason.TOO_LARGE.text if text.startswith("charts seldom pay") else text
-    reason = next(each for each in Reason if text.startswith(each.text))
+    reason = next(each for start, each in _REASONS.items() if text.startswith(start))
     origin = Origin(
         np.full(shape, reason, np.int32), np.full(shape, fields.pop("is_searched", True))
     )

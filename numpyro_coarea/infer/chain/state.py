@@ -59,7 +59,7 @@ class CoCoSState(NamedTuple):
 
     Attributes:
         point: after a jump its `guidance` is NaN, and only its position and potentials are its own.
-            The rest is of the point at which the block began.
+            The rest is of the point at which the batch began.
         plan: what "auto" or "atlas" chose.
     """
 

@@ -18,6 +18,7 @@ from numpyro_coarea.model.table import SiteTable
 
 _ROUNDED = 1e-5  # of a row's slope, as in a pose that was stored in float32
 _UNLIKE, _TINY = 0.02, np.finfo(float).tiny
+EFFECT = "The probability of each part therefore depends on which rows are kept."
 KEEP_ONE = "Keep only rows that are independent, or give the site `noise`."
 
 
@@ -89,8 +90,7 @@ def unequally_implied(all_rows: SiteTable, kept: SiteTable, jacobians: list[np.n
         return ""
     return (
         f"Row {all_rows.row_names(rows[is_unlike.any(axis=0)])} follows from the other hard rows, "
-        "but with another slope on different parts of the surface, whose weights therefore depend "
-        "on which rows are kept."
+        "but with another slope on different parts of the surface."
     )
 
 

@@ -16,6 +16,7 @@ from numpyro_coarea.model.table import SiteTable
 
 # Relative errors of the Jacobian: adaptive solvers at loose tolerances reach the first.
 DOUBTFUL_SLOPE, WRONG_SLOPE = 2e-3, 3e-2
+BIASED = "It is part of the density, so its error biases the posterior."
 FIX_JACOBIAN = "Check any custom derivative or stop_gradient, or tighten the solver's tolerances."
 
 
@@ -42,8 +43,8 @@ def require_finite(table: SiteTable, solvers: Collection[Meter], start: Start) -
     if np.isfinite(start.residual).all():
         culprit = "its gradient"
     raise ConstraintError(
-        f"{table.site_names()}: {culprit} is NaN or infinite at every start that was tried."
-        f"{failures} Check the model's other inputs for NaN, or give a point where it works with "
+        f"{table.site_names()}: {culprit} is NaN or infinite at all initial values tried."
+        f"{failures} Check the model's other inputs for NaN, or give initial values that work with "
         f"init_strategy=init_to_value(values=...).{precision_hint(start.distance.dtype)}"
     )
 
@@ -56,7 +57,7 @@ def rounding_of(table: SiteTable, lines: list[Line], advice: str = "") -> np.nda
 
 
 def require_right_jacobian(table: SiteTable, errors: np.ndarray, advice: str = "") -> None:
-    message = f"{wrong_jacobian(table, errors)} {FIX_JACOBIAN}{advice}"
+    message = f"{wrong_jacobian(table, errors)} {BIASED} {FIX_JACOBIAN}{advice}"
     if errors.max() > WRONG_SLOPE:
         raise ConstraintError(message)
     if errors.max() > DOUBTFUL_SLOPE:
@@ -66,8 +67,7 @@ def require_right_jacobian(table: SiteTable, errors: np.ndarray, advice: str = "
 def wrong_jacobian(table: SiteTable, errors: np.ndarray, where: str = "") -> str:
     return (
         f"Row {table.row_names([int(np.argmax(errors))])}: the Jacobian differs from a finite "
-        f"difference by {errors.max():.1%}{where}. It is part of the density, so its error biases "
-        "the posterior."
+        f"difference by {errors.max():.1%}{where}."
     )
 
 
@@ -103,7 +103,7 @@ def require_feasible(table: SiteTable, start: Start) -> None:
         f"{table.site_names()}: no feasible point was found. The best residual is "
         f"{start.residual[worst]:.3g}, at index {worst}, row {table.row_names([worst])}. Check "
         "that the priors' supports can reach the data, and not just approach them (positive terms "
-        "never sum to zero). Otherwise give the site `noise`, or give a feasible start with "
+        "never sum to zero). Otherwise give the site `noise`, or give initial values with "
         f"init_strategy=init_to_value(values=...).{precision_hint(start.distance.dtype)}"
     )
 
@@ -119,7 +119,7 @@ def _out_of_bounds(table: SiteTable, start: Start) -> ConstraintError:
     return ConstraintError(
         f"{table.site_names()}: no feasible point was found. These could not all be met, with room "
         f"to spare, within the priors' supports: {table.row_names(np.flatnonzero(is_at_fault), 20)}"
-        f". The best residual is {misses.max():.3g}. Widen a bound, or give a feasible start with "
+        f". The best residual is {misses.max():.3g}. Widen a bound, or give initial values with "
         f"init_strategy=init_to_value(values=...).{precision_hint(start.distance.dtype)}"
     )
 

@@ -37,6 +37,7 @@ from numpyro_coarea.model.traces import (
     unconstrained,
 )
 
+EFFECT = "Only values strictly inside are sampled, so that region would be left out."
 ADVICE = (
     "Bound what is inside the clip or the rounding, and make a bound that cannot be broken None or "
     "infinite."
@@ -96,13 +97,12 @@ class Ties:
         name, ends = next((n, e) for n, e in split_sites(is_tied, shapes).items() if e.any())
         return (
             f"Site '{name}'{np.argwhere(ends)[0, 1:].tolist() or ''} equals its bound exactly over "
-            "a whole region, as a clipped, rounded or switched-off value does. Only values "
-            "strictly inside are sampled, so that region would be left out."
+            "a whole region, as a clipped, rounded or switched-off value does."
         )
 
     def refuse(self, is_tied: np.ndarray) -> None:
         if is_tied.any():
-            raise ConstraintError(f"{self.message(is_tied)} {ADVICE}")
+            raise ConstraintError(f"{self.message(is_tied)} {EFFECT} {ADVICE}")
 
     @cached_property
     def _names(self) -> list[str]:

@@ -21,7 +21,7 @@ from numpyro_coarea.infer.gibbs.blocks import (
     with_values,
 )
 from numpyro_coarea.infer.gibbs.switches import Joint, Switches
-from numpyro_coarea.infer.gibbs.traps import Traps
+from numpyro_coarea.infer.gibbs.traps import TRAPPED, Traps
 from numpyro_coarea.infer.prepare.first_point import nearest_start
 from numpyro_coarea.infer.prepare.prepared import Prepared
 from numpyro_coarea.infer.prepare.request import Request
@@ -77,7 +77,7 @@ def _with_switches(request: Request, switches: Switches, prepare: Callable) -> P
     best = max(tours := [first, *traps.restarts(first.end)], key=lambda tour: tour.height)
     best = best if traps.is_negligible(first, best) else first
     if message := traps.found(best, tours):
-        raise ConstraintError(f"{message} {BY_EVIDENCE}")
+        raise ConstraintError(f"{message} {TRAPPED} {BY_EVIDENCE}")
     return prepared if best is first else prepare_at(best.end.switches)
 
 

@@ -1,4 +1,4 @@
-"""The discrete latents of other blocks, which `Gibbs` changes one at a time with all else held."""
+"""The discrete latents of other blocks, which `Gibbs` changes one at a time with all else fixed."""
 
 import math
 from collections.abc import Collection

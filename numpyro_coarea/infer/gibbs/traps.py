@@ -23,8 +23,9 @@ from numpyro_coarea.manifold.start import search
 from numpyro_coarea.manifold.surface import Surface
 from numpyro_coarea.manifold.transitions import RandomWalk, Tuning
 
+TRAPPED = "The chains cannot mix over it, so the draws depend on their initial values."
 _ITERATIONS, _BURN_IN = 200, 50
-_MAX_TRIED, _REFITS = 256, 2  # values that a tour never took; rounds to settle after taking one
+_MAX_TRIED, _REFITS = 256, 2  # values that a tour never took; rounds of refitting after taking one
 _RANDOM_RESTARTS = 3
 _NO_MASS = 15.0  # nats
 
@@ -65,8 +66,7 @@ class Traps:
             return ""
         return (
             f"{self.switches.name(entry)} is a discrete latent that Gibbs cannot move {change}: no "
-            "series of single changes fits the precise rows, narrow bounds or priors on the way. "
-            "So the draws would depend on the values that they began with."
+            "series of single changes fits the precise rows, narrow bounds or priors on the way."
         )
 
     def _stuck(self, own: Tour) -> tuple[int, str] | None:

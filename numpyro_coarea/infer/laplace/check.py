@@ -37,10 +37,10 @@ class Check:
 
     Attributes:
         findings: how the fit misses the posterior, in words.
-        efficiency: the effective share of the weights, which is 1 for a perfect fit.
+        efficiency: the ESS of the importance weights over their number: 1 for a perfect fit.
         mean_error: the root mean square error of the means, in posterior standard deviations.
         sd_ratio: the median of the fit's standard deviations over the posterior's.
-        log_evidence: from the weights. It counts only the mode that was fitted.
+        log_evidence: by importance sampling. It counts only the mode that was fitted.
     """
 
     findings: tuple[str, ...]
@@ -57,8 +57,9 @@ class Check:
     def __repr__(self) -> str:
         verdict = "The fit is close." if self.ok else "The fit misses the posterior: run CoCoS."
         figures = (
-            f"Its weights are worth {self.efficiency:.0%} of their number. Its means are typically "
-            f"{self.mean_error:.2f} sd off, and its sds {self.sd_ratio:.2f} times the posterior's."
+            "The effective sample size (ESS) of its importance weights is "
+            f"{self.efficiency:.0%} of their number. Its means are typically {self.mean_error:.2f} "
+            f"sd off, and its sds {self.sd_ratio:.2f} times the posterior's."
         )
         lines = [verdict, *(f"* {each}" for each in self.findings), figures]
         return "\n".join(textwrap.fill(line, 96) for line in lines)
@@ -73,16 +74,17 @@ def checked(key: Array, surface: Surface, atlas: Atlas, count: int, prepared: Pr
     centre, *far = (found[2] - found[3])[: len(probes)]
     if np.isfinite(centre) and max(far) > centre + _LONG_TAIL:
         name = prepared.table.latent_name(int(np.tile(tried, 2)[np.argmax(far)]))
-        findings.append(f"The posterior has a far longer tail in {name}.")
+        findings.append(f"The posterior has a far heavier tail in {name}.")
     if (unsolved := 1 - is_solved.mean()) > _MOST_UNSOLVED:
-        findings.append(f"{unsolved:.0%} of its draws lead to no point of the surface.")
+        findings.append(f"{unsolved:.0%} of its draws cannot be projected onto the constraints.")
     if not is_solved.any():
         return Check(tuple(findings), 0.0, np.nan, np.nan, np.nan)
     # Some proposals are wider than the fit, so it has weights of its own.
     exact, fitted = softmax(log_weights), softmax(log_shares)
     efficiency = min(effective_count(exact) / effective_count(fitted), 1.0)
     if efficiency < _LEAST_EFFICIENCY:
-        findings.append(f"Its weights are uneven: {count} are worth {effective_count(exact):.0f}.")
+        ess = effective_count(exact)
+        findings.append(f"Its importance weights are uneven: {count} have an ESS of {ess:.0f}.")
     floor = 100 * atlas.tolerance.max() * surface.scale
     means, sds = _errors(guesses, np.where(is_solved[:, None], solved, 0), fitted, exact, floor)
     mean_error, sd_ratio = max(np.mean(means[0] ** 2 - means[1] ** 2), 0) ** 0.5, np.median(sds[0])
@@ -140,9 +142,9 @@ def _other_modes(prepared: Prepared) -> list[str]:
     if mode_search.single_mode:
         return []
     if mode_search.is_expensive:
-        return ["Descents from other starts do not all end at its mode, so there may be others."]
+        return ["Searches from other initial values end elsewhere, so there may be other modes."]
     if (share := mode_search.share_elsewhere()) > _MOST_ELSEWHERE:
-        return [f"About {share:.0%} of the posterior lies about other modes."]
+        return [f"About {share:.0%} of the posterior lies in other modes."]
     return []
 
 
@@ -152,7 +154,7 @@ def _weighed(
     """The latents before and after each solve, and the log weights of the posterior and the fit."""
     safe, is_batched = atlas.centre[0] / charts.units(surface), fitter_for(prepared).is_batched
     weigh, found = shared_jit(_Weigher(is_batched)), []
-    with set_up_bar("weighing proposals", count) as bar:
+    with set_up_bar("importance sampling", count) as bar:
         for done in range(0, count, _BATCH):
             found.append(
                 jax.device_get(weigh(key, np.r_[done, count], probes, atlas, surface, safe))

@@ -85,9 +85,9 @@ class Laplace:
         return quick_jit(_Drawn(program.table.num_latents))(program.latents_fn, self._atlas, keys)
 
     def check(self, key: Array, n: int = 100) -> Check:
-        """Weigh `n` of its points, each solved onto the surface, and look for other modes.
+        """Importance sampling from `n` points, solved onto the surface, and a look for other modes.
 
-        Up to a quarter lie far out along single latents, to see a long tail. The rest are draws.
+        Up to a quarter lie far out along single latents, to see a heavy tail. The rest are draws.
 
         Args:
             key: a random key.
@@ -156,7 +156,7 @@ def _fitted(key: Array, prepared: Prepared) -> Laplace:
     slope = plane.tangent(plane.at.gradient * plane.spread)
     slope += (stretch.widths - 1) * (stretch.directions @ slope) @ stretch.directions
     if not np.linalg.norm(slope) < _OFF_THE_MODE:
-        raise np.linalg.LinAlgError("the descent does not settle")
+        raise np.linalg.LinAlgError("the optimisation does not converge")
     atlas = as_atlas([chart], 1, units := charts.units(surface))
     kept = stretch.leading(
         min(len(chart.axes) - chart.num_hyperparameters, len(stretch.widths)), plane

@@ -1,4 +1,4 @@
-"""What a run has asked of its solvers, and what its draws are foreseen to ask."""
+"""What a run has asked of its solvers, and what its draws are predicted to ask."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ from numpyro_coarea.manifold.probes import generic_direction
 # Measured on the reference problems: a local step in proposals, for its solves and its adjoints,
 _STEP, _STALE = np.array([2.4, 1.0]), np.array([0.1, 1.0])
 _STEPS = 4, 8  # in a move of HMC and of NUTS
-_WORST = 1.3  # the least of many effective sizes, beside their median
+_WORST = 1.3  # the least of many effective sample sizes, beside their median
 
 
 class Cost(NamedTuple):
@@ -31,12 +31,12 @@ class Cost(NamedTuple):
 
 @dataclass(frozen=True)
 class Budget:
-    """The price of a run on an `ExternalModel` or a `pde.Diffusion`, as `CoCoS.budget` gives it.
+    """The cost of a run on an `ExternalModel` or a `pde.Diffusion`, as `CoCoS.budget` gives it.
 
     Attributes:
         spent: on set-up, as a pair of `solves` and `adjoints`.
-        warm_up: foreseen for all its iterations. This and the rest are None unless jumps carry the
-            chain, since the price of local moves is not known in advance.
+        warm_up: predicted for all its iterations. This and the rest are None unless jumps make most
+            of the draws, since the cost of local moves is not known in advance.
         per_draw: for each iteration after that, which is a kept draw unless it is thinned out.
         per_effective_draw: the same, for the quantity that mixes worst.
     """
@@ -49,7 +49,7 @@ class Budget:
     def __str__(self) -> str:
         text = f"Set-up took {self.spent}."
         if self.per_draw is None:
-            return f"{text} The price of local moves cannot be foreseen: see the bar."
+            return f"{text} The cost of local moves cannot be predicted: see the progress bar."
         return (
             f"{text} Warm-up should take {self.warm_up}, each draw {self.per_draw}, and an "
             f"effective draw {self.per_effective_draw}."
@@ -70,7 +70,7 @@ def predicted_budget(spent: np.ndarray, choice: Choice, num_warmup: int) -> Budg
 
 def _proposals_for_an_effective_draw(choice: Choice) -> float:
     assert choice.atlas is not None
-    if choice.atlas.is_refitted:  # hundreds of weights have given the worst coordinate's stay
+    if choice.atlas.is_refitted:  # hundreds of weights have measured the worst coordinate
         return max(choice.inefficiency, _WORST * choice.stride)
     # A pilot misses the weights' tail, and resampling makes up for that.
     inefficiency = choice.inefficiency

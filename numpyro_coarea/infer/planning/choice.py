@@ -28,7 +28,7 @@ class Choice(NamedTuple):
     proposal: np.ndarray | None = None  # the solves and adjoints that one asks of solvers
 
     def for_any_start(self) -> "Choice":
-        """A thrifty chain makes too few local moves to come from where no chart reaches."""
+        """On a low budget there are too few local moves to come from where no chart reaches."""
         if not self.plan.is_low_budget:
             return self
         return self._replace(plan=replace(self.plan, is_low_budget=False, has_short_moves=False))

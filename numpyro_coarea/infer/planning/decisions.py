@@ -100,7 +100,7 @@ def choose(prepared: Prepared, options: Options, is_searched: bool, effort: floa
         plan = replace(choice.plan, local="nuts", among_roots=True, has_short_moves=has_short_moves)
         plan = replace(plan, is_low_budget=False)
         return choice._replace(plan=plan, inefficiency=np.inf)
-    # A sweep solves hundreds of times, which is too dear for a model whose charts do as well.
+    # A sweep solves hundreds of times, which is too costly for a model whose charts do as well.
     is_cheap, is_charted = (
         prepared.evaluator.traits.is_worth_batching,
         choice.batch_size and choice.cost < np.inf,
@@ -160,11 +160,11 @@ def _on_surface(
     if not (is_paying or is_forced or _has_branches(prepared, best)):
         reason = Reason.DENSE if options.dense_mass else Reason.NOT_PAYING
         return local._replace(reason=reason, slope=found[0].slope if len(ways) == 1 else None)
-    # Short trajectories will do where jumps carry the chain far.
+    # Short trajectories will do where jumps do most of the mixing.
     is_carried = (
         is_paying and best.inefficiency < _LOW_INEFFICIENCY and not best.plan.has_long_tails
     )
-    # Beyond a fold, each rejection would cost a thrifty chain a whole block. NUTS seldom stays.
+    # Beyond a fold, each rejection would waste a whole batch of jumps. NUTS seldom rejects.
     is_carried &= not (best.plan.is_low_budget and best.is_folded_field)
     kind = "hmc" if (is_carried or best.plan.has_short_moves) and options.may_stop_early else "nuts"
     reason = Reason.ASKED_FOR if is_forced else Reason.PAYING if is_paying else Reason.BRANCHES
@@ -182,7 +182,7 @@ def _charted(
     is_forced: bool,
     effort: float,
 ) -> Choice:
-    """A field's charts are dear. Of many doubtful basins, the heaviest must first be worth one."""
+    """A field's charts are costly. Of many doubtful basins, the heaviest is tried first."""
 
     def through(seeds: np.ndarray) -> Choice:
         key = jax.random.key(0)
@@ -226,5 +226,5 @@ def _likely_cost(choice: Choice) -> float:
 
 
 def _is_large(prepared: Prepared) -> bool:
-    """Such a model's local moves are so dear that charts pay in the shortest run."""
+    """Such a model's local moves are so costly that charts pay in the shortest run."""
     return prepared.table.num_latents > FEW_COORDINATES and prepared.mode_search.field.is_field

@@ -53,7 +53,7 @@ def _nearer_ends(region: Region, trace: Trace, gaps: np.ndarray, far: float) -> 
     moved, lost = np.full((2, len(interior.point)), np.nan), np.zeros((2, len(interior.point)))
     walls = [int(i) for i in np.flatnonzero(gaps > far) if parts.wall_places[i].site in uniform]
     walls = [wall for wall in walls if region.is_free[parts.column_of(wall)]]
-    with set_up_bar("finding the reach of the rows", len(walls)) as bar:
+    with set_up_bar("finding the range of the rows", len(walls)) as bar:
         for wall in walls:
             side, column = int(parts.wall_places[wall].is_upper), parts.column_of(wall)
             most = reach(parts.rows, parts.walls, interior, wall, gaps[wall] / _MUCH_NEARER)

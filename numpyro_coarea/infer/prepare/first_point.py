@@ -47,7 +47,7 @@ def finite_start(
     if throws and not np.isfinite(start.potential):
         raise throws[0]
     if throws:
-        message = f"{solver_error(table.site_names(), throws[0])} Until then, a throw "
+        message = f"{solver_error(table.site_names(), throws[0])} Until then, an error "
         warn(message + "during sampling will end the run.")
     if not np.isfinite(start.distance):
         densities.require_finite_ends(request.model.first_trace(request.init_strategy))

@@ -1,4 +1,4 @@
-"""A polytope as a prepared problem. Its linear algebra has settled the start and the rank."""
+"""A polytope as a prepared problem. Its linear algebra gives the start and the rank."""
 
 from itertools import chain
 

@@ -62,7 +62,7 @@ def prepare(request: Request, last: Prepared | None = None) -> Prepared:
         prepared.mode_search.positions() if prepared.may_search and not prepared.solvers else ()
     )
     if message := prepared.unequally_implied(positions):
-        raise ConstraintError(f"{message} {redundancy.KEEP_ONE}")
+        raise ConstraintError(f"{message} {redundancy.EFFECT} {redundancy.KEEP_ONE}")
     if (table := prepared.table).dropped:
         warn(
             f"Dropping the redundant rows {table.place_names(table.dropped)}: each is constant or "

@@ -53,9 +53,9 @@ def meets_a_threshold(search: PathSearch, points: Callable[[], np.ndarray]) -> b
         if jumps_with_rounding(search.series, points()):
             warn(
                 f"{search.table.site_names()}: a loop's state meets a threshold exactly, as a "
-                "clock or an empty store does, so the loop cannot be cut into pieces. It is "
-                "sampled whole, which is slow if it is long. Carry a clock apart from the array of "
-                "the state."
+                "clock or an empty store does, so the loop cannot be cut for multiple shooting. "
+                "It is sampled whole, which is slow if it is long. Carry a clock apart from the "
+                "array of the state."
             )
             return True
     return False

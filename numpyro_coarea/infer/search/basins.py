@@ -93,7 +93,7 @@ def weighed(basins: list[Basin]) -> Weights:
     """By importance weights, and by annealing those that are uneven and might yet matter."""
     if len(basins) < 2:
         return Weights(np.ones(len(basins)), *np.zeros((2, len(basins))))
-    with set_up_bar("weighing basins") as bar:
+    with set_up_bar("weighing modes") as bar:
 
         def mass(basin: Basin, num_steps: int) -> Mass:
             bar.update()
@@ -116,7 +116,7 @@ def unfound_share(basins: list[Basin], is_covered: np.ndarray | None = None) -> 
     """Of the mass, in basins that no attempt has met. Those met only once stand for them.
 
     Their number is Good and Turing's estimate, or Chao's if that is more. Descents also stop at
-    many places along one ridge, so the lone ones count only if most are not `is_covered` by a move.
+    many places along one ridge, so singletons count only if most are not `is_covered` by a move.
     """
     counts = np.array([basin.num_met for basin in basins])
     is_unimodal = counts == 1

@@ -41,7 +41,7 @@ def searched(mode_search: ModeSearch, keys: np.ndarray, given: Any) -> np.ndarra
     try:
         with catching_solver_errors():
             positions = np.array(together.optimised(*inputs))
-    except (SolverRaised, ConstraintError):  # only a lone search can step around a throw
+    except (SolverRaised, ConstraintError):  # only a single search can avoid an error
         return each(alone, inputs)
     for chain in np.flatnonzero((positions == mode_search.start).all(axis=1)):  # needs more rounds
         positions[chain] = alone(jax.tree.map(itemgetter(chain), inputs))

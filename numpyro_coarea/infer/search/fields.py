@@ -66,7 +66,7 @@ class Field:
 
     @cached_property
     def derivatives(self) -> Derivatives:
-        """With the hyperparameters held."""
+        """With the hyperparameters fixed."""
         plain, start = Derivatives(self.surface, self.priors), self.start.astype(float)
         if not self.is_field:
             return plain

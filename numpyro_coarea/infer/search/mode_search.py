@@ -58,7 +58,7 @@ class ModeSearch:
 
     @cached_property
     def single_mode(self) -> Mode | None:
-        """The only one, if attempts are dear and a quick look finds no other."""
+        """The only one, if attempts are expensive and a quick look finds no other."""
         return self._single_mode(FIXED_KEY)
 
     @property

@@ -1,4 +1,4 @@
-"""Scales for the latents whose prior does not settle one, read from the model itself.
+"""Scales for the latents whose prior does not set one, read from the model itself.
 
 A flat prior says nothing of its latent's units, and a wide one about zero may be vague or in large
 units. Such a scale grows while the latent is free to move that far, and the model is nearly linear

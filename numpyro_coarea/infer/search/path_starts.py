@@ -1,7 +1,7 @@
 """The search for a start on a long path: a few attempts, each of a few dozen steps.
 
-A simulated path may blow up, or be out of phase with every reading. So an attempt begins with the
-path held still, whose pieces do not join, and mends the joins and the readings together.
+A simulated path may blow up, or be out of phase with every reading. So an attempt is multiple
+shooting from a constant path: it solves for continuity and for the readings together.
 """
 
 from collections.abc import Callable, Iterator
@@ -75,7 +75,7 @@ class PathSearch(StartSearch):
         if name not in self._made:
             kinds = fetch(self._draw_held(key, np.int32(turn)))
             found: list[Start] = []
-            with set_up_bar("finding a path", _MAX_ATTEMPTS) as bar:
+            with set_up_bar("finding an initial path", _MAX_ATTEMPTS) as bar:
                 while len(found) < _MAX_ATTEMPTS and not _has_converged(found):
                     index, kind = divmod(len(found), 2)
                     candidates = np.roll(kinds[kind], -index, axis=0)

@@ -134,7 +134,7 @@ class StartSearch:
                 yield each(partial(make, surface, is_free and not surface.is_costly), batch)
 
     def _states_first(self, make: Attempt) -> Attempt:
-        """Flat states are solved for with all else held, or their misfit would lead that astray."""
+        """Flat states are solved for with all else fixed, or their misfit would mislead that."""
         is_flat = self.table.is_flat
 
         def make_both(surface: Surface, descend: bool, candidates: Any) -> Start:

@@ -50,7 +50,7 @@ def _end(derivatives: Derivatives, known: Rest, origin: np.ndarray) -> int:
         return bool(np.linalg.norm(gaps) < radius)
 
     if len(fixed):
-        # The marginal rises all the way to a lone mode. Where it falls, it may have another.
+        # The marginal rises all the way to a single mode. Where it falls, it may have another.
         here, way = None, (known.position - origin)[fixed]
         for share in _STAGES:
             start = guess_after(here, fixed, share * way) if here else origin

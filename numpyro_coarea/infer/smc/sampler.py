@@ -36,9 +36,9 @@ class _Particles(CoCoS):
 
 
 class CoCoSMC:
-    """Sequential Monte Carlo from the prior to the constraints, for branches and the evidence.
+    """Sequential Monte Carlo from the prior to the constraints, for many modes and the evidence.
 
-    It needs no search for a start, so it suits very many branches, isolated solutions and rare
+    It needs no search for modes, so it suits very many of them, isolated solutions and rare
     events.
 
     Args:

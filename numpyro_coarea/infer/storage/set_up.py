@@ -1,4 +1,4 @@
-"""A checkpoint that holds no chain yet, but the dear steps of set-up that are done."""
+"""A checkpoint that holds no chain yet, but the costly steps of set-up that are done."""
 
 import time
 from collections.abc import Iterator

@@ -43,7 +43,7 @@ def shape_at(derivatives: Derivatives, position: np.ndarray, most: int) -> Shape
 
 
 def chart_of(shape: Shape, rank: int, tolerance: float) -> Chart:
-    """With `rank` axes, and none yet for the held coordinates."""
+    """With `rank` axes, and none yet for the hyperparameters."""
     plane, here = shape.plane, shape.plane.at
     is_whole, spread = rank == plane.dimension, plane.spread
     directions, widths = shape.stretch.leading(rank, plane)

@@ -38,7 +38,7 @@ ROUNDS = (2, 4, 4, 8, 8, 16)  # batches, for each eight seeds
 _ROUNDS_FROM_DRAWS = (1, 4, 4, 8, 8)  # where rough draws have placed the charts
 _EXPENSIVE_ROUNDS = (6, 8, 10, 14, 16)
 _ROUGHLY, _LAST_SOLVES = 1e-2, 3  # a solve's tolerance in those, and the solves that it spares
-_PILOTS, _GOOD_PILOT = 3, 1.5  # rounds for charts of low rank, and the stay that ends them
+_PILOTS, _GOOD_PILOT = 3, 1.5  # rounds for low rank, and the inefficiency that ends them
 _FEWEST_PILOTS = 32  # proposals, or a fold would often be missed
 _MAX_BATCHES = 32
 _MAX_KEPT_ENTRIES = 2**23
@@ -55,10 +55,10 @@ _AT_THE_EDGE = 2**20  # the index of a batch that goes as far out as any proposa
 
 class Fit(NamedTuple):
     atlas: Atlas
-    inefficiency: float  # proposals for an effective draw, as the last weights foretell
+    inefficiency: float  # proposals for an effective draw, as the last weights predict
     solves: float  # for a proposal
     unsolved: float  # the share of proposals
-    num_basins: int  # the seeds that no other seed's first chart held
+    num_basins: int  # the seeds that no other seed's first chart covered
     kurtosis: float = np.nan  # the largest of a coordinate, as far out as the charts go
     sample: Sample | None = None  # the last round's proposals
     slope: np.ndarray | None = None  # as in `Surface`, from a field's only mode
@@ -91,7 +91,7 @@ class Fitter:
         """`modes` lie on the surface, one in each basin that is to be weighed.
 
         `guesses` are rough draws of the latents. Unless the modes' charts are good and hold them
-        already, they take those charts' place. `effort` scales what a dear model is asked.
+        already, they take those charts' place. `effort` scales the work on a costly model.
         """
         surface = first_order(surface)
         safe = modes[0].position.astype(surface.scale.dtype)
@@ -154,7 +154,7 @@ class Fitter:
                 if is_good and (turn or len(first) == 1):
                     break
                 atlas = improved(units, atlas, pilots.pooled(surface, tried), turn)
-        # One heavy weight may decide a round's stay, and the refit has since allowed for it.
+        # One heavy weight may decide a round's inefficiency, and the refit has allowed for it.
         inefficiency = np.median([expected_inefficiency(sample) for _, sample in tried])
         solves = fit.solves + _LAST_SOLVES * bool(surface.num_rows)
         return fit._replace(
@@ -177,7 +177,7 @@ class Fitter:
         cloud = None if guesses is None else self._cloud(surface, guesses, safe)
         rounds = np.array(ROUNDS if cloud is None else _ROUNDS_FROM_DRAWS)
         rounds = np.minimum(share * rounds, _most_batches(surface))
-        # Proposals that cost nothing go on until the rare long stays are gone too. In many
+        # Proposals that cost nothing go on until the rare heavy weights are gone too. In many
         # dimensions they would only blur a good chart.
         is_low_rank = not first[0].is_plain
         good = _GOOD_IF_CHEAP if self._is_cheap(surface) or is_low_rank else _GOOD_ENOUGH
@@ -287,7 +287,7 @@ def _suits(fit: Fit, cloud: shapes.Cloud, units: np.ndarray) -> bool:
 
 
 def _judged(fit: Fit, sample: Sample, *, is_expensive: bool = True) -> Fit:
-    """A dear model gives few proposals, so its tails count only for what chance cannot explain."""
+    """A costly model gives few proposals, so its tails count only where chance is ruled out."""
     weights = sample.weights
     fit = fit._replace(
         inefficiency=expected_inefficiency(sample), solves=sample.num_solves.mean(), sample=sample

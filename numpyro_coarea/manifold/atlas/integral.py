@@ -42,7 +42,7 @@ class Integral(NamedTuple):
 
 
 class _Sweep(NamedTuple):
-    """For each chain, a local move and a block of jumps."""
+    """For each chain, a local move and a batch of jumps."""
 
     position: Array
     quality: Array

@@ -1,8 +1,8 @@
-"""A block of Metropolis–Hastings jumps, exact however poor the charts are.
+"""A batch of Metropolis–Hastings jumps, exact however poor the charts are.
 
 The chain's state is a point and a chart, drawn in proportion to the charts' claims on the point. A
 chart may not reach the point: its solve may fail there, or find another root. No jump could then
-come back, so none may leave, and the block stays where it is.
+come back, so none may leave, and the batch stays where it is.
 
 Jumps are independent, or else autoregressive in the normals behind z. A group of those draws a
 centre about the chain's own normals, and its proposals about that centre. Given the centre they are
@@ -122,7 +122,7 @@ def resampled(log_weights: Array, uniform: Array) -> Array:
     Lay the weights around a circle. The chain is uniform on it, and stays so under any turn that
     does not depend on which entry is its own. Equal steps then visit each entry in proportion to
     its weight, where Metropolis's stays would be geometric. They stop short of a whole turn by the
-    largest weight, or a heavy point would begin block after block.
+    largest weight, or a heavy point would begin batch after batch.
     """
     top = log_weights.max()
     weights = jnp.exp(jnp.where(log_weights == top, 0, log_weights - top))

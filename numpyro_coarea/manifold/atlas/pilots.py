@@ -1,4 +1,4 @@
-"""What trial proposals say of an atlas, and what they mend in one of low rank."""
+"""What trial proposals say of an atlas, and what they correct in one of low rank."""
 
 from typing import NamedTuple
 

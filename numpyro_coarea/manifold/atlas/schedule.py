@@ -1,8 +1,8 @@
 """How jumps and local moves share a chain's iterations, and what is counted of them.
 
-A block of jumps follows a local move, and every `stride`-th state on its path is a draw. During
+A batch of jumps follows a local move, and every `stride`-th state on its path is a draw. During
 warm-up, and afterwards if jumps have seldom moved the chain, every iteration is a local move
-instead, and a whole block follows now and then. A thrifty chain makes no block in warm-up.
+instead, and a whole batch follows now and then. On a low budget, warm-up makes no batch.
 """
 
 from typing import NamedTuple
@@ -16,30 +16,30 @@ from numpyro_coarea.manifold.atlas.jumps import JumpBatch
 from numpyro_coarea.manifold.failures import Failure
 from numpyro_coarea.manifold.surface import Point
 
-SPARSE_PERIOD = 8  # iterations from block to block, while each is a local move
+SPARSE_PERIOD = 8  # iterations from batch to batch, while each is a local move
 _STRIDES = np.array([2, 4, 8, 16, 32])
-_MAX_REPEATS = 1.45  # how often a draw may occur in its block, on average
-_MIN_MOVING = 0.3  # the share of blocks that must move the chain
+_MAX_REPEATS = 1.45  # how often a draw may occur in its batch, on average
+_MIN_MOVING = 0.3  # the share of batches that must move the chain
 _KEPT_WEIGHTS = 2048
 
 
 class Tally(NamedTuple):
-    """Sums over the blocks of warm-up, and then over those after it."""
+    """Sums over the batches of warm-up, and then over those after it."""
 
     batches: Array
     within_reach: Array
     moving: Array
     accepted: Array
-    repeats: Array  # for each number of draws in a block
+    repeats: Array  # for each number of draws in a batch
 
 
 class JumpState(NamedTuple):
     stride: Array
     is_sparse: Array
-    # The last block, by entry: the chain's position, V and U; the proposal's solves and failure.
+    # The last batch, by entry: the chain's position, V and U; the proposal's solves and failure.
     entries: Array
     tally: Tally
-    log_weights: Array  # of the latest blocks, NaN at first
+    log_weights: Array  # of the latest batches, NaN at first
     correlation: Array | None = None  # of autoregressive jumps
 
     @classmethod
@@ -63,7 +63,7 @@ class JumpState(NamedTuple):
         path, dtype = batch.path, self.entries.dtype
         points = batch.points
         visited = jnp.column_stack([points.position, points.potential, points.plain_potential])
-        # A solve that fails is the charts' affair. The other failures are the model's.
+        # A solve that fails is the charts' fault. The other failures are the model's.
         failures = jnp.where(batch.failures == Failure.PROJECTION, Failure.NONE, batch.failures)
         counts = jnp.stack([batch.num_solves, failures], axis=1).astype(dtype)
         kept = [path[stride - 1 :: stride] for stride in _strides(self.size)]
@@ -85,7 +85,7 @@ class JumpState(NamedTuple):
     def read(self, first: Array, last: Array, before: Point) -> tuple[Point, Array, Array]:
         """The point after entries `first` to `last`, the solves they took, and the last failure.
 
-        If the chain has left `before`, the point's guide is NaN: it must be evaluated afresh.
+        If the chain has left `before`, the point's guidance is NaN: it must be evaluated afresh.
         """
         point, index = self.point_at(last, before), np.arange(self.size)
         guidance = jnp.where(jnp.all(point.position == before.position), before.guidance, jnp.nan)
@@ -113,7 +113,7 @@ class JumpState(NamedTuple):
 def first_stride(size: int, inefficiency: float, *, is_low_budget: bool) -> int:
     """`inefficiency` is the number of proposals for an effective draw, as far as it is known.
 
-    Where they are dear, a draw that repeats is better than one that is thrown away.
+    Where they are costly, a draw that repeats is better than one that is thrown away.
     """
     if is_low_budget:
         return min(1 << int(np.log2(max(inefficiency / 3, 1))), size)

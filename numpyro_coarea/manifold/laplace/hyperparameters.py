@@ -1,7 +1,7 @@
 """The few latents, such as a field's amplitude and length, with which all the others change.
 
 Their joint mode with the field is useless: it makes the amplitude huge and the field small. So
-they are held, the field is integrated out by Laplace's method, and a Gaussian is fitted to that.
+they are fixed, the field is integrated out by Laplace's method, and a Gaussian is fitted to that.
 """
 
 from collections.abc import Iterator
@@ -56,7 +56,7 @@ def holding_hyperparameters(derivatives: Derivatives, position: np.ndarray) -> D
             effects[index] = np.nan_to_num(np.linalg.norm(turn) + np.linalg.norm(growth))
     fixed: list[int] = []
     for index in sorted(effects, key=lambda each: -effects[each]):
-        # A row on hyperparameters alone could not be solved if they were all held.
+        # A row on hyperparameters alone could not be solved if they were all fixed.
         inside = whole.normals[:, [*fixed, index]]
         is_spared = np.linalg.det(np.eye(len(fixed) + 1) - inside.T @ inside) > _LEAST_SHARE**2
         fixed += [index] * bool(effects[index] > _FELT and is_spared and len(fixed) < _MAX_FIXED)

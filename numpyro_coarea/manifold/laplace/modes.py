@@ -21,7 +21,7 @@ class Rest(NamedTuple):
     """Where a descent has ended."""
 
     position: np.ndarray
-    log_mass: float  # Laplace's, given the held coordinates, as if the prior alone curved
+    log_mass: float  # Laplace's, given the fixed coordinates, as if the prior alone curved
     plane: Plane  # one short step before
 
 

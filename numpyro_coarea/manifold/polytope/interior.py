@@ -151,7 +151,7 @@ class _Search:
         return np.nan_to_num(found[0][:count] * sizes[self.maps.column_groups]), amounts, weights
 
     def _forgive(self, misses: np.ndarray, weights: np.ndarray) -> bool:
-        """Take misses that no move can mend off the constants, if they are only rounding."""
+        """Take misses that no move can remove off the constants, if they are only rounding."""
         rooms, labels = self._shared_rooms(weights)
         has_wall = np.isin(labels, labels[self.is_wall & (weights > 0)])
         if (is_conflict := (rooms < -1) & has_wall).any():

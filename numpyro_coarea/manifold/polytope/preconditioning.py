@@ -33,7 +33,7 @@ def fit_ellipsoid(
     centre, axes, pulls = np.zeros(size), np.eye(size), normals / rooms[:, None]
     weights = np.full(count, min(1, size / max(count, 1)))
     least, rounds, guesses = _LEAST_WEIGHT * weights, 0, 0
-    with set_up_bar("rounding the polytope") as bar, np.errstate(all="ignore"):
+    with set_up_bar("preconditioning the polytope") as bar, np.errstate(all="ignore"):
         for _ in range(_MAX_STEPS):
             weighted = np.sqrt(weights)[:, None] * pulls
             change, is_exact = _whitening(curvature + weighted.T @ weighted)

@@ -76,7 +76,7 @@ def first_effort(groups: Groups, num_proposals: int) -> Effort:
 def with_shared_drawn(
     key: Array, draws: np.ndarray, is_shared: np.ndarray, prior: np.ndarray, count: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Some of the draws, and `count` more with fresh held values. And those values' log density."""
+    """Some of the draws, and `count` more with fresh shared values. And their log density."""
     # A law that was fitted to the very draws that it is judged on would bias the bridge.
     fitted, others = np.array_split(draws, 2) if is_shared.any() else (draws, draws)
     spaced = others[np.linspace(0, len(others) - 1, _NUM_DRAWS, dtype=int)]

@@ -69,7 +69,7 @@ def sweep(key: Array, groups: Groups, values: Array, *, is_exact: bool = True) -
         index, members, owners = colour
         candidates = jnp.where((members < size) & is_grouped, offered, values)
         if groups.has_followers:
-            # Held, they may block every move. Drawn afresh, their own readings may.
+            # Fixed, they may prevent every move. Drawn afresh, their own readings may.
             is_fresh = (members < size) & ~is_grouped & (coin < 0.5)
             keys = jax.random.split(jax.random.fold_in(key, index), len(candidates))
             masks = is_fresh & ~is_present[:, members]

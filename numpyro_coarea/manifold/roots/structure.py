@@ -34,7 +34,7 @@ class Colouring(NamedTuple):
 
 
 def without_shared(pattern: Links) -> Links:
-    """A latent in more kinds of row than a group can have is shared by groups, and is held."""
+    """A latent in more kinds of row than a group can have is shared by groups, and is fixed."""
     kinds = {row.tobytes(): i for i, row in enumerate(_entries(pattern.sorted_indices()))}
     is_own = pattern[list(kinds.values())].sum(axis=0) <= MAX_ROWS
     own = Links(pattern.multiply(is_own))
@@ -45,7 +45,7 @@ def without_shared(pattern: Links) -> Links:
 def grouped(slopes: sparse.csr_array, num_hard: int, unrest: np.ndarray) -> list[Group]:
     """By Gaussian elimination, the most precise rows first, on `slopes` in units of the prior.
 
-    `unrest` says how much each latent differs between basins. The calmest free ones are held.
+    `unrest` says how much each latent differs between basins. The calmest free ones are fixed.
     """
     rows = [
         dict(zip(at.tolist(), each.tolist(), strict=True))

@@ -111,7 +111,7 @@ def _best_starts(found: Roots, starts: np.ndarray) -> tuple[np.ndarray, np.ndarr
 def _refitted(groups: Groups, at: np.ndarray, log_weights: np.ndarray) -> Groups:
     """The law of the fresh coordinates, by weighted moments."""
     logs = np.nan_to_num(logsumexp(log_weights.astype(float), axis=1), neginf=-1e300)
-    for base in range(NUM_BASES):  # the latents that are held differ, and with them the totals
+    for base in range(NUM_BASES):  # the shared latents differ, and with them the totals
         logs[base::NUM_BASES] -= logs[base::NUM_BASES].max(axis=0)
     weights = np.exp(logs)[..., None] * np.isfinite(log_weights).any(axis=1)[..., None]
     total = weights.sum(axis=0) + _TRIALS / 2
