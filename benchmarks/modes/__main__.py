@@ -15,7 +15,7 @@ from numpyro_coarea.infer.driver import run_chains
 from numpyro_coarea.infer.run import Run, Settings, as_mcmc
 
 HEADER = """\
-| Model | Worst error, in s.e. | Least effective size | Runs with a finding \
+| Model | Worst error, in s.e. | Least ESS | Runs with a finding \
 | Log evidence: exact | Mean | Spread | Stated error | Worst error, in stated ones |
 |---|--:|--:|--:|--:|--:|--:|--:|--:|"""
 
