@@ -9,6 +9,7 @@ from jax import Array
 from numpyro.infer import MCMC
 
 from numpyro_coarea._util.arguments import require_counts, require_positive
+from numpyro_coarea._util.progress import obeying_progress_bar
 from numpyro_coarea.baselines.draws import Draws, from_chains
 from numpyro_coarea.baselines.gauss_newton import projection
 from numpyro_coarea.baselines.kernels import Hausdorff, Tikhonov
@@ -26,6 +27,7 @@ _NUM_CHAINS = 4
 _NUM_WARMUP = 500
 
 
+@obeying_progress_bar
 def compare(
     key: Array,
     model: Callable,

@@ -10,6 +10,7 @@ from jax import Array, lax
 
 from numpyro_coarea._util.arguments import require_counts
 from numpyro_coarea._util.batching import map_rows
+from numpyro_coarea._util.progress import obeying_progress_bar
 from numpyro_coarea._util.trees import joined
 from numpyro_coarea.baselines.draws import Draws, from_weighted
 from numpyro_coarea.errors import ConstraintError
@@ -30,6 +31,7 @@ class _Iterate(NamedTuple):
     num_steps: Array
 
 
+@obeying_progress_bar
 def projection(
     key: Array,
     model: Callable,

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpyro.infer import MCMC
 
+from numpyro_coarea._util.progress import obeying_progress_bar
 from numpyro_coarea.diagnostics import findings
 from numpyro_coarea.diagnostics.blocks import Block, path_to_block
 from numpyro_coarea.diagnostics.findings import Finding
@@ -109,6 +110,7 @@ class Report:
         return "\n".join(lines)
 
 
+@obeying_progress_bar
 def diagnose(mcmc: MCMC | CoCoSMC, *, scout: bool | None = None) -> Report:
     """Check a finished run of `CoCoS`, of `CoCoSMC`, or of a `Gibbs` with CoCoS as a block.
 

@@ -49,10 +49,10 @@ class DataWorth:
         """
         if (k := as_count("k", k)) > self.share.size:
             raise ConstraintError(f"k is {k}, but there are only {self.share.size} candidates.")
-        regression, chosen, gains = self._prior, [], []
+        regression, gains = self._prior, []
+        chosen: list[int] = []
         for _ in range(k):
             shares, squares = regression.shares()
-            squares[chosen] = -1
             shares[chosen] = -1
             chosen.append(index := np.lexsort((-squares, -shares))[0])
             gains.append(shares[index])

@@ -8,6 +8,7 @@ from jax import Array
 
 from numpyro_coarea._released import restore_attributes
 from numpyro_coarea._util.archive import PathLike
+from numpyro_coarea._util.progress import obeying_progress_bar
 from numpyro_coarea.flows import files, queries, routes
 from numpyro_coarea.flows.fingerprint import Fingerprint
 from numpyro_coarea.flows.fit.fitted import Fitted
@@ -68,6 +69,7 @@ class CoCoFlow(eqx.Module):
     __setstate__ = restore_attributes
 
     @classmethod
+    @obeying_progress_bar
     def from_simulations(
         cls,
         key: Array,
@@ -151,6 +153,7 @@ class CoCoFlow(eqx.Module):
         return cls(*routes.from_arrays(key, samples, data, weights, inputs, options))
 
     @classmethod
+    @obeying_progress_bar
     def from_mcmc(cls, key: Array, mcmc: Any, **options: Any) -> "CoCoFlow":
         """Distil a finished `MCMC` or `CoCoSMC`, or a list of them on different data sets.
 
@@ -177,6 +180,7 @@ class CoCoFlow(eqx.Module):
         return cls(*routes.from_mcmc(key, mcmc, options))
 
     @classmethod
+    @obeying_progress_bar
     def from_projections(
         cls,
         key: Array,
@@ -322,6 +326,7 @@ class CoCoFlow(eqx.Module):
         """
         return importance_sample(self._trained, key, num_samples, data)
 
+    @obeying_progress_bar
     def correct(
         self,
         key: Array,

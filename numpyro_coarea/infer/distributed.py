@@ -15,6 +15,7 @@ from jax.experimental.multihost_utils import process_allgather
 from numpyro.infer import MCMC
 
 from numpyro_coarea._util.digests import are_alike, portable_digest
+from numpyro_coarea._util.progress import obeying_progress_bar
 from numpyro_coarea._util.trees import is_key
 from numpyro_coarea.errors import ConstraintError
 from numpyro_coarea.infer.chain.state import SHARED_FIELDS
@@ -28,6 +29,7 @@ _FOR_EVER = 2**31 - 1  # milliseconds, or 25 days. JAX itself notices a process 
 _meetings = itertools.count()
 
 
+@obeying_progress_bar
 def run_distributed(mcmc: MCMC, rng_key: Array, *args: Any, **kwargs: Any) -> MCMC:
     """Run `mcmc` on every process of `jax.distributed`, and gather all their chains.
 

@@ -1,6 +1,7 @@
 """CoCoS, the NumPyro face of the samplers in `manifold`."""
 
 import copy
+import time
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -15,7 +16,7 @@ from numpyro.infer import init_to_uniform
 from numpyro.infer.mcmc import MCMCKernel
 from numpyro.util import is_prng_key
 
-from numpyro_coarea._util.progress import announce
+from numpyro_coarea._util.progress import announce, obeying_progress_bar
 from numpyro_coarea._util.tracing import is_traced
 from numpyro_coarea.errors import ConstraintError, ConstraintWarning, warn
 from numpyro_coarea.external.meter import setting_up, spent_by
@@ -31,6 +32,7 @@ from numpyro_coarea.infer.planning.budget import Budget, predicted_budget
 from numpyro_coarea.infer.planning.charting import are_charted
 from numpyro_coarea.infer.planning.choice import Choice
 from numpyro_coarea.infer.planning.decisions import (
+    Means,
     choose,
     effort_of,
     unchosen,
@@ -43,6 +45,7 @@ from numpyro_coarea.infer.prepare.request import Request
 from numpyro_coarea.infer.sampler import FIELDS, Sampler
 from numpyro_coarea.infer.search import chain_starts
 from numpyro_coarea.infer.search.starts import flat_params, words_of
+from numpyro_coarea.infer.warm_start import WarmStart
 from numpyro_coarea.manifold.surface import AnyArray, Surface
 from numpyro_coarea.model.bound import BoundModel
 from numpyro_coarea.model.program import Program
@@ -83,6 +86,10 @@ class CoCoS(MCMCKernel):
             at a quarter turn where warm-up has shown that to be enough.
         init_strategy: where chains begin. Any but the default is only projected.
         forward_mode_differentiation: try forward mode first. It is found anyway when it is needed.
+        init_from: the result of `laplace`, or a finished or loaded `MCMC` or `CoCoSMC`, with the
+            same latent sites. The prior, the data and the readings may have changed. Set-up keeps
+            what still fits of its charts and tuning, and searches for modes as widely as ever.
+        progress_bar: whether a long set-up shows its progress. `MCMC` has its own for the chains.
 
     Raises:
         ConstraintError: if an option is out of range. `mcmc.run` raises it for a model that cannot
@@ -96,10 +103,15 @@ class CoCoS(MCMCKernel):
         >>> mcmc.run(jax.random.key(0), 3.0)
         >>> np.allclose(mcmc.get_samples()["x"].sum(axis=1), 3)
         True
+        >>> again = MCMC(CoCoS(model, init_from=mcmc), num_warmup=20, num_samples=200)
+        >>> again.run(jax.random.key(1), 3.3)
     """
 
     _is_block = False  # of `Gibbs`
     _init_params: Any = None  # of the latest set-up, which a stored run must begin from again
+    _prepared: Prepared | None
+    _warm_start: WarmStart | None = None
+    progress_bar = True
     _budget: Budget | None = None
     _priced: int | None = None  # the `num_warmup` of that, so that chains show it once
 
@@ -119,6 +131,8 @@ class CoCoS(MCMCKernel):
         max_tree_depth: int = DEFAULT_DEPTH,
         init_strategy: Callable = init_to_uniform,
         forward_mode_differentiation: bool = False,
+        init_from: Any = None,
+        progress_bar: bool = True,
     ) -> None:
         self._model = BoundModel.of(model).fn
         is_given = max_tree_depth is not DEFAULT_DEPTH
@@ -140,7 +154,12 @@ class CoCoS(MCMCKernel):
         self._prefer_forward = forward_mode_differentiation
         has_trees = proposal not in ("hmc", "random_walk")
         self._max_tree_depth = int(max_tree_depth) if has_trees else None  # ArviZ reads it
+        self.progress_bar = bool(progress_bar)
         self._reset()
+        if init_from is not None:
+            self._warm_start = WarmStart.of(init_from)
+            if hasattr(init_from, "_prepared_for"):  # `laplace` may have paid for the checks
+                self._prepared = init_from._prepared_for(self._request((), None))
 
     @property
     def model(self) -> Callable:
@@ -167,6 +186,7 @@ class CoCoS(MCMCKernel):
     def default_fields(self) -> tuple[str, ...]:
         return FIELDS
 
+    @obeying_progress_bar
     def init(
         self,
         rng_key: Array,
@@ -175,7 +195,7 @@ class CoCoS(MCMCKernel):
         model_args: tuple = (),
         model_kwargs: dict | None = None,
     ) -> CoCoSState:
-        batch = () if is_prng_key(rng_key) else (len(rng_key),)
+        batch, began = () if is_prng_key(rng_key) else (len(rng_key),), time.monotonic()
         request = self._request(model_args, model_kwargs)
         if self._is_block:  # `Gibbs` passes draws of the prior, which are no start
             prepared, init_params = prepare_block(request, init_params or (), self._prepare), None
@@ -185,7 +205,9 @@ class CoCoS(MCMCKernel):
         self._loops.check(request.model, prepared)
         before = spent_by(prepared.solvers)
         given = flat_params(prepared.table.own, init_params, batch)
-        is_free = init_params is None and prepared.search.is_default
+        if self._warm_start and given is None and request.is_default and not prepared.may_search:
+            given = np.tile(prepared.own_latents, (*batch, 1))  # where the earlier fit had to stay
+        is_free = given is None and prepared.search.is_default
         is_searched = is_free or not (
             is_traced(prepared.start) or prepared.evaluator.traits.may_hang
         )
@@ -197,10 +219,12 @@ class CoCoS(MCMCKernel):
                 positions = self._starts(prepared, choice, rng_key, given, is_free)
         if choice.plan.is_low_budget and not (is_free or are_charted(choice, prepared, positions)):
             choice = choice.for_any_start()
+        if self._warm_start and not is_traced(prepared.start):
+            choice = self._warm_start.tuned(choice, prepared, self._options)
         if prepared.solvers and not is_traced(prepared.start) and self._priced != num_warmup:
             spent = prepared.spent + spent_by(prepared.solvers) - before
             self._budget, self._priced = predicted_budget(spent, choice, num_warmup), num_warmup
-            announce(str(self._budget))
+            announce(str(self._budget), time.monotonic() - began)
         sampler = Sampler(prepared, self._options, self._surface)
         return sampler.first_state(choice, positions, rng_key, num_warmup, is_searched=is_searched)
 
@@ -224,6 +248,11 @@ class CoCoS(MCMCKernel):
             raise ConstraintError(
                 "Charts fit one posterior, and other blocks of Gibbs keep changing it. Use "
                 "proposal='auto'."
+            )
+        if self._warm_start:
+            raise ConstraintError(
+                "`init_from` cannot serve a block of Gibbs, whose posterior the other blocks keep "
+                "changing. Leave it out."
             )
         return block
 
@@ -262,7 +291,7 @@ class CoCoS(MCMCKernel):
         self._reset()
 
     def _reset(self) -> None:
-        self._prepared: Prepared | None = None
+        self._prepared = None
         self._choices: dict[tuple, Choice] = {}  # for it, by the arguments of `choose`
         self._loops = LoopGuard(self)
         self._budget = self._priced = None
@@ -281,6 +310,7 @@ class CoCoS(MCMCKernel):
             reads_linear=not self._is_block,
         )
 
+    @obeying_progress_bar
     def _prepare(self, request: Request) -> Prepared:
         last, self._prepared, prepared = self._prepared, None, None
         start = None if is_traced(request.init_params) else request.init_params
@@ -288,7 +318,8 @@ class CoCoS(MCMCKernel):
             # The chains' keys may be traced, though their data are not. But the model may also
             # close over traced data.
             with suppress(jax.errors.UnexpectedTracerError), jax.core.eval_context():
-                prepared = prepare(replace(request, init_params=start), last)
+                own, made = replace(request, init_params=start), partial(prepare, last=last)
+                prepared = self._warm_start.prepared(own, made) if self._warm_start else made(own)
                 self._init_params = prepared.request.init_params
         self._prepared = prepared or traced.prepare(request)
         if self._prepared is not last:
@@ -332,11 +363,13 @@ class CoCoS(MCMCKernel):
             guess = traced.choose(prepared, options, is_searched)
             return with_dense_blocks(guess, prepared, options, num_warmup=0)
         with jax.core.eval_context():
-            if (choice := unchosen(prepared, options, num_warmup, self._is_block)) is None:
-                key = is_searched, effort_of(prepared, num_warmup)
-                choice = self._choices[key] = self._choices.get(key) or choose(
-                    prepared, options, *key
-                )
+            warm, effort = self._warm_start, effort_of(prepared, num_warmup)
+            length = np.inf if warm else num_warmup  # an earlier fit makes up for a short warm-up
+            if (choice := unchosen(prepared, options, length, self._is_block)) is None:
+                if (key := (is_searched, effort)) not in self._choices:
+                    means = Means(effort, warm.precedent if warm else None)
+                    self._choices[key] = choose(prepared, options, is_searched, means)
+                choice = self._choices[key]
             choice = with_slope(choice, prepared, options, self._is_block)
             return with_dense_blocks(choice, prepared, options, num_warmup)
 

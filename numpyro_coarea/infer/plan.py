@@ -25,8 +25,9 @@ def num_moving(num_warmup: Any, *, is_low_budget: bool) -> Any:
     """The last iterations of a short warm-up. Those before them do nothing."""
     if not is_low_budget:
         return SHORT_WARMUP
-    return array_module(num_warmup).clip(
-        num_warmup // _LOW_BUDGET_SHARE, _LEAST_MOVING, SHORT_WARMUP
+    xp = array_module(num_warmup)
+    return xp.minimum(
+        num_warmup, xp.clip(num_warmup // _LOW_BUDGET_SHARE, _LEAST_MOVING, SHORT_WARMUP)
     )
 
 

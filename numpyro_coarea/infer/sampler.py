@@ -41,6 +41,7 @@ FIELDS = (  # that every run records
 )
 _MIN_POOLED_CHAINS = 16
 _SHORT_DEPTH, _SHORT_STEPS = 3, 1
+_FEW_TO_LEARN_FROM = 100  # iterations, whose scales would be worse than an earlier run's
 _AXIS = "cocos_chains"
 _CHAIN_AXES: Any = CoCoSState._make(
     None if name in SHARED_FIELDS else 0 for name in CoCoSState._fields
@@ -73,11 +74,17 @@ class Sampler:
         scale, mass_factors = self.options.mass(table, plan.dense, choice.scale)
         positions = surface.rescaled(plan.position(table, positions), scale)
         is_short |= plan.is_low_budget or (bool(choice.batch_size) and surface.is_costly)
-        num_idle = max(num_warmup - num_moving(num_warmup, is_low_budget=plan.is_low_budget), 0)
+        # A tuned chain counts up to zero, and its own warm-up is then over.
+        length, first = (0, -num_warmup) if choice.is_tuned else (num_warmup, 0)
+        num_idle = max(length - num_moving(length, is_low_budget=plan.is_low_budget), 0)
+        schedule = Schedule.of(length, is_early=table.is_series, num_idle=is_short * int(num_idle))
+        if choice.step_size and length - is_short * num_idle < _FEW_TO_LEARN_FROM:
+            schedule = schedule._replace(window_ends=0 * schedule.window_ends)
         shared = (
             replace(surface, scale=scale, mass_factors=mass_factors),
-            np.asarray(self.options.step_size, positions.dtype),
-            Schedule.of(num_warmup, is_early=table.is_series, num_idle=is_short * int(num_idle)),
+            np.asarray(choice.step_size or self.options.step_size, positions.dtype),
+            schedule,
+            np.int32(first),
             Origin(np.int32(choice.reason), np.bool_(is_searched)),
             choice.atlas,
             prepared.polytope if plan.is_billiard else None,
@@ -167,12 +174,12 @@ class _Code:
     is_vectorized: bool
 
     def init(self, shared: tuple, positions: Array, keys: Array) -> CoCoSState:
-        surface, step_size, schedule, origin, atlas, polytope, slope, *pace = shared
+        surface, step_size, schedule, first, origin, atlas, polytope, slope, *pace = shared
 
         def init(position: Array, key: Array) -> CoCoSState:
             state = self.chain.init(surface, position, step_size, schedule, key)
             jumps = JumpState.of(state.point, self.batch_size, *pace) if self.batch_size else None
-            return state._replace(plan=self.plan, origin=origin, jumps=jumps)
+            return state._replace(i=first, plan=self.plan, origin=origin, jumps=jumps)
 
         state = (jax.vmap(init) if self.is_vectorized else init)(positions, keys)
         return state._replace(atlas=atlas, polytope=polytope, slope=slope)

@@ -54,7 +54,7 @@ def test_the_aquifer_at_its_price(name, kind, set_up, solves, adjoints):
 @pytest.mark.slow
 def test_the_price_is_shown_once_and_a_short_warm_up_lowers_it(monkeypatch):
     shown, solver = [], linear(MATRIX)
-    monkeypatch.setattr("numpyro_coarea.infer.kernel.announce", shown.append)
+    monkeypatch.setattr("numpyro_coarea.infer.kernel.announce", lambda text, _: shown.append(text))
     spent = []
     for num_warmup in (50, 400):
         kernel = CoCoS(amplitude)

@@ -7,6 +7,7 @@ from jax import Array
 from numpyro.infer import MCMC
 
 from numpyro_coarea._util.arguments import require_key
+from numpyro_coarea._util.progress import obeying_progress_bar
 from numpyro_coarea.diagnostics.comparison.integrals import Integrals, require_proposals
 from numpyro_coarea.diagnostics.comparison.posterior import Posterior
 from numpyro_coarea.infer.run import run_of
@@ -32,6 +33,7 @@ class Evidence:
         return f"log evidence {self.log_evidence:.3f} ± {self.standard_error:.3f}"
 
 
+@obeying_progress_bar
 def evidence(
     mcmc: MCMC | CoCoSMC, *, key: Array | None = None, num_proposals: int | None = None
 ) -> Evidence:

@@ -16,8 +16,8 @@ from jax import Array
 from numpyro.diagnostics import effective_sample_size
 from numpyro.infer import MCMC
 from scipy.special import logsumexp, softmax
-from tqdm.auto import tqdm
 
+from numpyro_coarea._util.progress import obeying_progress_bar, set_up_bar
 from numpyro_coarea._util.weights import MAX_PARETO_K
 from numpyro_coarea.diagnostics.comparison import by_groups
 from numpyro_coarea.diagnostics.comparison.evidence import key_of
@@ -32,6 +32,7 @@ _FEW = 8  # readings in a site
 _MAX_EXTRA = 8  # the whole model's evidence enters every ratio, so it gets more proposals
 
 
+@obeying_progress_bar
 def leave_one_out(
     mcmc: MCMC,
     *,
@@ -130,8 +131,11 @@ def _refitted(
         return np.zeros(0), 0.0
     integrals, keys = Integrals(posterior, num_proposals), jax.random.split(key, 1 + len(places))
     whole = integrals.of_all(keys[-1], integrals.num_proposals * min(len(places), _MAX_EXTRA))
-    bar = tqdm(places, "leaving readings out", delay=2, leave=False)
-    parts = [integrals.without(keys[index], *place) for index, place in enumerate(bar)]
+    parts = []
+    with set_up_bar("leaving readings out", len(places)) as bar:
+        for own, place in zip(keys, places, strict=False):
+            parts.append(integrals.without(own, *place))
+            bar.update()
     log_values, errors = np.array([part[:2] for part in parts]).T
     return whole.log_value - log_values, (len(places) * whole.standard_error) ** 2 + errors @ errors
 

@@ -50,8 +50,10 @@ class JumpingChain:
         point, has_moved = self.chain.stored_point(surface, state)
         state = state._replace(point=point)
         since_warmup = max_over_lanes(i - state.adapt_state.schedule.num_warmup)
+        # On a low budget the first draw is a local move, so that it waits for no batch.
+        lead = int(self.is_low_budget)
         is_carried = (i > 1) & (since_warmup > 0) & ~jumps.is_sparse
-        has_batch = is_carried & (since_warmup > self.is_low_budget)
+        has_batch = is_carried & (since_warmup > 2 * lead)
         # The factor is of the point at which the batch began, which a costly solver remembers.
         cached = compare(surface, select(has_batch, jumps.point_at(0, point), point))
         is_stale = has_moved | ~cached.is_current | jnp.isnan(point.guidance)
@@ -59,13 +61,13 @@ class JumpingChain:
         is_outdated = is_carried & (has_moved | ~cached.is_nearly_current)
         stays_sparse = max_over_lanes(jumps.is_sparse | is_outdated)
         jumps = jumps._replace(is_sparse=stays_sparse, stride=max_over_lanes(jumps.stride))
-        is_sparse = (since_warmup <= 0) | stays_sparse
+        is_sparse = (since_warmup <= lead) | stays_sparse
         stride = jnp.where(is_sparse, jumps.size, jumps.stride)
         period = jnp.where(is_sparse, SPARSE_PERIOD, lax.div(jnp.int32(jumps.size), stride))
         # Local moves fall on the iterations that thinning keeps, so their divergences are seen.
         slot = lax.rem(since_warmup, period)
-        is_due = (slot == 0) | (since_warmup == 1)
-        is_due &= (since_warmup > 0) | (not self.is_low_budget)
+        is_due = (slot == 0) | (since_warmup == 1 + lead)
+        is_due &= (since_warmup > lead) | (not self.is_low_budget)
         first = jnp.where(is_sparse, 0, slot * stride)
 
         def refill(jumps: JumpState) -> JumpState:

@@ -1,7 +1,7 @@
 """`laplace`, which is a posterior's first chart read as a Gaussian."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -11,6 +11,7 @@ from jax import Array, lax
 
 from numpyro_coarea._util.arguments import as_count, require_key
 from numpyro_coarea._util.compiling import quick_jit
+from numpyro_coarea._util.progress import obeying_progress_bar
 from numpyro_coarea._util.tracing import require_untraced
 from numpyro_coarea.errors import ConstraintError
 from numpyro_coarea.external.meter import setting_up
@@ -20,9 +21,12 @@ from numpyro_coarea.infer.planning.charting import local_plan, require_chart_lim
 from numpyro_coarea.infer.prepare.preparation import prepare
 from numpyro_coarea.infer.prepare.prepared import Prepared
 from numpyro_coarea.infer.prepare.request import Request
+from numpyro_coarea.infer.prepare.series import cut_series
+from numpyro_coarea.infer.warm_start import WarmStart, guesses_among
 from numpyro_coarea.manifold.atlas import charts, first
 from numpyro_coarea.manifold.atlas.charts import Atlas
 from numpyro_coarea.manifold.atlas.fitting import first_order, most_products
+from numpyro_coarea.manifold.atlas.reuse import Precedent
 from numpyro_coarea.manifold.atlas.stacking import as_atlas
 from numpyro_coarea.manifold.descent import descend, visit
 from numpyro_coarea.manifold.laplace.curvature import products_at, trace_beyond
@@ -46,6 +50,7 @@ class Laplace:
     Attributes:
         mode: by latent site, the point of the surface at which prior × likelihood is highest, in
             unconstrained coordinates. A field's hyperparameters are at their marginal's mode.
+        progress_bar: whether `check` shows its progress.
     """
 
     mode: dict[str, np.ndarray]
@@ -53,6 +58,7 @@ class Laplace:
     _surface: Surface
     _atlas: Atlas
     _log_evidence: float
+    progress_bar: bool
 
     @property
     def log_evidence(self) -> float:
@@ -84,6 +90,7 @@ class Laplace:
         program, keys = self._prepared.evaluator.program, jax.random.split(key, as_count("n", n))
         return quick_jit(_Drawn(program.table.num_latents))(program.latents_fn, self._atlas, keys)
 
+    @obeying_progress_bar
     def check(self, key: Array, n: int = 100) -> Check:
         """Importance sampling from `n` points, solved onto the surface, and a look for other modes.
 
@@ -104,12 +111,26 @@ class Laplace:
         count = as_count("n", n, MIN_PROPOSALS)
         return _spending(self._prepared, partial(checked, key, self._surface, self._atlas, count))
 
+    def _as_warm_start(self) -> WarmStart:
+        guesses = guesses_among({name: each[None] for name, each in self.mode.items()})
+        return WarmStart(guesses, Precedent(self._atlas))
+
+    def _prepared_for(self, request: Request) -> Prepared | None:
+        """Its own set-up, unless a kernel with these wishes would make another."""
+        own = self._prepared
+        if not request.is_default or request.prefer_forward or request.dense_mass:
+            return None
+        return None if cut_series(replace(own.request, may_cut=request.may_cut), own.table) else own
+
     def __repr__(self) -> str:
         sites = ", ".join(map(repr, self.mode))
         return f"Laplace's approximation over {sites}. `check` says how far to trust it."
 
 
-def laplace(key: Array, model: Callable, /, *args: Any, **kwargs: Any) -> Laplace:
+@obeying_progress_bar
+def laplace(
+    key: Array, model: Callable, /, *args: Any, progress_bar: bool = True, **kwargs: Any
+) -> Laplace:
     """The mode on the surface and a Gaussian about it, from a few hundred solves.
 
     The Gaussian allows for the surface's curvature, and for the slope of the co-area factor. A
@@ -119,6 +140,7 @@ def laplace(key: Array, model: Callable, /, *args: Any, **kwargs: Any) -> Laplac
         key: a random key, for the draws that measure how the surface bends away.
         model: a NumPyro model with at least one constraint or inequality.
         *args: its positional arguments.
+        progress_bar: whether long work shows its progress.
         **kwargs: its keyword arguments.
 
     Returns:
@@ -140,10 +162,10 @@ def laplace(key: Array, model: Callable, /, *args: Any, **kwargs: Any) -> Laplac
     require_key(key)
     require_untraced((key, args, kwargs), "`laplace` runs on the host. Call it outside any `jit`.")
     request = Request(BoundModel.of(model, args, kwargs).as_sampled(), reads_linear=True)
-    return _spending(prepare(request), partial(_fitted, key))
+    return _spending(prepare(request), partial(_fitted, key, progress_bar))
 
 
-def _fitted(key: Array, prepared: Prepared) -> Laplace:
+def _fitted(key: Array, progress_bar: bool, prepared: Prepared) -> Laplace:
     mode_search, rng = (
         prepared.mode_search,
         np.random.default_rng(np.asarray(jax.random.key_data(key))),
@@ -167,7 +189,7 @@ def _fitted(key: Array, prepared: Prepared) -> Laplace:
     log_evidence = log_volume + z @ z / 2 - plane.at.potential - plane.half_log_det
     latents = (mode.position * units)[: surface.num_latents].astype(units.dtype)
     sites = jax.device_get(prepared.evaluator.program.latents_fn(latents))
-    return Laplace(sites, prepared, surface, atlas, float(log_evidence))
+    return Laplace(sites, prepared, surface, atlas, float(log_evidence), progress_bar)
 
 
 def _surface_and_mode(prepared: Prepared) -> tuple[Surface, Mode]:

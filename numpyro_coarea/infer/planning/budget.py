@@ -63,7 +63,7 @@ def predicted_budget(spent: np.ndarray, choice: Choice, num_warmup: int) -> Budg
     local = _STEP * (1 if plan.has_short_moves else _STEPS[plan.local == "nuts"]) + _STALE
     each = proposal + (local * proposal + proposal) / (choice.batch_size - 1)
     count = _proposals_for_an_effective_draw(choice)
-    moves = min(num_warmup, num_moving(num_warmup, is_low_budget=True))
+    moves = 0 if choice.is_tuned else num_moving(num_warmup, is_low_budget=True)
     costs = spent, moves * local * proposal, choice.stride * each, count * each
     return Budget(*(Cost(*map(float, cost)) for cost in costs))
 

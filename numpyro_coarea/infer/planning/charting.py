@@ -21,6 +21,7 @@ from numpyro_coarea.manifold.atlas.fitting import (
     Fitter,
     first_order,
 )
+from numpyro_coarea.manifold.atlas.reuse import Precedent
 from numpyro_coarea.manifold.laplace.derivatives import Derivatives
 from numpyro_coarea.manifold.laplace.hyperparameters import Mode
 from numpyro_coarea.manifold.surface import AnyArray, Surface
@@ -83,6 +84,7 @@ def jumping_through(
     is_forced: bool = False,
     guesses: np.ndarray | None = None,
     effort: float = 1.0,
+    precedent: Precedent | None = None,
 ) -> tuple[Choice, Fit]:
     """Fit charts, and judge how many jumps a draw needs."""
     fitter, priors = fitter_for(prepared, guesses is not None), prepared.mode_search.field.priors
@@ -99,6 +101,7 @@ def jumping_through(
         guesses=guesses,
         priors=priors,
         effort=effort,
+        precedent=precedent,
     )
     is_cheap = fitter.is_batched and not (surface.num_rows or surface.is_costly)
     batch_size = _PLAIN_BATCH if is_cheap and fit.inefficiency > NEARLY_NORMAL else BATCH_SIZE
@@ -155,9 +158,8 @@ def _on_low_budget(choice: Choice, fit: Fit, surface: Surface) -> Choice:
     plan = replace(choice.plan, is_low_budget=True, has_short_moves=not fit.atlas.is_refitted)
     is_rough = fit.inefficiency > _ROUGH and not fit.atlas.is_refitted
     correlation = is_rough * float(1 - (_SMOOTH / fit.inefficiency) ** 0.5)
-    return choice._replace(
-        plan=plan, batch_size=batch_size, inefficiency=fit.inefficiency, correlation=correlation
-    )
+    choice = choice._replace(plan=plan, batch_size=batch_size, is_tuned=fit.is_inherited)
+    return choice._replace(inefficiency=fit.inefficiency, correlation=correlation)
 
 
 def _proposal_cost(surface: Surface, solves: float) -> float:

@@ -26,12 +26,17 @@ class Choice(NamedTuple):
     slope: AnyArray = None  # as in `Surface`
     starts: AnyArray = None  # draws of the charts, as positions on the prepared surface
     proposal: np.ndarray | None = None  # the solves and adjoints that one asks of solvers
+    step_size: float | None = None  # an earlier run's, which goes with the `scale`
+    is_tuned: bool = (
+        False  # whether that run vouches for the charts, so that warm-up may do nothing
+    )
 
     def for_any_start(self) -> "Choice":
         """On a low budget there are too few local moves to come from where no chart reaches."""
         if not self.plan.is_low_budget:
             return self
-        return self._replace(plan=replace(self.plan, is_low_budget=False, has_short_moves=False))
+        plan = replace(self.plan, is_low_budget=False, has_short_moves=False)
+        return self._replace(plan=plan, is_tuned=False)
 
     @property
     def is_folded_field(self) -> bool:

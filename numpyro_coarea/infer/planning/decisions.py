@@ -5,6 +5,7 @@ Costs are counts of solves, and the key is fixed, so one model on one data set g
 
 from dataclasses import replace
 from functools import cache
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -27,6 +28,7 @@ from numpyro_coarea.infer.prepare.prepared import Prepared
 from numpyro_coarea.infer.prepare.series import PreparedSeries
 from numpyro_coarea.infer.search.fields import fits_charts
 from numpyro_coarea.manifold.atlas.charts import FEW_ROWS
+from numpyro_coarea.manifold.atlas.reuse import Precedent
 from numpyro_coarea.manifold.jacobian.sparse_layout import SparseLayout
 from numpyro_coarea.manifold.laplace.derivatives import FEW_COORDINATES
 from numpyro_coarea.model.solver_errors import SolverRaised, catching_solver_errors, solver_error
@@ -37,8 +39,15 @@ _MANY_LATENTS, _FEW_SEEDS = 256, 4
 _USUAL_WARMUP = 200  # iterations; set-up on an outside solver is in proportion
 
 
+class Means(NamedTuple):
+    """What the fitting of charts may spend, and what it may begin from."""
+
+    effort: float
+    precedent: Precedent | None = None
+
+
 def unchosen(
-    prepared: Prepared, options: Options, num_warmup: int, is_block: bool
+    prepared: Prepared, options: Options, num_warmup: float, is_block: bool
 ) -> Choice | None:
     """Local moves alone, if they were asked for or there is nothing to choose from."""
     is_auto = options.proposal == "auto"
@@ -84,7 +93,7 @@ def effort_of(prepared: Prepared, num_warmup: int) -> float:
     return float(np.clip(num_warmup / _USUAL_WARMUP, 0.25, 4)) if prepared.solvers else 1.0
 
 
-def choose(prepared: Prepared, options: Options, is_searched: bool, effort: float) -> Choice:
+def choose(prepared: Prepared, options: Options, is_searched: bool, means: Means) -> Choice:
     """Unless other basins may be searched for, the start is the only seed."""
     if _should_reflect(prepared, options):
         plan = Plan("billiard", walls=prepared.walls)
@@ -93,8 +102,8 @@ def choose(prepared: Prepared, options: Options, is_searched: bool, effort: floa
         return _for_series(prepared)
     mode_search = prepared.mode_search
     if not (is_searched and options.proposal == "auto" and mode_search.ambiguity):
-        return _on_surface(prepared, options, is_searched, effort, among_roots=False)
-    choice = _on_surface(prepared, options, is_searched, effort, among_roots=True)
+        return _on_surface(prepared, options, is_searched, means, among_roots=False)
+    choice = _on_surface(prepared, options, is_searched, means, among_roots=True)
     if mode_search.is_product:  # every draw needs the step, whatever charts add
         has_short_moves = options.may_stop_early and not mode_search.ambiguity.is_shared.any()
         plan = replace(choice.plan, local="nuts", among_roots=True, has_short_moves=has_short_moves)
@@ -109,7 +118,7 @@ def choose(prepared: Prepared, options: Options, is_searched: bool, effort: floa
 
 
 def _on_surface(
-    prepared: Prepared, options: Options, is_searched: bool, effort: float, *, among_roots: bool
+    prepared: Prepared, options: Options, is_searched: bool, means: Means, *, among_roots: bool
 ) -> Choice:
     """Which sites to lift, and whether to jump."""
     table, mode_search, start = prepared.table, prepared.mode_search, prepared.start[None]
@@ -141,7 +150,7 @@ def _on_surface(
             break
         try:
             with catching_solver_errors(), np.errstate(all="ignore"):
-                found.append(_charted(prepared, plan, way.scale, seeds(), is_forced, effort))
+                found.append(_charted(prepared, plan, way.scale, seeds(), is_forced, means))
         except SolverRaised as error:
             if is_forced:
                 raise solver_error(table.site_names(), error) from error
@@ -180,13 +189,13 @@ def _charted(
     scale: np.ndarray,
     seeds: np.ndarray,
     is_forced: bool,
-    effort: float,
+    means: Means,
 ) -> Choice:
     """A field's charts are costly. Of many doubtful basins, the heaviest is tried first."""
 
     def through(seeds: np.ndarray) -> Choice:
         key = jax.random.key(0)
-        return jumping_through(key, prepared, plan, scale, seeds, is_forced, effort=effort)[0]
+        return jumping_through(key, prepared, plan, scale, seeds, is_forced, **means._asdict())[0]
 
     is_expensive = len(seeds) > _FEW_SEEDS and _is_large(prepared) and not is_forced
     is_doubtful = is_expensive and prepared.mode_search.num_sure_basins < 2

@@ -38,6 +38,8 @@ def prepare(request: Request, last: Prepared | None = None) -> Prepared:
     `last` is returned if it is of the same program on the very same arguments.
     """
     trace = request.model.first_trace(request.init_strategy)
+    if request.guesses:
+        request.guesses.require_sites(trace)
     restatement = Restatement.of(request.model, trace) if request.reads_linear else Restatement()
     if restatement:
         request = replace(request, model=restatement.applied_to(request.model))

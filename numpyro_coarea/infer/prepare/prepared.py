@@ -9,6 +9,7 @@ import numpy as np
 from numpyro_coarea._util.compiling import quick_jit
 from numpyro_coarea._util.digests import Digest, are_alike, portable_digest
 from numpyro_coarea._util.jaxprs import Closed
+from numpyro_coarea._util.tracing import is_traced
 from numpyro_coarea.errors import ConstraintError
 from numpyro_coarea.external.meter import Meter
 from numpyro_coarea.infer.checks import redundancy
@@ -79,12 +80,17 @@ class Prepared:
     @cached_property
     def mode_search(self) -> ModeSearch:
         """It searches only as far as it is asked, since many runs need none of it."""
-        return ModeSearch(self.search, self.all_rows, self.surface, self.start, self.is_chosen)
+        known = self.search, self.all_rows, self.surface, self.start, self.is_chosen
+        if (guesses := self.request.guesses) is None or is_traced(self.start):
+            return ModeSearch(*known)
+        return ModeSearch(
+            *known, [*map(self.position_near, guesses.latents(self.model, self.table))]
+        )
 
     @property
     def is_chosen(self) -> bool:
         """Whether the user said where to start."""
-        return self.request.init_params is not None or not self.search.is_default
+        return not self.request.is_default
 
     @property
     def may_search(self) -> bool:

@@ -1,7 +1,7 @@
 """The basins of a surface, from as many rounds of attempts as each question calls for."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -22,7 +22,13 @@ from numpyro_coarea.infer.search.basins import (
 )
 from numpyro_coarea.infer.search.fields import Field
 from numpyro_coarea.infer.search.roots import Ambiguity
-from numpyro_coarea.infer.search.starts import FIXED_KEY, PLAIN_ROUNDS, StartSearch
+from numpyro_coarea.infer.search.starts import (
+    CANDIDATES,
+    FIXED_KEY,
+    PLAIN_ROUNDS,
+    StartSearch,
+    attempt,
+)
 from numpyro_coarea.infer.search.unimodality import is_unimodal
 from numpyro_coarea.manifold.atlas.fitting import MAX_CHARTS
 from numpyro_coarea.manifold.laplace.hyperparameters import Mode
@@ -33,6 +39,7 @@ from numpyro_coarea.model.solver_errors import SolverRaised, catching_solver_err
 _SAME_MASS, _SOME_MASS = 0.5, 6.0  # nats
 _COUNTLESS = 12  # basins from 16 attempts: too many to find, or descents that have not converged
 _FEW_BASINS, _FEW_MODES = 4, 6
+_FEW_GUESSES = 6  # where descents take long
 _MAX_ROUNDS = 16  # of eight attempts
 
 
@@ -45,6 +52,7 @@ class ModeSearch:
     surface: Surface  # without the redundant rows
     start: AnyArray
     is_chosen: bool = False  # whether the user gave that start, whose basin no attempt may find
+    guesses: Sequence[np.ndarray] = ()  # an earlier fit's positions, which may be off the surface
     _rounds: list[Start] = dataclasses.field(default_factory=list, init=False)
 
     @cached_property
@@ -186,11 +194,8 @@ class ModeSearch:
             return None
         origins = self.search.origins(surface, key, has_box=not field.is_field).astype(float)
         with suppress(SolverRaised), catching_solver_errors(), np.errstate(all="ignore"):
-            return (
-                mode
-                if is_unimodal(field.derivatives, mode.position, origins[0], origins[1:])
-                else None
-            )
+            around = origins[0], origins[1:], self.guesses[:_FEW_GUESSES]
+            return mode if is_unimodal(field.derivatives, mode.position, *around) else None
         return None
 
     def _first_basins(self, among_roots: bool) -> list[Basin]:
@@ -236,10 +241,18 @@ class ModeSearch:
 
     def _grouped(self, found: Start) -> list[Basin]:
         basins = group(self.surface, found, self._are_opposed)
-        if not self.is_chosen:
+        if not (known := [self.start] * self.is_chosen + self._projected_guesses):
             return basins
         basins = basins or extended(self.surface, _on_surface(found)[:2], [])
-        return extended(self.surface, self.start[None], basins, are_attempts=False)
+        return extended(self.surface, np.array(known), basins, are_attempts=False)
+
+    @cached_property
+    def _projected_guesses(self) -> list[np.ndarray]:
+        surface, found = self.all_rows.surface, []
+        for guess in self.guesses[: None if self._is_cheap else _FEW_GUESSES]:
+            candidates = np.tile(guess[: surface.num_latents], (CANDIDATES, 1))
+            found.append(attempt([], surface, not surface.is_costly, candidates))
+        return [each.position for each in found if each.potential < np.inf]
 
     def _are_opposed(self, positions: np.ndarray) -> np.ndarray:
         """Branches may lie very near each other, as those of x² = 0.01 do."""

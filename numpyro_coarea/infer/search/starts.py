@@ -55,7 +55,7 @@ class StartSearch:
     def __init__(self, model: BoundModel, table: SiteTable, strategy: Callable) -> None:
         strategy = strategy if isinstance(strategy, partial) else strategy()
         self.model, self.table, self.strategy = model, table, strategy
-        self.is_default = strategy.func is init_to_uniform and strategy.keywords == {"radius": 2}
+        self.is_default = is_default_strategy(strategy)
 
     def prior_draws(self, key: AnyArray, turn: int = 0) -> AnyArray:
         """A batch of draws of the unconstrained latents, by attempt and candidate."""
@@ -175,6 +175,11 @@ class StartSearch:
         if self.is_default:
             return self._draw_prior
         return self.model.staged(partial(_draw, self.table, self.strategy), FIXED_KEY, np.int32(0))
+
+
+def is_default_strategy(strategy: Callable) -> bool:
+    strategy = strategy if isinstance(strategy, partial) else strategy()
+    return strategy.func is init_to_uniform and strategy.keywords == {"radius": 2}
 
 
 def attempt(throws: list, surface: Surface, descend: bool, candidates: np.ndarray) -> Start:

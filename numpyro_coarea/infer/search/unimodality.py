@@ -4,6 +4,7 @@ Each descent is Gauss and Newton's, and stops as soon as it nears the mode that 
 some end elsewhere, or many fail, are the usual attempts made.
 """
 
+from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
@@ -23,14 +24,18 @@ _STAGES, _DIP = (0, 0.15, 0.4), 1.0  # shares of the way to the known hyperparam
 
 
 def is_unimodal(
-    derivatives: Derivatives, position: np.ndarray, centre: np.ndarray, origins: np.ndarray
+    derivatives: Derivatives,
+    position: np.ndarray,
+    centre: np.ndarray,
+    origins: np.ndarray,
+    guesses: Sequence[np.ndarray] = (),
 ) -> bool:
     """Whether descents find no mode but the one at this position. `centre` is the prior's."""
     if (known := descended(derivatives, position)) is None:
         return False
     # Most second modes are nearly a mirror image, so each origin has one, and so has the mode.
     images = centre - np.vstack([_BEYOND * (position - centre), origins - centre])
-    origins, ends = np.vstack([images, origins]), []
+    origins, ends = np.vstack([images, origins, *guesses]), []
     with set_up_bar("looking for other modes", len(origins)) as bar:
         for origin in origins:
             end = partial(_end, derivatives, known, origin)

@@ -11,6 +11,7 @@ from tqdm.auto import tqdm
 
 from numpyro_coarea._util.arguments import as_count
 from numpyro_coarea._util.batching import BATCH
+from numpyro_coarea._util.progress import obeying_progress_bar
 from numpyro_coarea._util.tracing import require_untraced
 from numpyro_coarea.errors import ConstraintError
 from numpyro_coarea.infer.kernel import CoCoS
@@ -19,6 +20,7 @@ from numpyro_coarea.infer.prepare.request import Request
 from numpyro_coarea.infer.run import Run, Settings, as_mcmc
 from numpyro_coarea.infer.search.starts import words_of
 from numpyro_coarea.infer.smc.annealing import Annealer, Record
+from numpyro_coarea.infer.warm_start import WarmStart, guesses_among
 from numpyro_coarea.model.prior import require_proper_prior
 from numpyro_coarea.model.solver_errors import SolverRaised, catching_solver_errors, solver_error
 
@@ -44,7 +46,7 @@ class CoCoSMC:
     Args:
         model: a NumPyro model with at least one constraint site, and proper priors.
         num_particles: the size of the population. It is spread over the local devices.
-        progress_bar: whether to show the stages.
+        progress_bar: whether to show set-up and the stages.
 
     Raises:
         ConstraintError: if there are fewer than 50 particles.
@@ -71,6 +73,7 @@ class CoCoSMC:
         self._record: Record | None = None
         self._annealer: Annealer | None = None
 
+    @obeying_progress_bar
     def run(self, rng_key: Array, *args: Any, **kwargs: Any) -> None:
         """Draw the particles. Call it outside `jit`.
 
@@ -175,6 +178,12 @@ class CoCoSMC:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _kernel=_Particles(state["model"]))
+
+    def _as_warm_start(self) -> WarmStart:
+        samples, run = self.get_samples(), self._as_run()
+        return WarmStart(
+            guesses_among({s.name: samples[s.name] for s in run.prepared.table.latents})
+        )
 
     def _finished(self) -> Record:
         if self._record is None:

@@ -13,6 +13,7 @@ from numpyro.infer import MCMC
 
 from numpyro_coarea._util import archive
 from numpyro_coarea._util.arguments import as_finite, require_key
+from numpyro_coarea._util.progress import obeying_progress_bar
 from numpyro_coarea.errors import ConstraintError
 from numpyro_coarea.infer.driver import (
     STRETCH_SECONDS,
@@ -32,6 +33,7 @@ from numpyro_coarea.model.solver_errors import SolverRaised, catching_solver_err
 _KIND = "sampling checkpoint"
 
 
+@obeying_progress_bar
 def run_with_checkpoints(
     mcmc: MCMC,
     path: archive.PathLike,

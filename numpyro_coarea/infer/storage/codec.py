@@ -22,7 +22,7 @@ _MODULES = {
     ".infer.plan": "Origin Plan",
     ".infer.smc.annealing": "Record",
     ".manifold.adaptation": "AdaptState Schedule",
-    ".manifold.atlas.charts": "Chart Drift",
+    ".manifold.atlas.charts": "AtMode Chart Drift",
     ".manifold.atlas.schedule": "JumpState Tally",
     ".manifold.jacobian.banded": "Banded",
     ".manifold.jacobian.factors": "Blocks Dense Diagonal SharedColumns SharedRows",

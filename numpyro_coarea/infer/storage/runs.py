@@ -62,6 +62,7 @@ def save(run: MCMC | CoCoSMC, path: PathLike) -> None:
         z = {site: np.asarray(each)[first] for site, each in value.state.z.items()}
         contents = {"options": options_of(kernel), "settings": asdict(settings)}
         contents |= {"fields": value.fields, "state": value.state, "mcmc": value.attributes}
+        contents["progress_bar"] = kernel.progress_bar
         contents["start"] = getattr(kernel, "_init_params", None)
         if contents["start"] is None and contents["options"]["init_strategy"] is None:
             contents["start"] = z  # in place of the user's own strategy
@@ -135,6 +136,7 @@ def _rebuilt(name: str, stored: dict, model: Callable, args: tuple, kwargs: dict
         return smc
     kernel, attributes = kernel_from(name, stored["options"], model), stored["mcmc"]
     kernel._restore(stored["start"])
+    kernel.progress_bar = stored.get("progress_bar", True)
     attributes["post_warmup_state"] = jax.device_put(attributes["post_warmup_state"])
     settings, state = Settings(**stored["settings"]), jax.device_put(stored["state"])
     return as_mcmc(Run(kernel, settings, stored["fields"], state, args, kwargs, attributes))

@@ -35,6 +35,14 @@ class Drift(NamedTuple):
     inverse: AnyArray  # (terms, m, m), from the rows to v
 
 
+class AtMode(NamedTuple):
+    """What a chart of low rank was made from, for a later fit to compare with its own."""
+
+    position: AnyArray  # (d,), in the latents' own units
+    slope: AnyArray  # (d,), of ½ log det G, in units of the spread
+    root: AnyArray  # as in `Mode`
+
+
 class Chart(NamedTuple):
     """For d coordinates and m rows. An atlas is a stack of these, with one more axis in front.
 
@@ -54,6 +62,7 @@ class Chart(NamedTuple):
     log_share: AnyArray  # of the proposals; −∞ in a chart that only pads the atlas
     spread: AnyArray = None  # (d,)
     drift: Drift | None = None
+    at_mode: AtMode | None = None
 
     @property
     def dimension(self) -> int:

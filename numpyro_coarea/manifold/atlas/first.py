@@ -10,7 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from numpyro_coarea._util.journal import recalled
-from numpyro_coarea.manifold.atlas.charts import Chart, Drift, placed, quadratics
+from numpyro_coarea.manifold.atlas import reuse
+from numpyro_coarea.manifold.atlas.charts import AtMode, Chart, Drift, placed, quadratics, units
 from numpyro_coarea.manifold.atlas.stacking import as_atlas
 from numpyro_coarea.manifold.laplace import curvature, hyperparameters
 from numpyro_coarea.manifold.laplace.curvature import Stretch
@@ -21,6 +22,9 @@ from numpyro_coarea.manifold.laplace.modes import Rest
 _FIRST_DEPTH = 0.3
 _LONGEST_STEP = 2.0  # from the mode, along each axis and along all the rest
 NUM_GUESSES = 12
+# Variances of the log weights: what an earlier curvature may add and be kept, and what it or the
+# earlier slope may add while the posterior still counts as alike.
+_KEPT_MISFIT, _ALIKE_MISFIT, _ALIKE_SLOPE = 0.1, 0.5, 0.1
 
 
 class Shape(NamedTuple):
@@ -29,17 +33,36 @@ class Shape(NamedTuple):
     plane: Plane
     slope: np.ndarray  # of ½ log det G
     stretch: Stretch
+    is_familiar: bool = False  # whether it is much as an earlier chart found it
 
 
-def shape_at(derivatives: Derivatives, position: np.ndarray, most: int) -> Shape:
+def shape_at(
+    derivatives: Derivatives, position: np.ndarray, most: int, earlier: Chart | None = None
+) -> Shape:
     """It takes a solve and an adjoint for each row, and up to `most` more."""
     plane = derivatives.plane(position)
     if not (plane.at.is_finite and np.isfinite(plane.half_log_det)):
         raise np.linalg.LinAlgError("the Jacobian is singular at a mode")
     products = curvature.products_at(derivatives, plane)
-    measure = partial(curvature.stretch_of, plane, products, most)
-    found = recalled("stretch", derivatives.surface, (position, most), measure)
-    return Shape(plane, curvature.coarea_slope(derivatives, plane), Stretch(*found))
+
+    def measured() -> Stretch:
+        measure = partial(curvature.stretch_of, plane, products, most)
+        return Stretch(*recalled("stretch", derivatives.surface, (position, most), measure))
+
+    if earlier is None:
+        stretch = measured()
+        return Shape(plane, curvature.coarea_slope(derivatives, plane), stretch)
+    size, spread = derivatives.surface.num_latents, plane.spread
+    stretch = reuse.stretch_from(earlier, plane, size)
+    misfit, old = reuse.misfit(stretch, plane, products), reuse.slope_from(earlier, plane, size)
+    # An old slope would cost a long run more than a new one costs set-up.
+    if reuse.is_same_mode(earlier, derivatives, plane):
+        slope = earlier.at_mode.slope / np.where(spread > 0, spread, 1)  # type: ignore[union-attr]
+    else:
+        slope = curvature.coarea_slope(derivatives, plane)
+    change, old = plane.tangent(np.stack([slope * spread - old, old]))
+    is_familiar = misfit < _ALIKE_MISFIT and change @ change < _ALIKE_SLOPE + old @ old / 4
+    return Shape(plane, slope, stretch if misfit < _KEPT_MISFIT else measured(), is_familiar)
 
 
 def chart_of(shape: Shape, rank: int, tolerance: float) -> Chart:
@@ -74,6 +97,7 @@ def first_charts(
     modes: list[Mode],
     most: int,
     guesses: tuple[np.random.Generator, int] | None = None,
+    earlier: Chart | None = None,
 ) -> tuple[list[Chart], list[Shape]]:
     """One for each mode that no earlier one's chart holds. They have the same rank.
 
@@ -83,6 +107,10 @@ def first_charts(
     surface, fixed = derivatives.surface, modes[0].fixed
     derivatives, kept = replace(derivatives, fixed=fixed), []
     shapes: list[Shape] = []
+    if earlier and (
+        len(modes) > 1 or not np.array_equal(np.argwhere(earlier.spread == 0), fixed[:, None])
+    ):
+        earlier = None
 
     def flat(shape: Shape, rank: int | None = None) -> Chart:
         rank = rank or shape.stretch.num_needed(shape.plane)
@@ -90,14 +118,21 @@ def first_charts(
 
     for mode in modes:
         if len(fixed) or not any(holds(flat(each), mode.position) for each in shapes):
-            shapes.append(shape_at(derivatives, mode.position.astype(float), most))
+            shapes.append(shape_at(derivatives, mode.position.astype(float), most, earlier))
             kept.append(mode)
     rank = max(each.stretch.num_needed(each.plane) for each in shapes)
     charts = []
     for mode, shape in zip(kept, shapes, strict=True):
-        chart = flat(shape, rank)
+        chart, plane = flat(shape, rank), shape.plane
+        if chart.spread is not None:
+            slope = shape.slope * np.where(plane.spread > 0, plane.spread, 1)
+            chart = chart._replace(
+                at_mode=AtMode(plane.at.position * units(surface), slope, mode.root)
+            )
         if len(fixed):
-            chart = _with_drift(derivatives, chart, shape.plane, mode.root / surface.scale[fixed])
+            chart = _with_drift(derivatives, chart, plane, mode.root / surface.scale[fixed])
+            if earlier and shape.is_familiar and chart.at_mode:
+                chart = reuse.tilted_like(chart, earlier)
         if guesses or not chart.is_plain:
             drawn = guesses or (np.random.default_rng(0), NUM_GUESSES)
             chart = _with_mean_depth(derivatives, chart, *drawn)

@@ -26,6 +26,7 @@ from numpyro_coarea.manifold.atlas.first import first_charts
 from numpyro_coarea.manifold.atlas.guesses import are_covered, charts_around, projected
 from numpyro_coarea.manifold.atlas.pilots import Sample, expected_inefficiency
 from numpyro_coarea.manifold.atlas.refit import refit
+from numpyro_coarea.manifold.atlas.reuse import Precedent, moved_across
 from numpyro_coarea.manifold.atlas.stacking import as_atlas, as_charts
 from numpyro_coarea.manifold.atlas.subspace import Subspace, ready_to_refit
 from numpyro_coarea.manifold.laplace.derivatives import Derivatives, Priors
@@ -50,6 +51,7 @@ _FOLDED = 0.04
 MANY_DIMENSIONS = 32
 _GOOD_IF_CHEAP = 1.25
 _GOOD_FROM_DRAWS = 3.0  # the chains that follow are short
+_TRUSTED, _AS_GOOD = 2.5, 1.5  # an earlier run's inefficiency, and a factor on it
 _AT_THE_EDGE = 2**20  # the index of a batch that goes as far out as any proposal can
 
 
@@ -62,6 +64,7 @@ class Fit(NamedTuple):
     kurtosis: float = np.nan  # the largest of a coordinate, as far out as the charts go
     sample: Sample | None = None  # the last round's proposals
     slope: np.ndarray | None = None  # as in `Surface`, from a field's only mode
+    is_inherited: bool = False  # whether an earlier run vouches for these charts
 
     @property
     def is_folded(self) -> bool:
@@ -76,6 +79,7 @@ class Fitter:
 
     is_batched: bool
     is_reused: bool = False
+    batch_size: int | None = None  # by default it suits the model
 
     def fit(
         self,
@@ -87,6 +91,7 @@ class Fitter:
         guesses: np.ndarray | None = None,
         priors: Priors | None = None,
         effort: float = 1.0,
+        precedent: Precedent | None = None,
     ) -> Fit:
         """`modes` lie on the surface, one in each basin that is to be weighed.
 
@@ -97,9 +102,15 @@ class Fitter:
         safe = modes[0].position.astype(surface.scale.dtype)
         most = most_products(surface, effort)
         derivatives = Derivatives(surface, priors)
-        first, measured = first_charts(derivatives, modes, most)
+        if precedent and (moved := self._moved(key, derivatives, modes, precedent)):
+            return moved
+        earlier = precedent.low_rank_chart if precedent else None
+        first, measured = first_charts(derivatives, modes, most, earlier=earlier)
         if not first[0].is_plain:
-            fit, guesses = self._piloted(key, surface, first, safe, effort), None
+            vouched = measured[0].is_familiar and self._vouched(
+                key, surface, first, safe, precedent
+            )
+            fit, guesses = vouched or self._piloted(key, surface, first, safe, effort), None
             if fit.is_folded and _can_refit(first):
                 first = [ready_to_refit(first[0], derivatives, fit.sample)]
         if first[0].is_refitted and surface.is_costly:
@@ -110,9 +121,48 @@ class Fitter:
             fit = fit._replace(slope=measured[0].slope[: surface.num_latents] / surface.scale)
         # A solver that would throw in the middle of a long run had better do so now.
         if not surface.has_workers:
-            self.batches(key, fit.atlas, surface, safe, np.array([_AT_THE_EDGE]))
+            fitter = replace(self, batch_size=1) if fit.is_inherited else self
+            fitter.batches(key, fit.atlas, surface, safe, np.array([_AT_THE_EDGE]))
         count = _padded(int(np.isfinite(fit.atlas.log_share).sum()))
         return fit._replace(atlas=jax.tree.map(lambda leaf: leaf[:count], fit.atlas))
+
+    def _vouched(
+        self,
+        key: Array,
+        surface: Surface,
+        first: list[Chart],
+        safe: np.ndarray,
+        old: Precedent | None,
+    ) -> Fit | None:
+        """A run's jumps say more of a like chart than a pilot would. One proposal gives a start."""
+        if not (old and old.inefficiency < _TRUSTED and old.unsolved < FEW_UNSOLVED):
+            return None
+        atlas = as_atlas(first, 1, charts.units(surface))
+        sample = replace(self, batch_size=1).batches(key, atlas, surface, safe, np.arange(1))
+        fit = Fit(atlas, old.inefficiency, old.solves, old.unsolved, 1, sample=sample)
+        return fit._replace(is_inherited=True) if sample.weights.all() else None
+
+    def _moved(
+        self, key: Array, derivatives: Derivatives, modes: list[Mode], old: Precedent
+    ) -> Fit | None:
+        """Charts that a costly solver's proposals have shaped, if one round finds them as good."""
+        surface = derivatives.surface
+        if not (surface.is_costly and old.atlas.is_refitted and old.inefficiency < _HOPELESS):
+            return None
+        if (atlas := moved_across(old.atlas, derivatives, modes)) is None:
+            return None
+        safe, units = modes[0].position.astype(surface.scale.dtype), charts.units(surface)
+        rough = atlas._replace(tolerance=np.maximum(atlas.tolerance, _ROUGHLY))
+        with set_up_bar("trying charts") as bar:
+            indices = np.arange(_EXPENSIVE_ROUNDS[0])
+            sample = self.batches(key, rough, surface, safe, indices, bar.update)
+        fit = _judged(Fit(atlas, np.nan, np.nan, np.nan, len(modes), is_inherited=True), sample)
+        if not pilots.inefficiency_of(sample.log_weights) < _AS_GOOD * old.inefficiency:
+            return None
+        if len(modes) > 1:
+            known = pilots.adjusted(as_charts(atlas, units), sample)
+            fit = fit._replace(atlas=as_atlas(known, len(atlas.depth), units))
+        return fit._replace(solves=old.solves)
 
     def _piloted(
         self, key: Array, surface: Surface, first: list[Chart], safe: np.ndarray, effort: float
@@ -220,6 +270,11 @@ class Fitter:
         entries = (surface.num_latents + surface.num_lifted) * (surface.num_rows + 1)
         return self.is_batched and not surface.is_costly and entries <= _MAX_CHEAP_ENTRIES
 
+    def size_for(self, surface: Surface, atlas: Atlas) -> int:
+        """Of a batch of proposals."""
+        is_large = atlas.is_refitted and not surface.is_costly
+        return self.batch_size or (_BATCH if is_large else _SMALL_BATCH)
+
     def batches(
         self,
         key: Array,
@@ -230,11 +285,13 @@ class Fitter:
         advance: Callable[[int], object] = int,
     ) -> Sample:
         jit = quick_jit if self._is_cheap(surface) and not self.is_reused else shared_jit
-        size = _batch(surface, atlas)
+        size = self.size_for(surface, atlas)
 
         def batch(index: AnyArray) -> Sample:
             drawn = partial(jit(_sample), self, key, index, atlas, surface, safe)
-            sample = recalled("pilot", surface, (key, index, atlas), lambda: fetch(drawn()))
+            sample = recalled(
+                "pilot", surface, (key, index, atlas, self.batch_size), lambda: fetch(drawn())
+            )
             advance(size)
             return Sample(*sample)
 
@@ -271,7 +328,7 @@ def room_for(num_seeds: int) -> int:
 def _sample(
     fitter: Fitter, key: Array, index: Array, atlas: Atlas, surface: Surface, safe: Array
 ) -> Sample:
-    draws = proposals.draw(jax.random.fold_in(key, index), atlas, _batch(surface, atlas))
+    draws = proposals.draw(jax.random.fold_in(key, index), atlas, fitter.size_for(surface, atlas))
     edge = 0.999 * charts.farthest(surface.dimension) / jax.numpy.linalg.norm(draws.normals, axis=1)
     draws = draws._replace(width=jax.numpy.where(index == _AT_THE_EDGE, edge, draws.width))
     solved = proposals.propose(atlas, surface, draws, safe, is_batched=fitter.is_batched)
@@ -304,10 +361,6 @@ def _can_refit(first: list[Chart]) -> bool:
     num_rows, size = first[0].normals.shape
     is_small = num_rows <= charts.FEW_ROWS and _BATCH * size * num_rows <= _MAX_KEPT_ENTRIES
     return len(first) == 1 and first[0].drift is None and num_rows > 0 and is_small
-
-
-def _batch(surface: Surface, atlas: Atlas) -> int:
-    return _BATCH if atlas.is_refitted and not surface.is_costly else _SMALL_BATCH
 
 
 def _most_batches(surface: Surface) -> int:

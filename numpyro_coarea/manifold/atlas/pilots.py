@@ -81,17 +81,29 @@ def expected_inefficiency(sample: Sample) -> float:
     Among more coordinates than proposals, that would only find noise.
     """
     weights = sample.weights
-    order = np.argsort(weights)[np.sum(weights == 0) :]
-    if not len(order):
-        return np.inf
+    if sample.duals is None or sample.positions.shape[1] > len(weights) / 2 or not weights.any():
+        return inefficiency_of(sample.log_weights)
+    order, inefficiencies = _by_weight(weights)
     ordered, positions = weights[order], sample.positions[order].astype(float)
-    leaving = (np.cumsum(ordered) / ordered + np.arange(len(order))[::-1]) / len(weights)
-    inefficiencies = np.minimum(2 / leaving - 1, _MAX_INEFFICIENCY)
-    if sample.duals is None or positions.shape[1] > len(weights) / 2:
-        return float(np.average(inefficiencies, weights=ordered))
     squares = (positions - np.average(positions, 0, ordered)) ** 2 + np.finfo(float).tiny
     tilts = squares / np.average(squares, 0, ordered) / ordered.sum()
     return float(np.max((ordered * inefficiencies) @ tilts))
+
+
+def inefficiency_of(log_weights: np.ndarray) -> float:
+    """The same, with no regard to any coordinate."""
+    if not np.isfinite(top := log_weights.max()):
+        return np.inf
+    order, inefficiencies = _by_weight(weights := np.exp(log_weights.astype(float) - top))
+    return float(np.average(inefficiencies, weights=weights[order]))
+
+
+def _by_weight(weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The solved proposals from the lightest up, and the inefficiency at each."""
+    order = np.argsort(weights)[np.sum(weights == 0) :]
+    ordered = weights[order]
+    leaving = (np.cumsum(ordered) / ordered + np.arange(len(order))[::-1]) / len(weights)
+    return order, np.minimum(2 / leaving - 1, _MAX_INEFFICIENCY)
 
 
 def kurtosis(sample: Sample) -> float:
@@ -124,7 +136,6 @@ def adjusted(charts: list[Chart], sample: Sample) -> list[Chart]:
 
 def _tilted(chart: Chart, positions: np.ndarray, log_weights: np.ndarray) -> Chart:
     """By regression of the log weights, which is far less noisy than their weighted moments."""
-    assert chart.drift is not None
     num_fixed = chart.num_hyperparameters
     along = (positions - chart.centre) @ chart.reader[:num_fixed].T
     terms, heights = quadratics(along, num_fixed), log_weights - np.median(log_weights)
@@ -140,7 +151,13 @@ def _tilted(chart: Chart, positions: np.ndarray, log_weights: np.ndarray) -> Cha
     root = (vectors / np.sqrt(np.clip(values, 1 / _MOST_NARROWING, _MOST_NARROWING**2))).T
     shift = root.T @ root @ (2 * form[0, 1:])
     shift /= max(1, float(np.linalg.norm(shift)) / _LONGEST_SHIFT)
-    root *= _MARGIN
+    return with_hyperparameters(chart, shift, _MARGIN * root)
+
+
+def with_hyperparameters(chart: Chart, shift: np.ndarray, root: np.ndarray) -> Chart:
+    """Drawn about another mean and along other axes, both in the chart's present coordinates."""
+    assert chart.drift is not None
+    num_fixed = len(shift)
     # The old coordinates, with their leading 1, are the new ones times this.
     change = np.block([[1, shift], [np.zeros((num_fixed, 1)), root]])
     axes, reader = chart.axes.copy(), chart.reader.copy()

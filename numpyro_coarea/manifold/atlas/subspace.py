@@ -72,6 +72,7 @@ def ready_to_refit(chart: Chart, derivatives: Derivatives, pilot: Sample | None)
         axes=np.vstack([chart.axes, added * span.spread]),
         reader=np.insert(chart.reader, rank, added / span.spread, axis=0),
         bend=np.pad(chart.bend, ((0, size - len(chart.bend)), (0, 0))),
+        at_mode=None,
     )
 
 
