@@ -5,7 +5,7 @@ READY := $(VENV)/.installed
 
 .PHONY: demo test test-all test-oldest lint docs benchmark reproduce
 
-demo: $(READY)
+demo: $(VENV)/.package
 	$(BIN)/python examples/darcy.py
 
 test: $(READY)
@@ -24,7 +24,7 @@ lint: $(READY)
 	$(BIN)/lint-imports --no-cache
 
 docs: $(READY)
-	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
+	$(BIN)/zensical build --strict --clean
 
 benchmark: $(READY)
 	$(BIN)/python -m benchmarks.speed $(ARGS)
@@ -32,10 +32,16 @@ benchmark: $(READY)
 reproduce: $(READY)
 	$(BIN)/python -m benchmarks.reproduce $(ARGS)
 
+# The package alone, without the tools that develop it.
+$(VENV)/.package: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --editable .
+	touch $@
+
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --editable '.[test,lint,docs,benchmark]'
-	touch $@
+	touch $@ $(VENV)/.package
 
 # Each dependency is pinned to its floor.
 .venv-oldest/.installed: pyproject.toml

@@ -1,7 +1,7 @@
 site_name: numpyro_coarea
 site_description: Condition NumPyro models on exact equations, with the co-area factor.
 theme:
-  name: material
+  variant: classic
   font: false # the site loads nothing from elsewhere
   features: [content.code.copy, navigation.footer, navigation.tabs, search.highlight]
 extra_css: [style.css]
@@ -28,9 +28,6 @@ markdown_extensions:
   - pymdownx.highlight
   - pymdownx.superfences
   - toc: { permalink: true, toc_depth: 3 }
-validation:
-  omitted_files: warn
-  anchors: warn
 nav:
   - Tutorial:
       - Home: index.md

@@ -10,6 +10,15 @@ class ConstraintError(ValueError):
     """A model or its data cannot be conditioned on as written.
 
     It is a `ValueError`. Its message names the site, the cause and a next step.
+
+    Examples:
+        >>> def model():
+        ...     constraint("square", numpyro.sample("x", dist.Normal().expand([2]))[0] ** 2, obs=-1)
+        >>> try:
+        ...     MCMC(CoCoS(model), num_warmup=100, num_samples=100).run(jax.random.key(0))
+        ... except ConstraintError as error:
+        ...     "'square'" in str(error)
+        True
     """
 
 
@@ -17,6 +26,13 @@ class ConstraintWarning(UserWarning):
     """Sampling goes on, but something about the model or the run needs attention.
 
     It is a `UserWarning`.
+
+    Examples:
+        >>> import warnings
+        >>> with warnings.catch_warnings(action="error", category=ConstraintWarning):
+        ...     diagnostics.data_worth(np.eye(20), np.arange(20.0)).best(1)  # doctest: +ELLIPSIS
+        Traceback (most recent call last):
+        numpyro_coarea.errors.ConstraintWarning: Only the first 0 of these 1 candidates ...
     """
 
 

@@ -43,3 +43,9 @@ def test_troubleshooting_quotes_real_messages():
 def test_the_gallery_has_every_example():
     scripts = [path.stem for path in ROOT.glob("examples/*.py")]
     assert [name for name in scripts if f"`{name}" not in PAGES["gallery.md"]] == []
+
+
+def test_the_navigation_has_every_page():
+    listed = re.findall(r"\S+\.md$", (ROOT / "mkdocs.yml").read_text("utf-8"), re.MULTILINE)
+    pages = [path.relative_to(ROOT / "docs").as_posix() for path in ROOT.glob("docs/**/*.md")]
+    assert sorted(listed) == sorted(pages)

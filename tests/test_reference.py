@@ -11,6 +11,7 @@ import pytest
 from support import ROOT
 
 import numpyro_coarea
+from numpyro_coarea.diagnostics.worth import DataWorth
 from numpyro_coarea.infer.laplace.fit import Laplace
 
 PACKAGES = [
@@ -30,15 +31,18 @@ PUBLIC = {
 }
 PAGES = "".join(path.read_text("utf-8") for path in sorted(ROOT.glob("docs/reference/*.md")))
 IMPORTS = re.search(r"```python\n(.*?)```", PAGES, re.DOTALL)[1]
-NEVER_CALLED = {"ConstraintError", "ConstraintWarning", "Draws", "Failure", "FieldMoments"}
+NEVER_BUILT = {"ConstraintError", "ConstraintWarning", "Draws", "Failure", "FieldMoments"}
 
 
 def with_methods(each):
     """A sampler's or a handler's own methods are for NumPyro to call."""
     if each is numpyro_coarea.laplace:
         return [each, Laplace.sample, Laplace.check]
+    if each is numpyro_coarea.diagnostics.data_worth:
+        return [each, DataWorth.best, DataWorth.share_of, DataWorth.plot]
     if (
         not inspect.isclass(each)
+        or each.__name__ in NEVER_BUILT
         or hasattr(each, "postprocess_fn")
         or hasattr(each, "process_message")
     ):
@@ -52,7 +56,8 @@ def with_methods(each):
 @pytest.mark.parametrize("name", PUBLIC)
 def test_it_is_documented(name):
     assert f"::: {name}\n" in PAGES
-    if PUBLIC[name].__name__ in NEVER_CALLED:
+    if PUBLIC[name].__name__ in NEVER_BUILT:  # by users, so their arguments need no account
+        assert "Examples:" in PUBLIC[name].__doc__
         return
     for each in with_methods(PUBLIC[name]):
         text, is_call = inspect.getdoc(each), each.__name__ == "__call__"
@@ -67,7 +72,7 @@ def test_it_is_documented(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [n for n in PUBLIC if PUBLIC[n].__name__ not in NEVER_CALLED])
+@pytest.mark.parametrize("name", PUBLIC)
 def test_its_examples_run(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec(IMPORTS, names := {})

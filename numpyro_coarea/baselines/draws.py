@@ -21,6 +21,12 @@ class Draws:
         samples: by site, as from `get_samples()`.
         effective_size: their effective sample size (ESS).
         acceptance: the share of the attempts that gave a draw.
+
+    Examples:
+        >>> key, model = jax.random.key(0), problems.curve()
+        >>> draws = baselines.projection(key, model, (0.0,), num_samples=100, progress_bar=False)
+        >>> draws.samples["theta"].shape, draws.acceptance > 0.9
+        ((100, 2), True)
     """
 
     samples: dict[str, np.ndarray]

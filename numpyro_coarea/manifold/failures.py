@@ -19,14 +19,20 @@ class Failure(IntEnum):
         NON_FINITE: the model gave NaN or infinity.
         DIVERGENCE: the energy grew, as in NUTS.
         JACOBIAN: the model was finite, but its Jacobian was NaN or singular.
+
+    Examples:
+        >>> sampler = manifold.nuts(lambda x: 2 * x[2], lambda x: x @ x - 1, step_size=0.1)
+        >>> _, info = jax.jit(sampler.step)(jax.random.key(0), sampler.init(jnp.ones(3)))
+        >>> manifold.Failure(int(info.failure)).name
+        'NONE'
     """
 
     NONE = 0
-    PROJECTION = 1  # no point of the surface was found along the normals
-    REVERSE = 2  # the step run backwards did not return
-    NON_FINITE = 3  # the model gave NaN or infinity
-    DIVERGENCE = 4  # the energy blew up
-    JACOBIAN = 5  # the model was finite, but its Jacobian was NaN or singular
+    PROJECTION = 1
+    REVERSE = 2
+    NON_FINITE = 3
+    DIVERGENCE = 4
+    JACOBIAN = 5
 
 
 def first_failure(earlier: Array, *checks: tuple[Array, Failure | Array]) -> Array:

@@ -22,6 +22,12 @@ class FieldMoments(NamedTuple):
     Attributes:
         mean: of the grid's shape.
         sd: likewise.
+
+    Examples:
+        >>> field = pde.Darcy1D().field
+        >>> mean, sd = flows.field_moments(field, np.random.default_rng(0).normal(size=(100, 8)))
+        >>> mean.shape == sd.shape
+        True
     """
 
     mean: Any
