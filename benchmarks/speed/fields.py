@@ -34,7 +34,7 @@ _PCN_STEPS = 100_000
 class Counted(NamedTuple):
     """One run. Its costs are pairs of solves and adjoints."""
 
-    set_up: np.ndarray  # with warm-up, and the block of jumps that holds the first draw
+    set_up: np.ndarray  # with warm-up and the first draw
     per_draw: np.ndarray
     predicted: np.ndarray  # for an effective draw
     quantities: np.ndarray
@@ -56,7 +56,7 @@ def aquifers(seeds: Sequence[int]) -> Iterator[Measurement]:
         shares = [run.predicted / run.per_effective_draw for run in runs]
         for kind, values in zip(("solves", "adjoints"), np.transpose(shares), strict=True):
             yield Measurement(f"`{name}`", f"{kind} predicted, over the real ones", values)
-        errors = [_errors(run, exact) for run in runs]
+        errors = [errors_of(run, exact) for run in runs]
         yield Measurement(f"`{name}`", "worst error of a mean, in s.e.", np.abs(errors).max(axis=1))
         ratios = [np.median(run.quantities.std(axis=0) / exact["sd"]) for run in runs]
         yield Measurement(f"`{name}`", "median sd, over the reference's", ratios)
@@ -119,17 +119,23 @@ def _runs(name: str, seeds: Sequence[int], num_draws: int, *kinds: str) -> Itera
         else:
             rod, y = _CountedRod(), np.array(reference(name)["observed"])
             problem = rod, numpy_darcy.model, (rod.wrapped(), y), lambda draws: draws["theta"]
-        yield _counted(*problem, seed, num_draws)
+        yield counted(*problem, seed, num_draws)
 
 
-def _counted(
-    counter: Any, model: Callable, args: tuple, quantities: Callable, seed: int, num_draws: int
+def counted(
+    counter: Any,
+    model: Callable,
+    args: tuple,
+    quantities: Callable,
+    seed: int,
+    num_draws: int,
+    init_from: Any = None,
 ) -> Counted:
     def spent() -> np.ndarray:
         jax.block_until_ready(mcmc.last_state)
         return np.array([counter.solves, counter.adjoints])
 
-    mcmc = MCMC(CoCoS(model), num_warmup=_WARMUP, num_samples=1)
+    mcmc = MCMC(CoCoS(model, init_from=init_from), num_warmup=_WARMUP, num_samples=1)
     mcmc.run(jax.random.key(seed), *args)
     set_up, mcmc.post_warmup_state, mcmc.num_samples = spent(), mcmc.last_state, num_draws
     mcmc.run(mcmc.last_state.rng_key, *args)
@@ -144,7 +150,7 @@ def _costs(work: str, runs: list[Counted]) -> Iterator[Measurement]:
         yield Measurement(work, f"{kind} of set-up", [run.set_up[index] for run in runs])
 
 
-def _errors(run: Counted, exact: dict) -> np.ndarray:
+def errors_of(run: Counted, exact: dict) -> np.ndarray:
     errors = np.multiply(exact["sd"], np.sqrt(1 / run.ess + 1 / exact["effective_draws"]))
     return (run.quantities.mean(axis=0) - exact["mean"]) / errors
 
@@ -164,7 +170,7 @@ def _fine_run(seed: int) -> dict[str, float]:
 
     kinds = {"vjp": timed(flow.vjp), "jacobian": timed(flow.jacobian)}
     args, began = (ExternalModel(timed(flow.forward), 50, **kinds),), time.process_time()
-    run = _counted(flow, aquifer.model, args, aquifer.quantities, seed, _FINE_DRAWS)
+    run = counted(flow, aquifer.model, args, aquifer.quantities, seed, _FINE_DRAWS)
     seconds, moves = time.process_time() - began, np.diff(run.quantities, axis=0).any(axis=1)
     return {
         "solves of set-up": run.set_up[0],

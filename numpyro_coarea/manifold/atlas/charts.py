@@ -36,10 +36,11 @@ class Drift(NamedTuple):
 
 
 class AtMode(NamedTuple):
-    """What a chart of low rank was made from, for a later fit to compare with its own."""
+    """What a chart that is not plain was made from, for a later fit to compare with its own."""
 
     position: AnyArray  # (d,), in the latents' own units
-    slope: AnyArray  # (d,), of ½ log det G, in units of the spread
+    spread: AnyArray  # (d,), likewise; 0 for a hyperparameter
+    slope: AnyArray  # (d,), of ½ log det G, per unit of the latents
     root: AnyArray  # as in `Mode`
 
 

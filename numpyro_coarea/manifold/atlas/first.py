@@ -52,15 +52,14 @@ def shape_at(
     if earlier is None:
         stretch = measured()
         return Shape(plane, curvature.coarea_slope(derivatives, plane), stretch)
-    size, spread = derivatives.surface.num_latents, plane.spread
+    size = derivatives.surface.num_latents
     stretch = reuse.stretch_from(earlier, plane, size)
-    misfit, old = reuse.misfit(stretch, plane, products), reuse.slope_from(earlier, plane, size)
+    misfit = reuse.misfit(stretch, plane, products)
     # An old slope would cost a long run more than a new one costs set-up.
-    if reuse.is_same_mode(earlier, derivatives, plane):
-        slope = earlier.at_mode.slope / np.where(spread > 0, spread, 1)  # type: ignore[union-attr]
-    else:
+    if (slope := reuse.slope_if_same(earlier, derivatives, plane)) is None:
         slope = curvature.coarea_slope(derivatives, plane)
-    change, old = plane.tangent(np.stack([slope * spread - old, old]))
+    old = reuse.slope_from(earlier, plane, size)
+    change = plane.tangent(slope * plane.spread) - old
     is_familiar = misfit < _ALIKE_MISFIT and change @ change < _ALIKE_SLOPE + old @ old / 4
     return Shape(plane, slope, stretch if misfit < _KEPT_MISFIT else measured(), is_familiar)
 
@@ -107,9 +106,7 @@ def first_charts(
     surface, fixed = derivatives.surface, modes[0].fixed
     derivatives, kept = replace(derivatives, fixed=fixed), []
     shapes: list[Shape] = []
-    if earlier and (
-        len(modes) > 1 or not np.array_equal(np.argwhere(earlier.spread == 0), fixed[:, None])
-    ):
+    if earlier and (len(modes) > 1 or reuse.hyperparameters_of(earlier) != fixed.tolist()):
         earlier = None
 
     def flat(shape: Shape, rank: int | None = None) -> Chart:
@@ -124,14 +121,13 @@ def first_charts(
     charts = []
     for mode, shape in zip(kept, shapes, strict=True):
         chart, plane = flat(shape, rank), shape.plane
-        if chart.spread is not None:
-            slope = shape.slope * np.where(plane.spread > 0, plane.spread, 1)
-            chart = chart._replace(
-                at_mode=AtMode(plane.at.position * units(surface), slope, mode.root)
-            )
+        if len(fixed) or not chart.is_plain:
+            own = units(surface)
+            measures = plane.at.position * own, plane.spread * own, shape.slope / own
+            chart = chart._replace(at_mode=AtMode(*measures, mode.root))
         if len(fixed):
             chart = _with_drift(derivatives, chart, plane, mode.root / surface.scale[fixed])
-            if earlier and shape.is_familiar and chart.at_mode:
+            if earlier and shape.is_familiar:
                 chart = reuse.tilted_like(chart, earlier)
         if guesses or not chart.is_plain:
             drawn = guesses or (np.random.default_rng(0), NUM_GUESSES)

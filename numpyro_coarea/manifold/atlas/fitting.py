@@ -104,7 +104,7 @@ class Fitter:
         derivatives = Derivatives(surface, priors)
         if precedent and (moved := self._moved(key, derivatives, modes, precedent)):
             return moved
-        earlier = precedent.low_rank_chart if precedent else None
+        earlier = precedent.only_chart if precedent else None
         first, measured = first_charts(derivatives, modes, most, earlier=earlier)
         if not first[0].is_plain:
             vouched = measured[0].is_familiar and self._vouched(

@@ -4,14 +4,13 @@ Jumps are exact through any charts, so a poor precedent costs only speed. Each p
 against the new model before it is kept. All is NumPy, in the scaled coordinates of one surface.
 """
 
-from operator import itemgetter
 from typing import NamedTuple
 
 import jax
 import numpy as np
 
 from numpyro_coarea.manifold.atlas import charts, pilots
-from numpyro_coarea.manifold.atlas.charts import Atlas, Chart
+from numpyro_coarea.manifold.atlas.charts import Atlas, AtMode, Chart
 from numpyro_coarea.manifold.atlas.stacking import as_atlas, as_charts
 from numpyro_coarea.manifold.laplace.curvature import Products, Stretch
 from numpyro_coarea.manifold.laplace.derivatives import Derivatives, Plane
@@ -30,32 +29,37 @@ class Precedent(NamedTuple):
     solves: float = np.nan  # for a proposal
 
     @property
-    def low_rank_chart(self) -> Chart | None:
-        """In the latents' own units, if it is the only one and is still as derivatives gave it."""
+    def only_chart(self) -> Chart | None:
+        """In the latents' own units, if derivatives made it and no proposals have reshaped it."""
         atlas = self.atlas
-        if atlas.at_mode is None or atlas.is_refitted or np.isfinite(atlas.log_share).sum() > 1:
+        if atlas.at_mode is None or np.isfinite(atlas.log_share).sum() > 1:
             return None
         return jax.tree.map(lambda leaf: leaf[0].astype(float), atlas)
 
 
-def is_same_mode(earlier: Chart, derivatives: Derivatives, plane: Plane) -> bool:
-    assert earlier.at_mode is not None
+def hyperparameters_of(earlier: Chart) -> list[int]:
+    return np.flatnonzero(_at_mode(earlier).spread == 0).tolist()
+
+
+def slope_if_same(earlier: Chart, derivatives: Derivatives, plane: Plane) -> np.ndarray | None:
+    """That of ½ log det G, if there are as many rows and the mode has not moved."""
     if earlier.normals.shape != plane.normals.shape:
-        return False
-    gaps = earlier.at_mode.position / charts.units(derivatives.surface) - plane.at.position
-    return bool(np.linalg.norm(gaps / np.where(plane.spread > 0, plane.spread, 1)) < _SAME_PLACE)
+        return None
+    at, units = _at_mode(earlier), charts.units(derivatives.surface)
+    gaps = (at.position / units - plane.at.position) / np.where(plane.spread > 0, plane.spread, 1)
+    return at.slope * units if np.linalg.norm(gaps) < _SAME_PLACE else None
 
 
 def slope_from(earlier: Chart, plane: Plane, num_latents: int) -> np.ndarray:
-    """Of ½ log det G, in units of the spread."""
-    assert earlier.at_mode is not None
-    return _on(plane, earlier.at_mode.slope[:num_latents])
+    """Along this plane, in units of the spread."""
+    at = _at_mode(earlier)
+    return plane.tangent(_on(plane, (at.slope * at.spread)[:num_latents]))
 
 
 def stretch_from(earlier: Chart, plane: Plane, num_latents: int) -> Stretch:
     """Its curvature, restricted to this plane."""
-    axes = earlier.axes[earlier.num_hyperparameters :]
-    axes = axes / np.where(earlier.spread > 0, earlier.spread, np.inf)
+    spread = _at_mode(earlier).spread
+    axes = earlier.axes[earlier.num_hyperparameters :] / np.where(spread > 0, spread, np.inf)
     widths = np.linalg.norm(axes, axis=1)
     directions = plane.tangent(_on(plane, axes[:, :num_latents] / widths[:, None]))
     basis, lengths, turn = np.linalg.svd(directions.T, full_matrices=False)
@@ -76,13 +80,11 @@ def misfit(stretch: Stretch, plane: Plane, products: Products) -> float:
 
 def tilted_like(chart: Chart, earlier: Chart) -> Chart:
     """Laplace's marginal of the hyperparameters errs much as it did, so it is corrected as then."""
-    assert earlier.at_mode is not None
-    assert chart.at_mode is not None
-    fixed, count = np.flatnonzero(earlier.spread == 0), chart.num_hyperparameters
-    old, new = earlier.at_mode.root, chart.at_mode.root
+    fixed, count = hyperparameters_of(earlier), chart.num_hyperparameters
+    old, new = _at_mode(earlier).root, _at_mode(chart).root
     # Eigenvectors may swap between the two fits, which a symmetric root does not notice.
     turn = np.linalg.solve(_symmetric(old), _symmetric(new)) @ np.linalg.inv(new)
-    shift = (earlier.centre - earlier.at_mode.position)[fixed] @ turn
+    shift = (earlier.centre - _at_mode(earlier).position)[fixed] @ turn
     return pilots.with_hyperparameters(chart, shift, earlier.axes[:count, fixed] @ turn)
 
 
@@ -98,8 +100,13 @@ def moved_across(atlas: Atlas, derivatives: Derivatives, modes: list[Mode]) -> A
         miss = np.nan_to_num(derivatives.values(guess.position)[1], posinf=0, neginf=0)
         moved.append(chart._replace(centre=chart.centre - miss @ guess.inverse @ chart.normals))
     atlas = as_atlas(moved, len(atlas.depth), units)
-    positions = np.array([*map(itemgetter(0), modes)]) * units
+    positions = np.array([mode.position for mode in modes]) * units
     return atlas if charts.covers(atlas, positions).all() else None
+
+
+def _at_mode(chart: Chart) -> AtMode:
+    assert chart.at_mode is not None
+    return chart.at_mode
 
 
 def _on(plane: Plane, vectors: np.ndarray) -> np.ndarray:
