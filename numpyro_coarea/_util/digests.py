@@ -145,10 +145,10 @@ def _check_of(value: Any) -> Callable[[], bool]:
     if isinstance(value, np.ndarray):
         data = value.tobytes()
         return lambda: value.tobytes() == data
-    held = _contents(value)
-    if held is None or not (isinstance(value, CellType) or dataclasses.is_dataclass(value)):
+    contents = _contents(value)
+    if contents is None or not (isinstance(value, CellType) or dataclasses.is_dataclass(value)):
         return lambda: value is value  # kept, or a new object could take the address
-    return lambda: list(map(id, _contents(value))) == list(map(id, held))
+    return lambda: list(map(id, _contents(value))) == list(map(id, contents))
 
 
 def _contents(value: Any) -> Any:

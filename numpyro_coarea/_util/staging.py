@@ -133,7 +133,7 @@ def _with_open_loops(equation: JaxprEqn, operands: list[Any], is_inner: bool = F
 
 
 def _is_data(aval: Any) -> bool:
-    """A lone integer is more likely an axis or a count."""
+    """A single integer is more likely an axis or a count."""
     return bool(aval.shape) or jnp.issubdtype(aval.dtype, jnp.inexact)
 
 

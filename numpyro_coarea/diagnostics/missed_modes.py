@@ -162,7 +162,7 @@ def _remote(
 
 
 def _chains(run: Run, starts: np.ndarray, length: int) -> list[np.ndarray]:
-    """Each one's unconstrained latents. There are none if the solver throws."""
+    """Each one's unconstrained latents. There are none if the solver raises."""
     with suppress(SolverRaised), catching_solver_errors():
         if len(starts):
             chains = restarted(run, starts, _WARMUP, length)

@@ -241,8 +241,8 @@ def _diagnose_particles(smc: CoCoSMC) -> Report:
 
 def _with_set_up(report: Report, prepared: Prepared) -> Report:
     calls = tuple(solver.calls for solver in prepared.solvers)
-    held = sorted(prepared.table.pins.entries + prepared.table.pins.fixed)
-    pinned = tuple(prepared.table.place_names([pin]) for pin in held)
+    places = sorted(prepared.table.pins.entries + prepared.table.pins.fixed)
+    pinned = tuple(prepared.table.place_names([pin]) for pin in places)
     found = (*findings.solver_failed(calls), *report.findings)
     return replace(report, findings=found, calls=calls, pinned=pinned)
 

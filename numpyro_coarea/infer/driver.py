@@ -59,10 +59,8 @@ def drive(
     step, collect = jax.device_put((step, collect))
     with tqdm(total=end, initial=progress.num_done, disable=not progress_bar, delay=2) as bar:
         while (done := progress.num_done) < end:
-            began, count = (
-                time.monotonic(),
-                min(length, (num_warmup if done < num_warmup else end) - done),
-            )
+            began = time.monotonic()
+            count = min(length, (num_warmup if done < num_warmup else end) - done)
             is_kept = np.isin(done + 1 + np.arange(longest), kept) & (np.arange(longest) < count)
             results = [
                 shared_jit(_advance)(step, collect, s, count, is_kept) for s in progress.states

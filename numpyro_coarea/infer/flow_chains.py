@@ -110,10 +110,8 @@ class FlowChains:
         is_carried = fit.inefficiency < choice.batch_size
         plan = replace(choice.plan, local="hmc" if is_carried else "nuts")
         if plan.has_long_tails and fit.num_basins > 1:  # a far basin looks like one
-            plan, choice = (
-                replace(plan, has_long_tails=False),
-                choice._replace(inefficiency=fit.inefficiency),
-            )
+            plan = replace(plan, has_long_tails=False)
+            choice = choice._replace(inefficiency=fit.inefficiency)
         choice = choice._replace(plan=plan, reason=Reason.FLOW, atlas=charts.padded(fit.atlas))
         if not is_carried or choice.starts is None:
             return choice, None

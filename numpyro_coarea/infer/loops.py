@@ -60,8 +60,8 @@ def forget_loops(kernel: Any) -> None:
     loops = getattr(util.fori_collect, "_cache", {})
     for key in list(loops):
         sampler = getattr(key[0], "keywords", {}).get("sampler")
-        held = getattr(sampler, "__dict__", {}).values()  # `Gibbs` holds its blocks' kernels
-        blocks = (each for group in held if isinstance(group, list | tuple) for each in group)
+        attributes = getattr(sampler, "__dict__", {}).values()  # `Gibbs` has its blocks there
+        blocks = (each for group in attributes if isinstance(group, list | tuple) for each in group)
         if any(each is kernel for each in (sampler, *blocks)):
             del loops[key]
 

@@ -67,7 +67,7 @@ class Sampler:
         is_short: bool = False,
     ) -> CoCoSState:
         """`positions` are on the prepared surface. A short warm-up idles until near its end."""
-        plan, batch = choice.plan, positions.shape[:-1]
+        plan, chains = choice.plan, positions.shape[:-1]
         prepared = self._under(plan)
         table, surface = prepared.table, plan.surface(prepared.table, self.law(prepared))
         # The search ran at the prior's scale, and the chain may have been given another.
@@ -92,7 +92,7 @@ class Sampler:
             np.int32(choice.stride),
             np.asarray(choice.correlation, positions.dtype) if choice.correlation else None,
         )
-        code = self._code(table, plan, choice.batch_size, batch)
+        code = self._code(table, plan, choice.batch_size, chains)
         return quick_jit(_Code.init)(code, shared, positions, keys)
 
     def stepper(self, state: CoCoSState, program: Program | None = None) -> Partial:
@@ -143,10 +143,9 @@ class Sampler:
         _require_same_shape(state, table, surface, start)
         return table, surface, start
 
-    def _code(
-        self, table: SiteTable, plan: Plan, batch_size: int, batch: tuple[int, ...]
-    ) -> "_Code":
-        options, axis = self.options, _AXIS if batch and batch[0] >= _MIN_POOLED_CHAINS else None
+    def _code(self, table: SiteTable, plan: Plan, batch_size: int, chains: tuple) -> "_Code":
+        """`batch_size` is that of the jumps, and `chains` the shape of the vectorized chains."""
+        options, axis = self.options, _AXIS if chains and chains[0] >= _MIN_POOLED_CHAINS else None
         if plan.is_billiard:
             chain = Chain(table, Billiard(), options.billiard_adaptation(axis))
         else:
@@ -160,7 +159,7 @@ class Sampler:
                 options = replace(options, max_tree_depth=_SHORT_DEPTH, num_steps=steps)
             transition = options.transition(axis, table.is_series)
             chain = Chain(table, transition, options.adaptation(axis, table))
-        return _Code(chain, plan, batch_size, bool(batch))
+        return _Code(chain, plan, batch_size, bool(chains))
 
 
 @register_static
@@ -195,10 +194,8 @@ class _Code:
         """`polytope` stands in for the state's own, if other data have changed its walls."""
         step: Callable = self.chain.step
         if self.batch_size:
-            axis = _AXIS if self.is_vectorized else None
-            step = JumpingChain(
-                self.chain, self.plan.is_batched, self.plan.is_low_budget, axis
-            ).step
+            plan, axis = self.plan, _AXIS if self.is_vectorized else None
+            step = JumpingChain(self.chain, plan.is_batched, plan.is_low_budget, axis).step
         step = partial(step, groups=groups)
         if self.is_vectorized:
             step = sparing_dead_lanes(step) if surface.is_costly else step

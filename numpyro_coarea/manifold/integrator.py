@@ -14,7 +14,7 @@ from numpyro_coarea.manifold.projection import project, return_tolerance
 from numpyro_coarea.manifold.surface import Point, Surface
 
 # A coordinate that moves this many of its scales in one step has diverged. Saying so before the
-# model is evaluated there spares solvers that throw.
+# model is evaluated there spares solvers that raise.
 _MAX_MOVE = 12.0
 
 
@@ -41,7 +41,7 @@ def position_step(
     is_tame = _is_tame(move, step_size)
     move, failure, num_solves = project(surface, point, move, point.tolerance, skip=~is_tame)
     failure = first_failure(failure, (is_tame, Failure.DIVERGENCE))
-    # Derivatives of a failed solve may throw, so a failed step evaluates its own start instead.
+    # Derivatives of a failed solve may raise, so a failed step evaluates its own start instead.
     move = jnp.where(failure == Failure.NONE, move, 0)
     if surface.is_guarded:
         failure = first_failure(
@@ -60,23 +60,18 @@ def position_step(
 
 
 def check_return(
-    surface: Surface, origin: Point, position_step: PositionStep, step_size: Array, skip: Array
+    surface: Surface, origin: Point, there: PositionStep, step_size: Array, skip: Array
 ) -> PositionStep:
     """Fail the step unless the same projection, run backwards, arrives at `origin`."""
-    is_tame = _is_tame(position_step.move_back, step_size)
-    tolerance = return_tolerance(position_step.point)
-    back = project(
-        surface,
-        position_step.point,
-        position_step.move_back,
-        tolerance,
-        skip=skip | (position_step.failure != Failure.NONE) | ~is_tame,
-    )
-    miss = jnp.linalg.norm(position_step.point.position + back.move - origin.position)
+    is_tame = _is_tame(there.move_back, step_size)
+    tolerance = return_tolerance(there.point)
+    is_idle = skip | (there.failure != Failure.NONE) | ~is_tame
+    back = project(surface, there.point, there.move_back, tolerance, skip=is_idle)
+    miss = jnp.linalg.norm(there.point.position + back.move - origin.position)
     has_returned = is_tame & (back.failure == Failure.NONE) & (miss <= 10 * tolerance)
-    return position_step._replace(
-        failure=first_failure(position_step.failure, (skip | has_returned, Failure.REVERSE)),
-        num_solves=position_step.num_solves + back.num_solves,
+    return there._replace(
+        failure=first_failure(there.failure, (skip | has_returned, Failure.REVERSE)),
+        num_solves=there.num_solves + back.num_solves,
     )
 
 

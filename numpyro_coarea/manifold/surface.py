@@ -66,7 +66,7 @@ class Surface:
         coarea: False drops the log-determinant, and gives the wrong law on purpose.
         dropped_fn: x to further rows that r implies, at least on some branches, and how far from
             zero rounding may put them.
-        is_guarded: whether a solver in the potential may throw when its failure is differentiated.
+        is_guarded: whether a solver in the potential may raise when its failure is differentiated.
         mass_factors: the inverse mass's dense blocks, if it has any.
         is_costly: whether the model calls a solver outside JAX, so that every call counts.
         has_workers: whether such calls may be made in batches, which an executor can share out.
@@ -119,16 +119,12 @@ class Surface:
 
     def scaled(self, latents: Array) -> Array:
         """The part of a position that the latents make."""
-        return (
-            self.mass_factors.whiten(latents / self.scale)
-            if self.mass_factors
-            else latents / self.scale
-        )
+        coordinates = latents / self.scale
+        return self.mass_factors.whiten(coordinates) if self.mass_factors else coordinates
 
     def unscaled(self, coordinates: Array) -> Array:
-        return self.scale * (
-            self.mass_factors.correlate(coordinates) if self.mass_factors else coordinates
-        )
+        factors = self.mass_factors
+        return self.scale * (factors.correlate(coordinates) if factors else coordinates)
 
     def rescaled(self, position: AnyArray, scale: AnyArray) -> AnyArray:
         """The same position, for a surface at another scale. Neither may have dense blocks."""

@@ -96,15 +96,15 @@ class BoundModel:
             return handlers.trace(filled).get_trace(*self.args, **self.kwargs)
 
     def first_trace(self, strategy: Callable = init_to_uniform) -> Trace:
-        """At the first point where its solver does not throw."""
+        """At the first point where its solver raises no error."""
         strategies = (strategy, init_to_sample, init_to_uniform(radius=0.1))
         for seed in range(_MAX_ATTEMPTS):
             try:
                 with catching_solver_errors():
                     return self.trace(seed, strategies[seed % len(strategies)])
             except SolverRaised as error:
-                thrown = error
-        raise solver_error("Before any constraint site", thrown) from thrown
+                raised = error
+        raise solver_error("Before any constraint site", raised) from raised
 
     def trace_with(self, values: Mapping[str, Array]) -> Trace:
         return self.trace(fill=lambda site: values.get(site["name"]), is_draw=True)

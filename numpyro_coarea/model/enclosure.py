@@ -44,7 +44,7 @@ class Enclosure(NamedTuple):
                     f"Site '{name}' has shape {shape}, which does not match plate '{each.name}' of "
                     f"size {each.subsample_size} at dim={each.dim}. Give each axis a plate."
                 )
-        if math.prod(shape) > 1:  # a lone number may stand in for data that a handler gives
+        if math.prod(shape) > 1:  # a scalar may stand in for data that a handler gives
             for mask in self.masks:
                 require_mask_fits(name, mask, _in_plates(shape, self.plates))
 

@@ -117,7 +117,7 @@ def _call(subject: str, callback: Callable, *args: Any) -> Any:
 
 
 def unless_raised(otherwise: Any, fn: Callable, *args: Any) -> Any:
-    """`fn(*args)`, or a stand-in if a solver throws, which then spoils that one result alone."""
+    """`fn(*args)`, or a stand-in if a solver raises, which then spoils that one result alone."""
     try:
         with catching_solver_errors():
             return fn(*args)

@@ -157,7 +157,7 @@ def magnetised():
     inequality("c", (spins.sum() + 0.1 * normal("x")) ** 2, lower=1)
 
 
-def among_settled_labels():
+def among_determined_labels():
     labels = numpyro.sample("k", dist.Bernoulli(0.5).expand([40]))
     constraint("labels", 10.0 * labels, obs=10.0 * (np.arange(40) % 2), noise=0.5)
     constraint("c", normal("x") + numpyro.sample("j", dist.Bernoulli(0.5)), obs=0.5, noise=0.01)
@@ -166,9 +166,9 @@ def among_settled_labels():
 TRAPS = one_of_two, made_up_for, two_windows, either_sign, a_subset_sum, magnetised
 
 
-@pytest.mark.parametrize("model", slow_but([0], [*TRAPS, among_settled_labels]))
+@pytest.mark.parametrize("model", slow_but([0], [*TRAPS, among_determined_labels]))
 def test_discrete_latents_that_no_single_change_can_move_are_refused(model):
-    names = ["j", "k"] if model in (one_of_two, among_settled_labels) else ["k"]
+    names = ["j", "k"] if model in (one_of_two, among_determined_labels) else ["k"]
     with pytest.raises(ConstraintError, match=r"'[jk]'.* is a discrete latent that Gibbs cannot"):
         with_switches(model, names)
 
@@ -207,7 +207,7 @@ def test_the_search_for_a_start_moves_the_discrete_latents(count, is_first, chai
 
 
 @pytest.mark.slow
-def test_readings_that_settle_their_labels_are_no_trap():
+def test_readings_that_determine_their_labels_are_no_trap():
     def model():
         k, means = numpyro.sample("k", dist.Bernoulli(0.5).expand([40])), np.array([-5.0, 5.0])
         constraint("c", (means + normal("x", 2) / 4)[k], obs=np.repeat(means, 20), noise=0.25)

@@ -130,7 +130,7 @@ def test_branches_are_named_before_the_noise_is_blamed():
 
 
 @pytest.mark.slow
-def test_scouts_work_with_a_solver_that_cannot_be_batched():
+def test_missed_modes_are_sought_with_a_solver_that_cannot_be_batched():
     @jax.custom_jvp
     def square(x):
         return jax.pure_callback(np.square, x, x)

@@ -155,7 +155,7 @@ def test_jumps_that_cannot_be_made_are_refused_by_name():
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::numpyro_coarea.ConstraintWarning")
-def test_a_solver_that_throws_at_proposals_gets_no_jumps():
+def test_a_solver_that_raises_at_proposals_gets_no_jumps():
     def model():
         x = normal("x", 2)
         constraint("c", eqx.error_if(x, x[0] > 3.5, "no solution").sum(), obs=0)

@@ -132,7 +132,7 @@ def test_an_array_changed_in_place():
 
 
 @pytest.mark.slow
-def test_a_change_in_place_is_noticed_if_the_model_may_throw():
+def test_a_change_in_place_is_noticed_if_the_model_may_raise():
     def model(total):
         x = normal("x", 3)
         constraint("total", eqx.error_if(x, jnp.abs(x).max() > 1e3, "too far").sum(), obs=total)

@@ -90,7 +90,7 @@ def test_solver(exponential, jacobian, has_curvature):
     assert_mean(draws_of(mcmc)["x"], 0.2014, unlike=0.5063)
 
 
-def test_the_search_steps_around_a_solver_that_throws_on_some_draws():
+def test_the_search_steps_around_a_solver_that_raises_on_some_draws():
     def model():
         x = normal("x", 2)
         constraint("c", eqx.error_if(x, x[0] < 0, "no solution").sum(), obs=6)
@@ -99,7 +99,7 @@ def test_the_search_steps_around_a_solver_that_throws_on_some_draws():
         assert start(model).z["x"].sum() == pytest.approx(6)
 
 
-def test_a_solver_that_throws_while_sampling_names_the_remedy():
+def test_a_solver_that_raises_while_sampling_names_the_remedy():
     def model():
         x = normal("x", 2)
         constraint("c", eqx.error_if(x, x[0] > 2.5, "no solution").sum(), obs=0)

@@ -46,7 +46,7 @@ def test_noise_is_independent_across_iterations_and_neighbouring_seeds(seeded, d
         pytest.param(NoUTurn(), marks=pytest.mark.slow),
     ],
 )
-def test_a_transition_settles_each_lane_before_it_moves(transition):
+def test_a_transition_reprojects_each_lane_before_it_moves(transition):
     """The lanes begin on the circle, off it, where only the fallback helps, and with no way."""
     starts = jnp.array([[1.0, 0], [0, 3], [0, 0], [0, 0]])
     fallbacks = starts.at[2, 0].set(-1)

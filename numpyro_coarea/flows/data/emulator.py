@@ -45,13 +45,18 @@ class Emulator(NamedTuple):
 
     @classmethod
     def fit(
-        cls, key: Array, latents: np.ndarray, readings: np.ndarray, held: np.ndarray, budget: Budget
+        cls,
+        key: Array,
+        latents: np.ndarray,
+        readings: np.ndarray,
+        held_out: np.ndarray,
+        budget: Budget,
     ) -> "Emulator":
         design = np.column_stack([latents, np.ones(len(latents))])
-        *rows, intercept = np.linalg.lstsq(design[~held], readings[~held])[0]
+        *rows, intercept = np.linalg.lstsq(design[~held_out], readings[~held_out])[0]
         slopes = np.array(rows)
         left = readings - latents @ slopes - intercept
-        spread, relevance = _rms(left[held]), np.linalg.norm(slopes, axis=1)
+        spread, relevance = _rms(left[held_out]), np.linalg.norm(slopes, axis=1)
         relevance = relevance / max(_rms(relevance), 1e-30) + 0.05
         linear = cls(slopes, intercept, relevance, spread, None, spread)
         if spread <= _LINEAR_ENOUGH:
@@ -60,9 +65,9 @@ class Emulator(NamedTuple):
         network_key, training_key = jax.random.split(fast_key(key))
         blank = Remainder(regressor(network_key, latents.shape[1], readings.shape[1]))
         targets, inputs = (each.astype(np.float32) for each in (left / spread, latents * relevance))
-        split = (targets[~held], inputs[~held]), (targets[held], inputs[held])
+        split = (targets[~held_out], inputs[~held_out]), (targets[held_out], inputs[held_out])
         fitted = linear._replace(remainder=train(training_key, blank, *split, budget).best)
-        return fitted._replace(error=_rms(fitted(latents[held]) - readings[held]))
+        return fitted._replace(error=_rms(fitted(latents[held_out]) - readings[held_out]))
 
     def __call__(self, latents: np.ndarray) -> np.ndarray:
         readings = latents @ self.slopes + self.intercept

@@ -46,8 +46,8 @@ def field_set(key: Array, bridge: Bridge, count: int | None, options: Options) -
         if not is_smooth or num_pairs <= total:
             continue
         budget = options.side_budget("emulating", 256)
-        held = pairs.is_validation()
-        emulator = Emulator.fit(emulator_key, pairs.latents, readings / noise, held, budget)
+        held_out = pairs.is_validation()
+        emulator = Emulator.fit(emulator_key, pairs.latents, readings / noise, held_out, budget)
         if emulator.error <= MAX_ERROR:
             return _emulated(rng, pairs, emulator, noise[0], num_pairs)
         note = f"not used, since it missed the readings by {emulator.error:.2g} of their noise"

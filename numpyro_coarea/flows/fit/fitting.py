@@ -44,9 +44,9 @@ def fit(
     data = DataNormaliser.fit(pairs.data, is_linear=bool(options.fields))
     x = latents.encode(pairs.latents).astype(np.float32)
     context = np.asarray(data.encode(pairs.data), np.float32)
-    held, centring = pairs.is_validation(), None
+    held_out, centring = pairs.is_validation(), None
     if options.centre is not False:
-        split = (x[~held], context[~held]), (x[held], context[held])
+        split = (x[~held_out], context[~held_out]), (x[held_out], context[held_out])
         colouring = np.linalg.inv(data.whitening)
         centring = Centring.fit(jax.random.fold_in(key, 2), *split, colouring, options)
     if centring:
@@ -56,7 +56,7 @@ def fit(
     network_key, training_key = jax.random.split(key)
     shape = Architecture.of(options, x.shape[1], context.shape[1], centring is not None)
     blank = shape.build(network_key, latents, pairs.subspace, x)
-    split = (x[~held], context[~held]), (x[held], context[held])
+    split = (x[~held_out], context[~held_out]), (x[held_out], context[held_out])
     outcome = train(training_key, blank, *split, budget)
     record = replace(record, **outcome.report, is_centred=shape.is_centred)
     if outcome.best is None:

@@ -149,7 +149,7 @@ class Schema:
         whole = {}
         for site in self.inputs:
             values = arrays[site.name]
-            # A lone number fills a site only if it cannot be meant for one entry of it.
+            # A scalar fills a site only if it cannot be meant for one entry of it.
             is_filler = values.shape == () and (math.prod(site.shape) == 1 or _is_zero(values))
             if values.shape not in (site.shape, batch + site.shape) and not is_filler:
                 raise ConstraintError(

@@ -85,13 +85,9 @@ class Chain:
         self, surface: Surface, start: Array, state: CoCoSState
     ) -> tuple[Surface, Array]:
         scale = jnp.sqrt(state.adapt_state.inverse_mass_matrix)
-        mass_factors = state.adapt_state.mass_factors
+        factors = state.adapt_state.mass_factors
         adapted = replace(
-            surface,
-            scale=scale,
-            rounding=state.rounding,
-            mass_factors=mass_factors,
-            slope=state.slope,
+            surface, scale=scale, rounding=state.rounding, mass_factors=factors, slope=state.slope
         )
         return adapted, _whitened(adapted, surface.rescaled(start, scale))
 
@@ -166,9 +162,8 @@ class Chain:
         known = surface.unscaled(cached)
         states = getattr(state.z, "states", known[own.num_latents :])
         latents = joined(own.flatten(state.z), states)
-        allowance = (
-            surface.scale * surface.mass_factors.rounding(cached) if surface.mass_factors else 0
-        )
+        factors = surface.mass_factors
+        allowance = surface.scale * factors.rounding(cached) if factors else 0
         has_moved = jnp.any((latents != known) & ~(jnp.abs(latents - known) < allowance))
         position = joined(jnp.where(has_moved, surface.scaled(latents), cached), eta)
         return state.point._replace(position=position), has_moved

@@ -94,8 +94,8 @@ class Traps:
 
     def _apart(self, own: Tour, restarts: list[Tour]) -> tuple[int, str] | None:
         """The first halves of two tours give a direction, along which the rest may not meet."""
-        for restart in (each for each in restarts if not self.is_negligible(each, own)):
-            (first, rest), (theirs, later) = (np.array_split(t.path, 2) for t in (own, restart))
+        for other in (each for each in restarts if not self.is_negligible(each, own)):
+            (first, rest), (theirs, later) = (np.array_split(t.path, 2) for t in (own, other))
             direction = first.mean(axis=0) - theirs.mean(axis=0)
             if direction.any() and (rest @ direction).min() > (later @ direction).max():
                 return int(np.abs(direction).argmax()), "between two sets of values"

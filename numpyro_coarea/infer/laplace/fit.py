@@ -166,10 +166,8 @@ def laplace(
 
 
 def _fitted(key: Array, progress_bar: bool, prepared: Prepared) -> Laplace:
-    mode_search, rng = (
-        prepared.mode_search,
-        np.random.default_rng(np.asarray(jax.random.key_data(key))),
-    )
+    mode_search = prepared.mode_search
+    rng = np.random.default_rng(np.asarray(jax.random.key_data(key)))
     surface, mode = _surface_and_mode(prepared)
     derivatives = Derivatives(surface, mode_search.field.priors, mode.fixed)
     guesses = rng, first.NUM_GUESSES if mode_search.is_expensive else _MANY_GUESSES
@@ -180,9 +178,8 @@ def _fitted(key: Array, progress_bar: bool, prepared: Prepared) -> Laplace:
     if not np.linalg.norm(slope) < _OFF_THE_MODE:
         raise np.linalg.LinAlgError("the optimisation does not converge")
     atlas = as_atlas([chart], 1, units := charts.units(surface))
-    kept = stretch.leading(
-        min(len(chart.axes) - chart.num_hyperparameters, len(stretch.widths)), plane
-    )
+    rank = len(chart.axes) - chart.num_hyperparameters
+    kept = stretch.leading(min(rank, len(stretch.widths)), plane)
     trace = trace_beyond(plane, products_at(derivatives, plane), kept.directions, rng)
     log_volume = atlas.log_volume[0] + (chart.dimension * np.log(2 * np.pi) - trace) / 2
     z = charts.read(chart, mode.position)[0]
@@ -194,11 +191,8 @@ def _fitted(key: Array, progress_bar: bool, prepared: Prepared) -> Laplace:
 
 def _surface_and_mode(prepared: Prepared) -> tuple[Surface, Mode]:
     """Readings are lifted unless they are too many. The mode is as near as the solver allows."""
-    mode_search, table, surface = (
-        prepared.mode_search,
-        prepared.table,
-        first_order(prepared.surface),
-    )
+    mode_search, table = prepared.mode_search, prepared.table
+    surface = first_order(prepared.surface)
     seeds = prepared.start[None] if mode_search.is_expensive else mode_search.seeds()[:1]
     if not mode_search.field.is_dense:
         has_gradient = prepared.evaluator.traits.has_gradient

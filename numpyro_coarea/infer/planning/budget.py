@@ -73,11 +73,9 @@ def _proposals_for_an_effective_draw(choice: Choice) -> float:
     if choice.atlas.is_refitted:  # hundreds of weights have measured the worst coordinate
         return max(choice.inefficiency, _WORST * choice.stride)
     # A pilot misses the weights' tail, and resampling makes up for that.
-    inefficiency = choice.inefficiency
-    if choice.correlation:  # a jump then goes a shorter way, but is accepted more often
-        inefficiency = (
-            choice.inefficiency**0.5 * GROUP * (1 + choice.correlation) / (1 - choice.correlation)
-        )
+    inefficiency, rho = choice.inefficiency, choice.correlation
+    if rho:  # a jump then goes a shorter way, but is accepted more often
+        inefficiency = inefficiency**0.5 * GROUP * (1 + rho) / (1 - rho)
     return _WORST * max(inefficiency, choice.stride)
 
 

@@ -70,9 +70,8 @@ def placed_modes(prepared: Prepared, plan: Plan, scale: AnyArray, seeds: AnyArra
     def placed(position: np.ndarray) -> np.ndarray:
         return surface.rescaled(plan.position(prepared.table, position), scale)
 
-    return [
-        mode._replace(position=placed(mode.position)) for mode in prepared.mode_search.modes(seeds)
-    ]
+    modes = prepared.mode_search.modes(seeds)
+    return [mode._replace(position=placed(mode.position)) for mode in modes]
 
 
 def jumping_through(
@@ -89,10 +88,8 @@ def jumping_through(
     """Fit charts, and judge how many jumps a draw needs."""
     fitter, priors = fitter_for(prepared, guesses is not None), prepared.mode_search.field.priors
     surface = replace(plan.surface(prepared.table, prepared.surface), scale=scale)
-    plan, modes = (
-        replace(plan, is_batched=fitter.is_batched),
-        placed_modes(prepared, plan, scale, seeds),
-    )
+    modes = placed_modes(prepared, plan, scale, seeds)
+    plan = replace(plan, is_batched=fitter.is_batched)
     fit = fitter.fit(
         key,
         surface,
@@ -111,9 +108,8 @@ def jumping_through(
     # No chart reaches the end of a long tail, so NUTS must go there: at every draw, if it is heavy.
     if fit.kurtosis > _LONG_TAILS:
         plan = replace(plan, has_long_tails=True)
-        inefficiency = max(
-            inefficiency, 1.5 * batch_size / (1 if fit.kurtosis > _HEAVY_TAILS else 4)
-        )
+        least = 1.5 * batch_size / (1 if fit.kurtosis > _HEAVY_TAILS else 4)
+        inefficiency = max(inefficiency, least)
     choice = Choice(
         plan, scale, Reason.ASKED_FOR, cost, fit.atlas, batch_size, inefficiency, fit.num_basins
     )
@@ -129,12 +125,9 @@ def jumping_through(
         choice = choice._replace(proposal=calls)
     # In JAX, only where the charts are too large to be refined, or too good to need it.
     is_large = surface.dimension > MANY_DIMENSIONS and fit.inefficiency < NEARLY_NORMAL
-    is_expensive = surface.is_costly or (
-        not fitter.is_batched and (is_large or not fit.atlas.is_refitted)
-    )
-    is_low_budget = (
-        is_expensive and fit.inefficiency < _MAX_FOR_LOW_BUDGET and not plan.has_long_tails
-    )
+    is_unrefined = is_large or not fit.atlas.is_refitted
+    is_low_budget = surface.is_costly or (not fitter.is_batched and is_unrefined)
+    is_low_budget &= fit.inefficiency < _MAX_FOR_LOW_BUDGET and not plan.has_long_tails
     # Only local moves go beyond a fold, unless refitted charts do and solves are counted.
     is_low_budget &= not fit.is_folded or (fit.atlas.is_refitted and surface.is_costly)
     is_low_budget &= choice.starts is not None

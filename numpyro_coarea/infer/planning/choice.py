@@ -27,9 +27,7 @@ class Choice(NamedTuple):
     starts: AnyArray = None  # draws of the charts, as positions on the prepared surface
     proposal: np.ndarray | None = None  # the solves and adjoints that one asks of solvers
     step_size: float | None = None  # an earlier run's, which goes with the `scale`
-    is_tuned: bool = (
-        False  # whether that run vouches for the charts, so that warm-up may do nothing
-    )
+    is_tuned: bool = False  # whether that run vouches for the charts, so that warm-up may idle
 
     def for_any_start(self) -> "Choice":
         """On a low budget there are too few local moves to come from where no chart reaches."""
@@ -45,6 +43,5 @@ class Choice(NamedTuple):
 
     @property
     def stride(self) -> int:
-        return self.batch_size and first_stride(
-            self.batch_size, self.inefficiency, is_low_budget=self.plan.is_low_budget
-        )
+        size, plan = self.batch_size, self.plan
+        return size and first_stride(size, self.inefficiency, is_low_budget=plan.is_low_budget)

@@ -110,10 +110,8 @@ def choose(prepared: Prepared, options: Options, is_searched: bool, means: Means
         plan = replace(plan, is_low_budget=False)
         return choice._replace(plan=plan, inefficiency=np.inf)
     # A sweep solves hundreds of times, which is too costly for a model whose charts do as well.
-    is_cheap, is_charted = (
-        prepared.evaluator.traits.is_worth_batching,
-        choice.batch_size and choice.cost < np.inf,
-    )
+    is_cheap = prepared.evaluator.traits.is_worth_batching
+    is_charted = choice.batch_size and choice.cost < np.inf
     return choice._replace(plan=replace(choice.plan, among_roots=is_cheap or not is_charted))
 
 
@@ -124,11 +122,8 @@ def _on_surface(
     table, mode_search, start = prepared.table, prepared.mode_search, prepared.start[None]
     seeds = cache(lambda: mode_search.seeds(among_roots=among_roots) if is_searched else start)
     is_forced, ways = options.proposal == "atlas", [lifting.all_lifted(prepared)]
-    if (
-        mode_search.field.is_field
-        and len(seeds())
-        and (mode := mode_search.field.mode_near(seeds()[0]))
-    ):
+    field = mode_search.field
+    if field.is_field and len(seeds()) and (mode := field.mode_near(seeds()[0])):
         ways = [lifting.informed_lifting(prepared, mode)]
     elif not table.is_slack.all():
         positions = mode_search.typical_positions(among_roots=among_roots) if is_searched else start
@@ -170,16 +165,13 @@ def _on_surface(
         reason = Reason.DENSE if options.dense_mass else Reason.NOT_PAYING
         return local._replace(reason=reason, slope=found[0].slope if len(ways) == 1 else None)
     # Short trajectories will do where jumps do most of the mixing.
-    is_carried = (
-        is_paying and best.inefficiency < _LOW_INEFFICIENCY and not best.plan.has_long_tails
-    )
+    plan = best.plan
+    is_carried = is_paying and best.inefficiency < _LOW_INEFFICIENCY and not plan.has_long_tails
     # Beyond a fold, each rejection would waste a whole batch of jumps. NUTS seldom rejects.
-    is_carried &= not (best.plan.is_low_budget and best.is_folded_field)
-    kind = "hmc" if (is_carried or best.plan.has_short_moves) and options.may_stop_early else "nuts"
+    is_carried &= not (plan.is_low_budget and best.is_folded_field)
+    kind = "hmc" if (is_carried or plan.has_short_moves) and options.may_stop_early else "nuts"
     reason = Reason.ASKED_FOR if is_forced else Reason.PAYING if is_paying else Reason.BRANCHES
-    plan = replace(
-        best.plan, local=kind, has_short_moves=best.plan.has_short_moves and kind == "hmc"
-    )
+    plan = replace(plan, local=kind, has_short_moves=plan.has_short_moves and kind == "hmc")
     return best._replace(plan=plan, reason=reason)
 
 
@@ -224,9 +216,8 @@ def _for_series(prepared: PreparedSeries) -> Choice:
 
 
 def _has_branches(prepared: Prepared, choice: Choice) -> bool:
-    return choice.num_basins > 1 and (
-        choice.cost < np.inf or prepared.mode_search.num_sure_basins > 1
-    )
+    is_usable = choice.cost < np.inf
+    return choice.num_basins > 1 and (is_usable or prepared.mode_search.num_sure_basins > 1)
 
 
 def _likely_cost(choice: Choice) -> float:

@@ -42,12 +42,12 @@ def finite_start(
 ) -> tuple[Evaluator, Start]:
     """A point on the surface, or else the nearest finite miss, and the scale that it is in."""
     table = evaluator.table
-    throws: list[SolverRaised] = []
-    surface, start = _search(request, evaluator, search, draws, throws)
-    if throws and not np.isfinite(start.potential):
-        raise throws[0]
-    if throws:
-        message = f"{solver_error(table.site_names(), throws[0])} Until then, an error "
+    errors: list[SolverRaised] = []
+    surface, start = _search(request, evaluator, search, draws, errors)
+    if errors and not np.isfinite(start.potential):
+        raise errors[0]
+    if errors:
+        message = f"{solver_error(table.site_names(), errors[0])} Until then, an error "
         warn(message + "during sampling will end the run.")
     if not np.isfinite(start.distance):
         densities.require_finite_ends(request.model.first_trace(request.init_strategy))
@@ -56,16 +56,16 @@ def finite_start(
 
 
 def _search(
-    request: Request, evaluator: Evaluator, search: StartSearch, draws: np.ndarray, throws: list
+    request: Request, evaluator: Evaluator, search: StartSearch, draws: np.ndarray, errors: list
 ) -> tuple[Surface, Start]:
     table, given = evaluator.table, flat_params(search.table, request.init_params)
     surface = replace(evaluator.surface, scale=first_scale(table, draws))
-    stale_point = OpenScales.of(table, surface.scale, draws)
-    scale = stale_point.before_search(surface, draws) if given is None else surface.scale
+    open_scales = OpenScales.of(table, surface.scale, draws)
+    scale = open_scales.before_search(surface, draws) if given is None else surface.scale
     for _ in range(_MAX_SEARCHES):
         surface = replace(surface, scale=scale)
-        start = search.find(FIXED_KEY, surface, given, _MAX_ATTEMPTS, throws)
-        scale = stale_point.after_search(surface, draws, start)
+        start = search.find(FIXED_KEY, surface, given, _MAX_ATTEMPTS, errors)
+        scale = open_scales.after_search(surface, draws, start)
         if np.array_equal(scale, surface.scale):
             break
     return surface, start

@@ -207,7 +207,7 @@ def _quadratic(
         return gradient(zero), jax.jacfwd(gradient)(zero)
 
     tolerance = np.finfo(point.dtype).eps ** 0.7
-    with suppress(Exception):  # a solver may throw, or lack these derivatives
+    with suppress(Exception):  # a solver may raise, or lack these derivatives
         heights = call_staged(
             lambda: lax.map(along_line, jax.random.split(jax.random.key(0), _NUM_LINES))
         ).astype(float)

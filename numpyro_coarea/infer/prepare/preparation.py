@@ -60,9 +60,8 @@ def prepare(request: Request, last: Prepared | None = None) -> Prepared:
     except SolverRaised as error:
         raise solver_error(program.table.site_names(), error) from error
     prepared = replace(prepared, identity=identity, spent=spent_by(solvers) - before)
-    positions = (
-        prepared.mode_search.positions() if prepared.may_search and not prepared.solvers else ()
-    )
+    is_searched = prepared.may_search and not prepared.solvers
+    positions = prepared.mode_search.positions() if is_searched else ()
     if message := prepared.unequally_implied(positions):
         raise ConstraintError(f"{message} {redundancy.EFFECT} {redundancy.KEEP_ONE}")
     if (table := prepared.table).dropped:

@@ -51,16 +51,16 @@ def read_region(model: BoundModel, table: SiteTable, trace: Trace) -> Region | N
     opposite = set(far_ends(model, trace, set(found)))
     # Where fixed ends are both pinned, one says it all.
     entries = tuple({pin if pin in opposite else pin[:2]: pin for pin in sorted(found)}.values())
-    held = tuple(sorted(entries + table.pins.fixed))
-    if not (is_free := _is_free(parts, held)).any():
+    pinned = tuple(sorted(entries + table.pins.fixed))
+    if not (is_free := _is_free(parts, pinned)).any():
         raise ConstraintError(
             f"{table.site_names()}: no feasible point was found inside the bounds. The rows pin "
-            f"every latent to one, {table.place_names(held)}, so nothing is left to sample."
+            f"every latent to one, {table.place_names(pinned)}, so nothing is left to sample."
         )
     for name in parts.shapes:
         _require_density(table, trace[name], [pin for pin in entries if pin.site == name])
-    is_met = (abs(parts.rows[:, :-1]) @ is_free == 0) & bool(held)
-    meet_every_row = bool(held and is_met.sum() == table.num_rows)
+    is_met = (abs(parts.rows[:, :-1]) @ is_free == 0) & bool(pinned)
+    meet_every_row = bool(pinned and is_met.sum() == table.num_rows)
     pins = Pins(entries, meet_every_row, tuple(sorted(opposite - set(found))), table.pins.fixed)
     return Region(parts, interior, pins, is_free, is_met)
 

@@ -29,8 +29,8 @@ _ANNEALINGS = (24, 2.0, 8), (192, 5.0, 3)  # steps, for a doubt of more nats tha
 
 
 @dataclass(eq=False)
-class Scales:
-    """They weigh one basin, as finely as they have been asked to."""
+class MassEstimator:
+    """The mass of one basin, as finely as it has been asked for."""
 
     surface: Surface
     bottom: Visit
@@ -50,13 +50,13 @@ class Scales:
 
 @dataclass(eq=False)
 class Basin:
-    scales: Scales
+    estimator: MassEstimator
     members: list[tuple[float, Any]] = field(default_factory=list)  # potentials and positions
     num_met: int = 0  # by attempts, which a chosen start and a draw are not
 
     @property
     def bottom(self) -> Visit:
-        return self.scales.bottom
+        return self.estimator.bottom
 
     @property
     def starts(self) -> list[np.ndarray]:
@@ -69,7 +69,7 @@ class Basin:
 
     def _low_members(self) -> list[np.ndarray]:
         lowest = min(potential for potential, _ in self.members)
-        height = self.scales.surface.dimension / 2 + 2  # of a typical draw
+        height = self.estimator.surface.dimension / 2 + 2  # of a typical draw
         limit = min(lowest + height, self.bottom.potential + _FAR_UP * height)
         return [position for potential, position in self.members if potential <= limit]
 
@@ -97,14 +97,16 @@ def weighed(basins: list[Basin]) -> Weights:
 
         def mass(basin: Basin, num_steps: int) -> Mass:
             bar.update()
-            return basin.scales.mass(num_steps)
+            return basin.estimator.mass(num_steps)
 
         masses = np.array([mass(basin, 0) for basin in basins])
-        surface = basins[0].scales.surface
+        surface = basins[0].estimator.surface
         num_levels = 0 if surface.is_costly else 1 + (surface.dimension > FEW_DIMENSIONS)
         for num_steps, doubt, count in _ANNEALINGS[:num_levels]:
-            restarts = np.flatnonzero(_shortfalls(masses) < NO_MASS)
-            unsure = [i for i in restarts if doubt < masses[i, 1] < np.inf and len(restarts) > 1]
+            contenders = np.flatnonzero(_shortfalls(masses) < NO_MASS)
+            if len(contenders) < 2:
+                break
+            unsure = [i for i in contenders if doubt < masses[i, 1] < np.inf]
             for index in sorted(unsure, key=lambda i: -masses[i, 0])[:count]:
                 log_value, left = mass(basins[index], num_steps)
                 # An estimate that has just risen far may rise as far again.
@@ -119,13 +121,13 @@ def unfound_share(basins: list[Basin], is_covered: np.ndarray | None = None) -> 
     many places along one ridge, so singletons count only if most are not `is_covered` by a move.
     """
     counts = np.array([basin.num_met for basin in basins])
-    is_unimodal = counts == 1
-    if len(basins) < 2 or not is_unimodal.any():
+    is_singleton = counts == 1
+    if len(basins) < 2 or not is_singleton.any():
         return 0.0
-    if is_covered is not None and is_covered[is_unimodal].mean() >= 0.5:
+    if is_covered is not None and is_covered[is_singleton].mean() >= 0.5:
         return 0.0
-    unseen = is_unimodal.sum() * max(1, (is_unimodal.sum() - 1) / (2 * np.sum(counts == 2) + 2))
-    mass = unseen * weighed(basins).shares[is_unimodal].mean()
+    unseen = is_singleton.sum() * max(1, (is_singleton.sum() - 1) / (2 * np.sum(counts == 2) + 2))
+    mass = unseen * weighed(basins).shares[is_singleton].mean()
     return float(mass / (1 + mass))
 
 
@@ -165,7 +167,7 @@ def locate(surface: Surface, position: np.ndarray, known: list[Basin]) -> Basin 
         bottom = descend(surface, here, _SMALL_GAIN)
         basin = next((each for each in known if _is_same(each.bottom, bottom)), None)
         if basin is None:
-            known.append(basin := Basin(Scales(surface, bottom)))
+            known.append(basin := Basin(MassEstimator(surface, bottom)))
         basin.members.append((float(here.potential), here.position))
         return basin
     return None

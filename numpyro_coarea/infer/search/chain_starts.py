@@ -27,11 +27,10 @@ def drawn_by_mass(keys: Array, starts: np.ndarray, masses: np.ndarray) -> AnyArr
 
 def searched(mode_search: ModeSearch, keys: np.ndarray, given: Any) -> np.ndarray:
     """From a search of each chain's own. Many first search side by side, to the same end."""
+    search, surface = mode_search.search, mode_search.all_rows.surface
 
     def alone(pair: tuple[np.ndarray, Any]) -> np.ndarray:
-        found = mode_search.search.find(
-            pair[0], mode_search.all_rows.surface, pair[1], _MAX_ATTEMPTS, []
-        )
+        found = search.find(pair[0], surface, pair[1], _MAX_ATTEMPTS, [])
         return found.position if found.potential < np.inf else mode_search.start
 
     inputs = keys, given

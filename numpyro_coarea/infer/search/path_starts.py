@@ -54,11 +54,11 @@ class PathSearch(StartSearch):
         self._made: dict[tuple[int, bytes], Start] = {}
 
     def prior_draws(self, key: AnyArray, turn: int = 0) -> AnyArray:
-        return fetch(self._draw_held(key, np.int32(turn))[0])
+        return fetch(self._draw_constant(key, np.int32(turn))[0])
 
     def some_latents(self) -> np.ndarray:
         """Eight values of the model's own, from the prior and from the unit box."""
-        kinds = fetch(self._draw_held(FIXED_KEY, np.int32(0)))
+        kinds = fetch(self._draw_constant(FIXED_KEY, np.int32(0)))
         return np.concatenate([each[:4, : self.table.num_latents] for each in kinds])
 
     def latents_near(self, surface: Surface, position: np.ndarray) -> np.ndarray:
@@ -73,7 +73,7 @@ class PathSearch(StartSearch):
         """Until the deepest bottom has been met twice."""
         name, make = (turn, key.tobytes() + surface.scale.tobytes()), make or partial(attempt, [])
         if name not in self._made:
-            kinds = fetch(self._draw_held(key, np.int32(turn)))
+            kinds = fetch(self._draw_constant(key, np.int32(turn)))
             found: list[Start] = []
             with set_up_bar("finding an initial path", _MAX_ATTEMPTS) as bar:
                 while len(found) < _MAX_ATTEMPTS and not _has_converged(found):
@@ -102,7 +102,7 @@ class PathSearch(StartSearch):
             yield stack([self._restored(surface, candidates, make)])
 
     @cached_property
-    def _draw_held(self) -> Staged:
+    def _draw_constant(self) -> Staged:
         def draw(pair: tuple[Array, Array]) -> Array:
             box = jax.random.uniform(pair[0], (self.table.num_latents,), minval=-1, maxval=1)
             drawn = draw_latents(self.model, self.table, from_prior, pair[0])

@@ -62,11 +62,11 @@ class StartSearch:
         return fetch(self._draw_prior(key, np.int32(turn)))[0]
 
     def find(
-        self, key: AnyArray, surface: Surface, given: Any, max_attempts: int, throws: list
+        self, key: AnyArray, surface: Surface, given: Any, max_attempts: int, errors: list
     ) -> Start:
-        """A start on the surface, or else the nearest miss. Solvers' errors join `throws`."""
+        """A start on the surface, or else the nearest miss. What solvers raise joins `errors`."""
         results = []
-        for result in self._rounds(key, surface, given, partial(attempt, throws), max_attempts):
+        for result in self._rounds(key, surface, given, partial(attempt, errors), max_attempts):
             results.append(result)
             found = concatenated(results)
             if (
@@ -81,7 +81,7 @@ class StartSearch:
         return choose(found, first=not self._is_free(given))
 
     def find_in_one_round(self, key: AnyArray, surface: Surface, given: Any) -> Start:
-        """For compiled code, where a throw can be explained but not stepped around."""
+        """For compiled code, where a solver's error can be explained but not avoided."""
         found = next(self._rounds(key, surface, given, self.explained_attempt, 1))
         return choose(found, first=not self._is_free(given))
 
@@ -182,13 +182,13 @@ def is_default_strategy(strategy: Callable) -> bool:
     return strategy.func is init_to_uniform and strategy.keywords == {"radius": 2}
 
 
-def attempt(throws: list, surface: Surface, descend: bool, candidates: np.ndarray) -> Start:
+def attempt(errors: list, surface: Surface, descend: bool, candidates: np.ndarray) -> Start:
     try:
         with catching_solver_errors():
             made = partial(quick_jit(search), surface, candidates, descend)
             return Start(*recalled("start", surface, (candidates, descend), lambda: fetch(made())))
     except SolverRaised as error:
-        throws.append(error)
+        errors.append(error)
     none = np.array(np.inf, candidates.dtype)
     position = np.pad(candidates[0], (0, surface.num_lifted))
     residual = np.full_like(surface.rounding, np.nan)

@@ -155,11 +155,8 @@ class Annealer:
         if not exact.num_hard:
             return True
         gaps = np.nan_to_num(self.kernel.nonlinearity(exact, latents), nan=np.inf)
-        return bool(
-            np.all(
-                np.quantile(gaps, _SHARES, axis=1, method="lower") <= _ALLOWANCES * [_NEAR, _FLAT]
-            )
-        )
+        quantiles = np.quantile(gaps, _SHARES, axis=1, method="lower")
+        return bool(np.all(quantiles <= _ALLOWANCES * [_NEAR, _FLAT]))
 
     def _error(self, cause: str) -> ConstraintError:
         return ConstraintError(

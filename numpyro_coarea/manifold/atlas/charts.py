@@ -154,11 +154,8 @@ def beyond_axes(atlas: Atlas, index: AnyArray, noise: AnyArray) -> AnyArray:
 
 def read(chart: Chart, position: AnyArray) -> tuple[AnyArray, AnyArray, AnyArray, AnyArray]:
     """The inverse of `placed`, for one chart: z, v, the growth and what it adds to the volume."""
-    xp, rank, num_fixed = (
-        array_module((chart, position)),
-        len(chart.axes),
-        chart.num_hyperparameters,
-    )
+    xp = array_module((chart, position))
+    rank, num_fixed = len(chart.axes), chart.num_hyperparameters
     move, growth, log_volume = position - chart.centre, None, 0
     if chart.drift is not None:
         terms = quadratics(along := chart.reader[:num_fixed] @ move, num_fixed)
@@ -187,7 +184,7 @@ def width_from(uniform: Array, size: int, chance: Any = None) -> Array:
 
 
 def log_density(z: Array, size: int) -> Array:
-    """Of z, up to a constant. It ends at `farthest`, which spares solvers that throw."""
+    """Of z, up to a constant. It ends at `farthest`, which spares solvers that raise."""
     narrow, wide = _log_parts(squares := inner(z, z), size)
     # `logaddexp` would compile to ten times the code.
     total = jnp.maximum(narrow, wide) + jnp.log(1 + jnp.exp(-jnp.abs(narrow - wide)))

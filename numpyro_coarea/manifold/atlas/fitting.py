@@ -119,7 +119,7 @@ class Fitter:
             fit = self._refined(key, surface, first, safe, may_give_up, guesses)
         if priors is not None and len(first) == 1:
             fit = fit._replace(slope=measured[0].slope[: surface.num_latents] / surface.scale)
-        # A solver that would throw in the middle of a long run had better do so now.
+        # A solver that would raise in the middle of a long run had better do so now.
         if not surface.has_workers:
             fitter = replace(self, batch_size=1) if fit.is_inherited else self
             fitter.batches(key, fit.atlas, surface, safe, np.array([_AT_THE_EDGE]))
@@ -205,11 +205,10 @@ class Fitter:
                     break
                 atlas = improved(units, atlas, pilots.pooled(surface, tried), turn)
         # One heavy weight may decide a round's inefficiency, and the refit has allowed for it.
-        inefficiency = np.median([expected_inefficiency(sample) for _, sample in tried])
+        typical = np.median([expected_inefficiency(sample) for _, sample in tried])
+        inefficiency = min(typical, fit.inefficiency)
         solves = fit.solves + _LAST_SOLVES * bool(surface.num_rows)
-        return fit._replace(
-            atlas=atlas, inefficiency=min(inefficiency, fit.inefficiency), solves=solves
-        )
+        return fit._replace(atlas=atlas, inefficiency=inefficiency, solves=solves)
 
     def _refined(
         self,
@@ -240,9 +239,8 @@ class Fitter:
                     around = charts_around(cloud, as_charts(fit.atlas, units), size)
                     fit = fit._replace(atlas=as_atlas(around, size, units))
                     continue
-                is_hopeless = (
-                    may_give_up and turn >= 2 + (len(first) > 1) and fit.inefficiency > _HOPELESS
-                )
+                is_late = turn >= 2 + (len(first) > 1)
+                is_hopeless = may_give_up and is_late and fit.inefficiency > _HOPELESS
                 if is_hopeless or fit.inefficiency < _PERFECT:
                     break
                 if turn == 0 and len(first) == 1 and is_wide and fit.inefficiency < _GOOD_ENOUGH:
@@ -337,19 +335,15 @@ def _sample(
 
 
 def _suits(fit: Fit, cloud: shapes.Cloud, units: np.ndarray) -> bool:
-    return (
-        fit.inefficiency < _GOOD_ENOUGH
-        and are_covered(as_charts(fit.atlas, units), cloud).mean() > 0.98
-    )
+    is_good = fit.inefficiency < _GOOD_ENOUGH
+    return is_good and are_covered(as_charts(fit.atlas, units), cloud).mean() > 0.98
 
 
 def _judged(fit: Fit, sample: Sample, *, is_expensive: bool = True) -> Fit:
     """A costly model gives few proposals, so its tails count only where chance is ruled out."""
     weights = sample.weights
-    fit = fit._replace(
-        inefficiency=expected_inefficiency(sample), solves=sample.num_solves.mean(), sample=sample
-    )
-    fit = fit._replace(unsolved=np.mean(weights == 0))
+    fit = fit._replace(sample=sample, inefficiency=expected_inefficiency(sample))
+    fit = fit._replace(solves=sample.num_solves.mean(), unsolved=np.mean(weights == 0))
     if not (weights.any() and fit.atlas.is_plain):
         return fit
     chance = is_expensive * 15 / effective_count(weights) ** 0.5

@@ -35,7 +35,7 @@ def projected(
         eta = jnp.where(jnp.abs(solved) < _PLAUSIBLE, solved, eta)
         found = restore(surface, joined(coordinates, eta), _MAX_STEPS)[0]
         is_near = found.distance <= _NEAR
-        # Derivatives of a failed solve may throw.
+        # Derivatives of a failed solve may raise.
         point = surface.point(jnp.where(is_near, found.position, safe), with_force=False)
         position = point.position - point.factor.correction(point.residual)
         return jnp.where(is_near, position, jnp.nan), surface.duals(point), point.tolerance

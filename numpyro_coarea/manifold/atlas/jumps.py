@@ -84,11 +84,8 @@ def jump(
         else:
             offers = _Current(indices, solved.log_weight), draws.threshold
             current, path = lax.scan(_decide, current, offers)
-        return current, (
-            solved._replace(duals=None),
-            path,
-            jnp.broadcast_to(is_reached, path.shape),
-        )
+        is_reached = jnp.broadcast_to(is_reached, path.shape)
+        return current, (solved._replace(duals=None), path, is_reached)
 
     def offer_nearby(carry: tuple[_Current, Array], group: tuple) -> tuple[tuple, tuple]:
         (current, own), (draws, indices, noise, renewed) = carry, group
@@ -121,8 +118,8 @@ def resampled(log_weights: Array, uniform: Array) -> Array:
 
     Lay the weights around a circle. The chain is uniform on it, and stays so under any turn that
     does not depend on which entry is its own. Equal steps then visit each entry in proportion to
-    its weight, where Metropolis's stays would be geometric. They stop short of a whole turn by the
-    largest weight, or a heavy point would begin batch after batch.
+    its weight, where Metropolis's holding times would be geometric. They stop short of a whole
+    turn by the largest weight, or a heavy point would begin batch after batch.
     """
     top = log_weights.max()
     weights = jnp.exp(jnp.where(log_weights == top, 0, log_weights - top))

@@ -77,7 +77,7 @@ def pooled(surface: Surface, rounds: list[tuple[Atlas, Sample]]) -> Sample:
 def expected_inefficiency(sample: Sample) -> float:
     """How many proposals a chain would spend at a point, on average over the posterior.
 
-    Stays are longest in the tails, so the mean is tilted towards those of the worst coordinate.
+    It spends most in the tails, so the mean is tilted towards those of the worst coordinate.
     Among more coordinates than proposals, that would only find noise.
     """
     weights = sample.weights
@@ -161,10 +161,8 @@ def with_hyperparameters(chart: Chart, shift: np.ndarray, root: np.ndarray) -> C
     # The old coordinates, with their leading 1, are the new ones times this.
     change = np.block([[1, shift], [np.zeros((num_fixed, 1)), root]])
     axes, reader = chart.axes.copy(), chart.reader.copy()
-    axes[:num_fixed], reader[:num_fixed] = (
-        root @ axes[:num_fixed],
-        np.linalg.solve(root.T, reader[:num_fixed]),
-    )
+    axes[:num_fixed] = root @ axes[:num_fixed]
+    reader[:num_fixed] = np.linalg.solve(root.T, reader[:num_fixed])
     return chart._replace(
         centre=chart.centre + shift @ chart.axes[:num_fixed],
         axes=axes,

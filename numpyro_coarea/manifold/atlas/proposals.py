@@ -71,9 +71,8 @@ def propose(
     """
     scale = charts.units(surface)
     # From this far, a Newton step ends within the tolerance on a bend of this width.
-    widths = jnp.linalg.norm(atlas.axes[:, atlas.num_hyperparameters :] / scale, axis=2).min(
-        1, initial=1
-    )
+    axes = atlas.axes[:, atlas.num_hyperparameters :]
+    widths = jnp.linalg.norm(axes / scale, axis=2).min(axis=1, initial=1)
     tolerances = jnp.maximum(2 * atlas.tolerance, jnp.sqrt(atlas.tolerance * widths))
     lengths = jnp.linalg.norm(atlas.normals / scale, axis=2).max(axis=1, initial=0)
 
@@ -154,7 +153,7 @@ def _solve(
         )
     # A solver may fail off the surface, which says nothing of the posterior.
     failure = jnp.int32(jnp.where(is_drawn & (failure == Failure.NONE), 0, Failure.PROJECTION))
-    # Derivatives of a failed solve may throw, so they are only taken where it has succeeded.
+    # Derivatives of a failed solve may raise, so they are only taken where it has succeeded.
     position = jnp.where(failure == Failure.NONE, position_at(v), safe)
     if surface.num_rows and surface.is_guarded:
         failure = first_failure(failure, (surface.is_safe(position), Failure.NON_FINITE))

@@ -90,11 +90,8 @@ class JumpState(NamedTuple):
         point, index = self.point_at(last, before), np.arange(self.size)
         guidance = jnp.where(jnp.all(point.position == before.position), before.guidance, jnp.nan)
         solves = jnp.sum(self.entries[:, -2] * ((index >= first) & (index <= last)))
-        return (
-            point._replace(guidance=guidance),
-            jnp.int32(solves),
-            jnp.int32(self.entries[last, -1]),
-        )
+        point = point._replace(guidance=guidance)
+        return point, jnp.int32(solves), jnp.int32(self.entries[last, -1])
 
     def after_warmup(self, axis_name: str | None) -> "JumpState":
         """At the end of warm-up. Chains side by side share a stride, to refill together."""

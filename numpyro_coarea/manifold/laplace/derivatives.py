@@ -111,7 +111,7 @@ class Derivatives:
         return self._call(_values, position)
 
     def at(self, position: np.ndarray) -> Local:
-        """A solver that may throw is only differentiated where it has succeeded."""
+        """A solver that may raise is only differentiated where it has succeeded."""
         return self._call(linearised, position)._replace(position=position)
 
     def plane(self, position: np.ndarray) -> Plane:

@@ -49,8 +49,8 @@ def endless(rows: sparse.csr_array, walls: sparse.csr_array) -> np.ndarray:
         return columns[:0]
     rows, walls = (_with_zero_constants(each[:, columns]) for each in (rows, walls))
     point, units, pinned, _ = find_interior(rows, walls, float(np.finfo(float).eps))
-    held = sparse.vstack([rows, walls[pinned]], format="csr")[:, :-1] @ sparse.diags_array(units)
-    unit_rows = held.toarray() / row_lengths(held)[:, None]
+    active = sparse.vstack([rows, walls[pinned]], format="csr")[:, :-1] @ sparse.diags_array(units)
+    unit_rows = active.toarray() / row_lengths(active)[:, None]
     _, values, right = np.linalg.svd(unit_rows, full_matrices=len(unit_rows) < len(columns))
     values = values[values > _NOTHING * values.max(initial=0)]
     weakest = values[-1] / values[0] if len(values) else 1

@@ -69,10 +69,10 @@ def fit(
         return None
     may_follow = ~is_in_row[terms.followers]
     is_split, is_read = _are_split(bottoms, spread), links.sum(axis=0) > 0
-    is_unimodal = is_split & is_read & ~is_in_row
-    is_unimodal[terms.followers[links[: len(may_follow)] @ is_in_row]] = False
-    found += [Group(free=[j]) for j in np.flatnonzero(is_unimodal).tolist()]
-    may_follow &= ~is_unimodal[terms.followers]
+    is_own_group = is_split & is_read & ~is_in_row
+    is_own_group[terms.followers[links[: len(may_follow)] @ is_in_row]] = False
+    found += [Group(free=[j]) for j in np.flatnonzero(is_own_group).tolist()]
+    may_follow &= ~is_own_group[terms.followers]
     if len(found) == 1 and len(spread) <= _MAX_CHARTED and _is_cut(found[0], slopes):
         return None
     if not found or not (tables := structure.colouring(found, links, terms.followers, may_follow)):

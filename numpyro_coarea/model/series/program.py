@@ -95,10 +95,10 @@ class Series:
     def constant_path(self, latents: Array) -> Array:
         """The same, but each path stays where it was early on."""
         params = self._own.unflatten(latents)
-        params |= {name: _held(params[name], axis) for name, axis in self.stepwise.items()}
+        params |= {name: _made_constant(params[name], axis) for name, axis in self.stepwise.items()}
         latents = self._own.flatten(params)
         states = self._simulation[0](latents)
-        return jnp.concatenate([latents, *(_held(each, 0).ravel() for each in states)])
+        return jnp.concatenate([latents, *(_made_constant(each, 0).ravel() for each in states)])
 
     def _cut(self, cutter: Cutter, latents: Array, eta: Array) -> tuple:
         outputs = cutter.run(self._whole, [latents, eta], [True, False], self._is_row)
@@ -133,7 +133,7 @@ def _pruned(fn: Callable[[Array], Any], like: Any) -> Callable[[Array], Any]:
     return lambda x: jax.tree.unflatten(structure, jax.core.eval_jaxpr(jaxpr, traced.consts, x))
 
 
-def _held(path: Array, axis: int) -> Array:
+def _made_constant(path: Array, axis: int) -> Array:
     if not path.size:  # a loop of one piece has no states
         return path
     early = jnp.take(path, np.array([min(_EARLY, path.shape[axis] - 1)]), axis)

@@ -119,7 +119,7 @@ class Mesh:
         return found
 
     def _entries(self, name: str, selection: Any) -> Entries:
-        """A lone name stands for its nodes, as a mask does."""
+        """A single name stands for its nodes, as a mask does."""
         if isinstance(selection, str):
             return tuple(self._named(selection).nodes.tolist())
         if isinstance(selection, Set) or getattr(getattr(selection, "dtype", 0), "kind", "") == "U":
