@@ -1,12 +1,10 @@
 """Whether the rows have corners near the draws, which a chain can seldom turn."""
 
-from contextlib import suppress
-
 import numpy as np
 
 from numpyro_coarea.infer.prepare.prepared import Prepared
 from numpyro_coarea.manifold.probes import generic_direction
-from numpyro_coarea.model.solver_errors import SolverRaised, catching_solver_errors
+from numpyro_coarea.model.solver_errors import ignoring_solver_errors
 
 _PIECES, _HALVINGS = 16, 14
 
@@ -22,7 +20,7 @@ def kinked_rows(prepared: Prepared, latents: np.ndarray) -> np.ndarray:
     def slopes(t: float) -> np.ndarray:
         return prepared.all_rows.probe(centre + float(t) * direction, direction).slope
 
-    with suppress(SolverRaised), catching_solver_errors(), np.errstate(all="ignore"):
+    with ignoring_solver_errors(), np.errstate(all="ignore"):
         marks = np.linspace(-2, 2, _PIECES + 1)
         values = np.array([slopes(t) for t in marks])
         sizes = np.abs(values[1:]) + np.abs(values[:-1])

@@ -4,7 +4,6 @@ It asks what more chains would have shown. Fresh starts are cheap, and short cha
 from those that lie well outside the draws, or in basins with mass that no draw comes near.
 """
 
-from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +14,7 @@ from numpyro_coarea.diagnostics.replay import Replay, replay
 from numpyro_coarea.infer.restart import restarted
 from numpyro_coarea.infer.run import Run
 from numpyro_coarea.infer.search.basins import Basin, locate, unfound_share, weighed
-from numpyro_coarea.model.solver_errors import SolverRaised, catching_solver_errors
+from numpyro_coarea.model.solver_errors import ignoring_solver_errors
 
 UNFINISHED = 0.05  # the share of the mass that a search may still have to find
 _WARMUP, _LENGTHS = 150, (150, 1000)
@@ -163,7 +162,7 @@ def _remote(
 
 def _chains(run: Run, starts: np.ndarray, length: int) -> list[np.ndarray]:
     """Each one's unconstrained latents. There are none if the solver raises."""
-    with suppress(SolverRaised), catching_solver_errors():
+    with ignoring_solver_errors():
         if len(starts):
             chains = restarted(run, starts, _WARMUP, length)
             return list(replay(run.prepared, chains.samples).latents)

@@ -1,7 +1,6 @@
 """What set-up judged at a few points, judged again where the draws lie."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from functools import partial
 from itertools import chain
 
@@ -15,7 +14,7 @@ from numpyro_coarea.infer.prepare.prepared import Prepared
 from numpyro_coarea.infer.prepare.series import PreparedSeries
 from numpyro_coarea.manifold.probes import slope_errors
 from numpyro_coarea.model.series.rounding import jumps_with_rounding
-from numpyro_coarea.model.solver_errors import SolverRaised, catching_solver_errors
+from numpyro_coarea.model.solver_errors import ignoring_solver_errors
 
 _NUM_DRAWS = 8
 _MAX_COMPARED, _MAX_SLOPES = 4000, 4_000_000  # Jacobians with dropped rows, and their entries
@@ -35,7 +34,7 @@ def rechecked(prepared: Prepared, draws: Replay, is_asked: bool = False) -> list
         partial(_unequally_implied, prepared, chain(few, _affordable(prepared, latents))),
         partial(_at_a_threshold, prepared, few),
     ):
-        with suppress(SolverRaised), catching_solver_errors():
+        with ignoring_solver_errors():
             found += check()
     return found
 

@@ -22,7 +22,7 @@ class LoopGuard:
     """What one kernel's loops hold as constants, by the types of the arguments that they trace."""
 
     kernel: Any
-    _held: dict[tuple, tuple] = field(default_factory=dict)
+    _seen: dict[tuple, tuple] = field(default_factory=dict)
 
     def note(
         self,
@@ -36,21 +36,21 @@ class LoopGuard:
         leaves, structure = jax.tree.flatten((model.args, model.kwargs))
         types = tuple(jax.typeof(a) if t else None for a, t in zip(leaves, marks, strict=True))
         constants = _constants(prepared, None if holds_roots else program)  # roots follow the data
-        self._held[structure, types] = constants, None if holds_roots else program and program.table
+        self._seen[structure, types] = constants, None if holds_roots else program and program.table
 
     def check(self, model: BoundModel, prepared: Prepared) -> None:
         """Before a run. Loops that its arguments could find, and that would be wrong, must go."""
         _free_spent_loops()
         leaves, structure = jax.tree.flatten((model.args, model.kwargs))
-        for (held_structure, types), (constants, table) in self._held.items():
+        for (seen_structure, types), (constants, table) in self._seen.items():
             pairs = zip(leaves, types, strict=False)
-            if held_structure == structure and any(t and t.shape != np.shape(a) for a, t in pairs):
+            if seen_structure == structure and any(t and t.shape != np.shape(a) for a, t in pairs):
                 continue
             now = prepared if table is None or table.is_series else prepared.unlifted()
-            if held_structure != structure or constants != _constants(
+            if seen_structure != structure or constants != _constants(
                 prepared, table and _retraced(now.program_for, model, types)
             ):
-                self._held.clear()
+                self._seen.clear()
                 return forget_loops(self.kernel)
         return None
 

@@ -1,6 +1,6 @@
 """What a chain does, as far as that changes its compiled code."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -9,7 +9,7 @@ from jax.tree_util import register_static
 
 from numpyro_coarea._util.indices import Indices
 from numpyro_coarea._util.tracing import array_module
-from numpyro_coarea.manifold.jacobian.layout import DenseLayout
+from numpyro_coarea.manifold.laplace.derivatives import with_dense_rows
 from numpyro_coarea.manifold.surface import AnyArray, Surface
 from numpyro_coarea.manifold.unlifted import Combinations, combine_lifted, unlift
 from numpyro_coarea.model.table import SiteTable
@@ -113,7 +113,7 @@ class Plan:
 
     def surface(self, table: SiteTable, lifted: Surface) -> Surface:
         if self.ignores_pattern:
-            return replace(lifted, layout=DenseLayout(lifted.num_rows, lifted.num_latents))
+            return with_dense_rows(lifted)
         if self.combinations is not None:
             return combine_lifted(lifted, self.combinations, is_guarded=self.may_throw)
         if not self.unlifted:

@@ -18,7 +18,7 @@ from numpyro_coarea.manifold.atlas.fitting import MAX_CHARTS, Fitter
 from numpyro_coarea.manifold.atlas.jumps import JumpBatch, jump
 from numpyro_coarea.manifold.jacobian.layout import DenseLayout
 from numpyro_coarea.manifold.laplace.hyperparameters import Mode
-from numpyro_coarea.manifold.reprojection import reproject, stale_point
+from numpyro_coarea.manifold.reprojection import reproject
 from numpyro_coarea.manifold.surface import Point, Surface
 from numpyro_coarea.manifold.transitions import (
     Hamiltonian,
@@ -184,8 +184,7 @@ def _algorithm(
     def init(position: Array, rng_key: Array | None = None) -> Point:
         position = jnp.asarray(position, float)
         surface = plain_surface(logdensity_fn, constraint_fn, position)
-        stale = stale_point(surface, position)
-        return reproject(surface, stale, jnp.bool_(True), with_force=transition.with_force)
+        return reproject(surface, position, with_force=transition.with_force)
 
     def step(rng_key: Array, state: Point) -> tuple[Point, Info]:
         surface = plain_surface(logdensity_fn, constraint_fn, state.position)

@@ -32,27 +32,18 @@ def compare(surface: Surface, point: Point) -> Comparison:
     )
 
 
-def reproject(
-    surface: Surface,
-    point: Point,
-    is_stale: Array,
-    *,
-    with_force: bool,
-    fallback: Array | None = None,
-) -> Point:
-    """Recompute a stale point, taking damped Gauss–Newton steps if it is off the surface.
-
-    Half-way it begins again from `fallback`. If that fails too, the position becomes NaN.
-    """
+def reproject(surface: Surface, position: Array, *, with_force: bool) -> Point:
+    """The point there, after damped Gauss–Newton steps if it is off the surface, or else NaN."""
 
     def iterate(state: _Reprojection) -> _Reprojection:
-        state = _newton_step(surface, state, fallback)
+        state = _newton_step(surface, state, None)
         return state.evaluated(surface, surface.point(state.point.position, with_force=with_force))
 
     def is_running(state: _Reprojection) -> Array:
-        return ~state.is_done & (state.turns < _MAX_STEPS) & ~jnp.isnan(point.position[0])
+        return ~state.is_done & (state.turns < _MAX_STEPS) & ~jnp.isnan(position[0])
 
-    end = lax.while_loop(is_running, iterate, _Reprojection.of(point, is_stale))
+    begin = _Reprojection.of(stale_point(surface, position), jnp.bool_(True))
+    end = lax.while_loop(is_running, iterate, begin)
     return end.point._replace(position=jnp.where(end.is_done, end.point.position, jnp.nan))
 
 
@@ -65,10 +56,10 @@ def reproject_and_move(
     is_stale: Array,
     fallback: Array,
 ) -> tuple[Point, Info]:
-    """`reproject`, and then a move. The transition evaluates for both, so the model compiles once.
+    """Reproject a stale point, and move. The transition evaluates for both, to compile only once.
 
-    A point that cannot be projected stays where it was, since NaN must never be a draw. Under
-    `vmap` all lanes are evaluated until the last is done.
+    Half-way the projection begins again from `fallback`. If that fails too, the point stays where
+    it was, since NaN must never be a draw. Under `vmap` all lanes go on until the last is done.
     """
 
     def step_or_give_up(state: _Reprojection) -> _Reprojection:

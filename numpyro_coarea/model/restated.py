@@ -27,7 +27,7 @@ from numpyro_coarea.model.pins import Pin
 from numpyro_coarea.model.prior import from_prior
 from numpyro_coarea.model.rewriting import Rewriting, add_rows
 from numpyro_coarea.model.sites import Exact, unwrap
-from numpyro_coarea.model.solver_errors import SolverRaised, catching_solver_errors
+from numpyro_coarea.model.solver_errors import ignoring_solver_errors
 from numpyro_coarea.model.traces import Message, Trace, is_inequality, is_latent
 
 _NUM_DRAWS = 12  # from the prior, and as many from NumPyro's box
@@ -147,7 +147,7 @@ def _constant(model: BoundModel, trace: Trace) -> dict[str, np.ndarray]:
         runs = [model.trace(key, strategy) for strategy in (from_prior, init_to_uniform)]
         return [_is_on_end(runs[0][n], True) & _is_on_end(runs[1][n], True) for n in names]
 
-    with suppress(SolverRaised), catching_solver_errors():
+    with ignoring_solver_errors():
         keys = jax.random.split(jax.random.key(0), _NUM_DRAWS)
         drawn = zip(names, call_staged(lambda: lax.map(on_ends, keys)), strict=True)
         found = {name: each.all(axis=0) & _is_on_end(trace[name]) for name, each in drawn}

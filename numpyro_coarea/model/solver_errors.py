@@ -7,7 +7,7 @@ of its own.
 
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -46,6 +46,13 @@ def catching_solver_errors() -> Iterator[None]:
         raise SolverRaised(gist(error)) from error
     finally:
         log.disabled = was_disabled
+
+
+@contextmanager
+def ignoring_solver_errors() -> Iterator[None]:
+    """Leave the block where a solver raises, for work that set-up can do without."""
+    with suppress(SolverRaised), catching_solver_errors():
+        yield
 
 
 def gist(error: BaseException) -> str:
@@ -118,8 +125,6 @@ def _call(subject: str, callback: Callable, *args: Any) -> Any:
 
 def unless_raised(otherwise: Any, fn: Callable, *args: Any) -> Any:
     """`fn(*args)`, or a stand-in if a solver raises, which then spoils that one result alone."""
-    try:
-        with catching_solver_errors():
-            return fn(*args)
-    except SolverRaised:
-        return otherwise
+    with ignoring_solver_errors():
+        return fn(*args)
+    return otherwise

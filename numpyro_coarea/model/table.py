@@ -190,10 +190,10 @@ class SiteTable:
             [_entry_name(self.hard + self.lifted, row) for row in rows[:most]], len(rows)
         )
 
-    def place_names(self, places: Sequence[tuple], most: int = 20) -> str:
-        """Each place begins with a site's name and a flat entry."""
+    def place_names(self, places: Sequence[tuple]) -> str:
+        """The first twenty. Each begins with a site's name and a flat entry."""
         sites = {site.name: site for site in self.latents + self.hard + self.lifted}
-        return _listed([_place_name(sites[p[0]], p[1]) for p in places[:most]], len(places))
+        return _listed([_place_name(sites[p[0]], p[1]) for p in places[:20]], len(places))
 
     def latent_name(self, index: int) -> str:
         return _entry_name(self.latents, index)

@@ -44,8 +44,7 @@ class Posterior:
     def trace(self) -> Trace:
         """Of the model, at a point where its solver is known to work."""
         prepared = self.prepared
-        latents = prepared.surface.scale * prepared.start[: prepared.table.num_latents]
-        return prepared.model.trace_at(prepared.table.own.unflatten(latents))
+        return prepared.model.trace_at(prepared.table.own.unflatten(prepared.own_latents))
 
     @cached_property
     def latents(self) -> np.ndarray:

@@ -9,6 +9,7 @@ import numpy as np
 from numpyro.diagnostics import effective_sample_size
 from numpyro.infer import MCMC
 
+from numpyro_coarea._util.trees import concatenated
 from numpyro_coarea.diagnostics.chains import MAX_R_HAT, largest_r_hat, varying
 from numpyro_coarea.errors import ConstraintError, warn
 from numpyro_coarea.flows.fit.domain import MIN_DATA_SETS
@@ -37,8 +38,7 @@ def run_set(runs: Any) -> tuple[Bridge, TrainingSet]:
     counts = [len(next(iter(each.values()))) for each in draws]
     data_sets = np.stack([other.own_data() for other in bridges])
     data = np.repeat(data_sets, counts, axis=0)
-    values = jax.tree.map(lambda *parts: np.concatenate(parts), *draws)
-    latents, _ = unconstrain(bridge, values, data)
+    latents, _ = unconstrain(bridge, concatenated(draws), data)
     by_run = np.split(latents, np.cumsum(counts)[:-1])
     _require_one_model(bridges, by_run, data_sets)
 

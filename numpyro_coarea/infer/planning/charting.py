@@ -32,8 +32,7 @@ BATCH_SIZE, _PLAIN_BATCH = 32, 128  # proposals; with no rows, one is a single s
 NEARLY_NORMAL, _ROUGH, _MAX_FOR_LOW_BUDGET = 2.5, 4, 16  # proposals for an effective draw
 _SMOOTH = 3  # the inefficiency that would call for no correlation between proposals
 _LONG_TAILS, _HEAVY_TAILS = 4.5, 8.0  # kurtosis, which is 3 for a normal
-_LOW_BUDGET_BATCHES = 32, 128  # proposals
-_FOLDED_BATCH = 64  # where charts had to be split
+_LONGEST_BATCH, _LONGEST_IF_SPLIT = 128, 64  # proposals, on a low budget
 _BATCH_ROWS, _BATCH_ENTRIES = 4096, 2**22  # of all a batch's Jacobians, and of all its positions
 _NUM_STARTS = 32
 
@@ -145,9 +144,10 @@ def are_charted(choice: Choice, prepared: Prepared, positions: AnyArray) -> bool
 def _on_low_budget(choice: Choice, fit: Fit, surface: Surface) -> Choice:
     """Long batches, so that workers seldom wait on a local move. But only that leaves a fold."""
     most = min(_BATCH_ROWS // max(surface.num_rows, 1), _BATCH_ENTRIES // surface.num_latents)
-    most = min(most, _FOLDED_BATCH) if len(fit.atlas.depth) > 2 * fit.num_basins else most
-    longest = 1 << int(np.log2(np.clip(most, *_LOW_BUDGET_BATCHES)))
-    batch_size = BATCH_SIZE if choice.is_folded_field else longest
+    is_split = len(fit.atlas.depth) > 2 * fit.num_basins
+    longest = _LONGEST_IF_SPLIT if is_split else _LONGEST_BATCH
+    longest = BATCH_SIZE if choice.is_folded_field else longest
+    batch_size = 1 << int(np.log2(np.clip(most, BATCH_SIZE, longest)))
     plan = replace(choice.plan, is_low_budget=True, has_short_moves=not fit.atlas.is_refitted)
     is_rough = fit.inefficiency > _ROUGH and not fit.atlas.is_refitted
     correlation = is_rough * float(1 - (_SMOOTH / fit.inefficiency) ** 0.5)

@@ -1,7 +1,6 @@
 """A model with long series: whether to cut it, and what is then different about it."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from functools import cached_property
 
 import numpy as np
@@ -19,7 +18,7 @@ from numpyro_coarea.model.program import Program, trace_program
 from numpyro_coarea.model.series.cutting import MIN_STEPS
 from numpyro_coarea.model.series.program import Series
 from numpyro_coarea.model.series.rounding import jumps_with_rounding
-from numpyro_coarea.model.solver_errors import SolverRaised, catching_solver_errors
+from numpyro_coarea.model.solver_errors import ignoring_solver_errors
 from numpyro_coarea.model.table import SiteTable
 
 _FEW_LATENTS = 128  # with few rows too, charts and a search for basins serve better
@@ -49,7 +48,7 @@ def cut_series(request: Request, table: SiteTable) -> tuple[Evaluator, PathSearc
 
 def meets_a_threshold(search: PathSearch, points: Callable[[], np.ndarray]) -> bool:
     """At eight values of the model's own latents. It warns if so."""
-    with suppress(SolverRaised), catching_solver_errors():
+    with ignoring_solver_errors():
         if jumps_with_rounding(search.series, points()):
             warn(
                 f"{search.table.site_names()}: a loop's state meets a threshold exactly, as a "

@@ -1,7 +1,6 @@
 """The starts that a search has found, grouped by basin and weighed, and what it has not found."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -17,7 +16,7 @@ from numpyro_coarea.manifold.descent import Visit, descend, visit
 from numpyro_coarea.manifold.jacobian.factors import Dense
 from numpyro_coarea.manifold.start import Start
 from numpyro_coarea.manifold.surface import Surface
-from numpyro_coarea.model.solver_errors import SolverRaised, catching_solver_errors
+from numpyro_coarea.model.solver_errors import ignoring_solver_errors
 
 # Two bottoms this near, in position and in potential, are one: as searched, and once polished.
 ROUGHLY, _CLOSELY = (0.7, 0.7), (0.1, 0.1)
@@ -39,7 +38,7 @@ class MassEstimator:
     def mass(self, num_steps: int) -> Mass:
         if num_steps not in self._masses:
             self._masses[num_steps] = Mass(-float(self.bottom.potential), np.inf)
-            with suppress(SolverRaised), catching_solver_errors(), np.errstate(all="ignore"):
+            with ignoring_solver_errors(), np.errstate(all="ignore"):
                 self._masses[num_steps] = self._gaussian.mass(num_steps)
         return self._masses[num_steps]
 
@@ -158,7 +157,7 @@ def extended(
 
 def locate(surface: Surface, position: np.ndarray, known: list[Basin]) -> Basin | None:
     """The basin of a position, which becomes a member. A new basin joins the `known` ones."""
-    with suppress(SolverRaised), catching_solver_errors():
+    with ignoring_solver_errors():
         here = visit(surface, position)
         if not (
             np.isfinite(here.height) and quick_jit(_keeps_dropped_rows)(surface, here.position)

@@ -3,7 +3,6 @@
 A field has too many latents for a square matrix of them, or has hyperparameters and many rows.
 """
 
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -17,7 +16,7 @@ from numpyro_coarea.manifold.laplace.derivatives import FEW_COORDINATES, Derivat
 from numpyro_coarea.manifold.laplace.hyperparameters import Mode
 from numpyro_coarea.manifold.surface import Surface
 from numpyro_coarea.model.program import Program
-from numpyro_coarea.model.solver_errors import SolverRaised, catching_solver_errors
+from numpyro_coarea.model.solver_errors import ignoring_solver_errors
 
 _SOME_ROWS = 8  # with fewer, a field hardly follows its hyperparameters
 _SMALL_JACOBIAN = 2**20  # entries
@@ -70,7 +69,7 @@ class Field:
         plain, start = Derivatives(self.surface, self.priors), self.start.astype(float)
         if not self.is_field:
             return plain
-        with suppress(SolverRaised), catching_solver_errors(), np.errstate(all="ignore"):
+        with ignoring_solver_errors(), np.errstate(all="ignore"):
             return hyperparameters.holding_hyperparameters(plain, start)
         return plain
 
@@ -78,7 +77,7 @@ class Field:
         """None if the descent from there fails. A mode that is known leads to itself."""
 
         def found() -> Mode | None:
-            with suppress(SolverRaised), catching_solver_errors(), np.errstate(all="ignore"):
+            with ignoring_solver_errors(), np.errstate(all="ignore"):
                 return hyperparameters.marginal_mode(self.derivatives, position.astype(float))
             return None
 
@@ -98,7 +97,7 @@ class Field:
             return None
         if not len(self.derivatives.fixed) or (mode := self.mode_near(self.start)) is None:
             return None
-        with suppress(SolverRaised), catching_solver_errors(), np.errstate(all="ignore"):
+        with ignoring_solver_errors(), np.errstate(all="ignore"):
             slope = curvature.coarea_slope(self.derivatives, self.derivatives.plane(mode.position))
             return slope[: surface.num_latents] / surface.scale
         return None

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -34,7 +33,7 @@ from numpyro_coarea.manifold.atlas.fitting import MAX_CHARTS
 from numpyro_coarea.manifold.laplace.hyperparameters import Mode
 from numpyro_coarea.manifold.start import Start
 from numpyro_coarea.manifold.surface import AnyArray, Surface
-from numpyro_coarea.model.solver_errors import SolverRaised, catching_solver_errors
+from numpyro_coarea.model.solver_errors import ignoring_solver_errors
 
 _SAME_MASS, _SOME_MASS = 0.5, 6.0  # nats
 _COUNTLESS = 12  # basins from 16 attempts: too many to find, or descents that have not converged
@@ -193,7 +192,7 @@ class ModeSearch:
         if not self.is_expensive or (mode := field.mode_near(self.start)) is None:
             return None
         origins = self.search.origins(surface, key, has_box=not field.is_field).astype(float)
-        with suppress(SolverRaised), catching_solver_errors(), np.errstate(all="ignore"):
+        with ignoring_solver_errors(), np.errstate(all="ignore"):
             around = origins[0], origins[1:], self.guesses[:_FEW_GUESSES]
             return mode if is_unimodal(field.derivatives, mode.position, *around) else None
         return None

@@ -6,7 +6,6 @@ over the move. Flat states that the rows determine end about as heavy, together,
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import NamedTuple
@@ -22,7 +21,7 @@ from numpyro_coarea.manifold.descent import curvatures
 from numpyro_coarea.manifold.probes import generic_direction
 from numpyro_coarea.manifold.start import Start, linearized
 from numpyro_coarea.manifold.surface import Surface
-from numpyro_coarea.model.solver_errors import SolverRaised, catching_solver_errors
+from numpyro_coarea.model.solver_errors import ignoring_solver_errors
 from numpyro_coarea.model.table import SiteTable
 
 _STEP, _MAX_STEPS = 4, 48
@@ -81,7 +80,7 @@ class OpenScales:
     def _at(self, surface: Surface, position: np.ndarray) -> np.ndarray:
         """A scale stays as it is, unless that is far off."""
         scale = surface.scale
-        with suppress(SolverRaised), catching_solver_errors(), np.errstate(all="ignore"):
+        with ignoring_solver_errors(), np.errstate(all="ignore"):
             scale = self._walk(surface, position) if self.groups else scale
         scale = np.where(self.is_flat | (scale > FAR_OFF * self.first), scale, self.first)
         is_far_off = np.abs(np.log(scale / surface.scale)) > np.log(2 * _STEP)
@@ -169,7 +168,7 @@ class _Response:
     def _evaluate(self, move: bytes) -> np.ndarray:
         offset = np.pad(np.frombuffer(move) * self._direction, (0, self._surface.num_lifted))
         position = (self._position + offset).astype(self._position.dtype)
-        with suppress(SolverRaised), catching_solver_errors():
+        with ignoring_solver_errors():
             return np.asarray(quick_jit(_rows_and_potential)(self._surface, position), float)
         return np.full(self._surface.num_rows + 1, np.nan)
 

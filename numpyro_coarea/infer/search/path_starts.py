@@ -5,7 +5,6 @@ shooting from a constant path: it solves for continuity and for the readings tog
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import product
@@ -36,7 +35,7 @@ from numpyro_coarea.manifold.start import Start
 from numpyro_coarea.manifold.surface import AnyArray, Surface
 from numpyro_coarea.model.prior import from_prior
 from numpyro_coarea.model.series.program import Series
-from numpyro_coarea.model.solver_errors import SolverRaised, catching_solver_errors
+from numpyro_coarea.model.solver_errors import ignoring_solver_errors
 
 SAME_DEPTH = 6.0  # nats between bottoms, which the descents find only roughly
 _SMALL_GAIN = 0.2  # nats
@@ -86,7 +85,7 @@ class PathSearch(StartSearch):
 
     def metric_at(self, surface: Surface, position: AnyArray) -> np.ndarray:
         stiffness = 0.0
-        with suppress(SolverRaised), catching_solver_errors():
+        with ignoring_solver_errors():
             stiffness = fetch(quick_jit(curvatures)(surface, position))
         return path_metric(self.series.table, surface.scale, stiffness)
 
@@ -133,7 +132,7 @@ class PathSearch(StartSearch):
         if self._metric is None:
             self._metric = self.metric_at(surface, start.position)
         light = replace(surface, scale=self._metric)
-        with suppress(SolverRaised), catching_solver_errors():
+        with ignoring_solver_errors():
             here = visit(light, surface.rescaled(start.position, light.scale))
             if np.isfinite(here.height):
                 bottom = descend(light, here, _SMALL_GAIN)

@@ -10,7 +10,7 @@ from jax import Array
 
 from numpyro_coarea._util.batching import over_devices
 from numpyro_coarea.manifold.failures import Failure
-from numpyro_coarea.manifold.reprojection import reproject, stale_point
+from numpyro_coarea.manifold.reprojection import reproject
 from numpyro_coarea.manifold.surface import Surface
 from numpyro_coarea.manifold.transitions import Hamiltonian, Tuning
 
@@ -62,8 +62,7 @@ def _sweep(shared: tuple[Surface, Array], particle: tuple[Array, Array]) -> tupl
 
 def _project(surface: Surface, latents: Array) -> tuple[Array, ...]:
     """The latents on the surface, or NaN; log √det G, the tolerance, and if dropped rows hold."""
-    stale = jax.tree.map(jnp.asarray, stale_point(surface, surface.lift(latents)))
-    point = reproject(replace(surface, dropped_fn=None), stale, jnp.bool_(True), with_force=False)
+    point = reproject(replace(surface, dropped_fn=None), surface.lift(latents), with_force=False)
     polished = point.position - point.factor.correction(point.residual)
     latents = surface.scale * surface.split(polished)[0]
     holds = surface.keeps_dropped_rows(latents, point.tolerance)

@@ -62,8 +62,7 @@ class Dirichlet:
         shares = (1 / np.bincount(self._nodes)[self._nodes]).astype(load.dtype)
         given = jnp.zeros_like(load).at[self._nodes].add(shares * values)
         u = given + self.system(k, load - self._rim_flow(k, given))
-        stand_ins = self.mesh._stand_ins
-        return nan_on_failure(u if np.all(stand_ins == range(len(u))) else u[stand_ins])
+        return nan_on_failure(self.mesh._extended(u))
 
     def outflow(self, through: Part, k: Array, load: Array, values: Array) -> Array:
         """What the fixed nodes of this part take out of the mesh.

@@ -92,7 +92,8 @@ class MaternField(eqx.Module):
         values = prior.system(jnp.append(shift, 1), noise)
         steps = jax.nn.sigmoid(_SLOPE * (jnp.log(kappa) - like(prior.knots)))
         values /= jnp.exp(jnp.matmul(steps, like(prior.log_sds), precision="highest"))
-        return (values if prior.stand_ins is None else values[prior.stand_ins]).reshape(z.shape)
+        values = self.domain._extended(values) if isinstance(self.domain, Mesh) else values
+        return values.reshape(z.shape)
 
 
 class _Operator(NamedTuple):
@@ -123,7 +124,6 @@ class _Prior(NamedTuple):
     unit_kappa: float  # at a length of one
     knots: np.ndarray
     log_sds: np.ndarray  # the height at each node of a logistic step at each knot
-    stand_ins: np.ndarray | None
 
 
 @lru_cache(8)
@@ -142,7 +142,6 @@ def _prior(domain: Mesh | Grid) -> _Prior:
         diagonal,
         (4 - domain.ndim) ** 0.5 * operator.size,
         *_log_sds(operator, diagonal, mass[is_used].min() ** (1 / domain.ndim)),
-        domain._stand_ins if isinstance(domain, Mesh) and not is_used.all() else None,
     )
 
 

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+from jax import Array
 from jax.tree_util import register_static
 from numpy.typing import ArrayLike
 from scipy.spatial import KDTree
@@ -117,6 +118,10 @@ class Mesh:
         unused = np.setdiff1d(found, used)
         found[unused] = used[KDTree(self.points[used]).query(self.points[unused])[1]]
         return found
+
+    def _extended(self, values: Array) -> Array:
+        """With each node that is in no cell given its stand-in's value."""
+        return values if np.all(self._stand_ins == range(len(values))) else values[self._stand_ins]
 
     def _entries(self, name: str, selection: Any) -> Entries:
         """A single name stands for its nodes, as a mask does."""
