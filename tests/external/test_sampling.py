@@ -72,8 +72,8 @@ def is_within_budget(kinds, seed):
     print(f"{kinds}: {w1=:.4f} {floor=:.4f} {ess=:.0f} {spent}")
     assert w1 <= 1.6 * floor
     assert_moments(theta, DARCY["mean"], DARCY["sd"])
-    is_low_budget = not kinds or spent.forward <= 40 * ess
-    is_low_budget &= spent.jacobian + spent.vjp / 3 + spent.jvp / 8 <= 12 * ess
+    is_cheap = not kinds or spent.forward <= 40 * ess
+    is_cheap &= spent.jacobian + spent.vjp / 3 + spent.jvp / 8 <= 12 * ess
     report = diagnose(mcmc)
     assert report.ok, report
     assert report.sites["y"].max_residual < 1e-9
@@ -82,7 +82,7 @@ def is_within_budget(kinds, seed):
     assert ("finite differences" in str(report)) == (not kinds)
     assert not kinds or solver.calls.forward - spent.forward < 100
     assert f"{solver.calls.forward:,} solves" in mcmc.sampler.get_diagnostics_str(mcmc.last_state)
-    return is_low_budget and ess >= 2000
+    return is_cheap and ess >= 2000
 
 
 @pytest.mark.slow
