@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
+PIP ?= $(@D)/bin/python -m pip
 
 .PHONY: demo test test-all test-oldest lint docs benchmark reproduce
 
@@ -40,12 +41,12 @@ $(VENV)/.package: pyproject.toml
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --editable '.[test,lint,docs,benchmark]'
+	VIRTUAL_ENV=$(@D) $(PIP) install --editable '.[test,lint,docs,benchmark]'
 	touch $@ $(VENV)/.package
 
 # Each dependency is pinned to its floor.
 .venv-oldest/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv-oldest
 	sed -n '/^dependencies/,/^]/s/ *"\(.*\)>=\(.*\)",/\1==\2/p' $< > .venv-oldest/floors.txt
-	.venv-oldest/bin/python -m pip install --constraint .venv-oldest/floors.txt --editable '.[test]'
+	VIRTUAL_ENV=$(@D) $(PIP) install --constraint .venv-oldest/floors.txt --editable '.[test]'
 	touch $@

@@ -1,5 +1,7 @@
 import gc
 import os
+import threading
+from functools import cache
 from importlib.metadata import version
 
 # Before NumPy and JAX load: BLAS threads only fight each other on problems this small.
@@ -18,6 +20,7 @@ os.environ.setdefault("XLA_FLAGS", flags)
 
 import jax
 import pytest
+from jax._src.interpreters import mlir
 
 pytest.register_assert_rewrite("support")
 
@@ -26,12 +29,24 @@ jax.config.update("jax_num_cpu_devices", 2)
 jax.config.update("jax_traceback_in_locations_limit", 0)  # which only a profiler would read
 gc.set_threshold(100_000, 20, 20)  # tracing makes many objects, and few of them are garbage
 
+# JAX loads every MLIR dialect anew for each program, which is most of the work of lowering a small
+# one. Here the programs of a thread share a context.
+_new_context = mlir.make_ir_context
+_context_of = cache(lambda thread: _new_context())
+mlir.make_ir_context = lambda: _context_of(threading.get_ident())
+
 
 def pytest_configure(config):
     """Tests share models, so let them share what is compiled, across workers and runs."""
     if hasattr(config, "cache"):
         jax.config.update("jax_compilation_cache_dir", str(config.cache.mkdir("jax")))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+def pytest_collection_finish():
+    """What has been imported stays for good, so the collector need not walk it again."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -47,6 +62,7 @@ def _release_compiled_code():
     """Thousands of live executables would exhaust the process's memory maps."""
     yield
     jax.clear_caches()
+    _context_of.cache_clear()  # which keeps every constant that it has met
 
 
 @pytest.fixture

@@ -117,6 +117,7 @@ def test_branches_that_nearly_touch_are_both_sampled_and_counted():
 
 @slow
 @pytest.mark.each_stack
+@pytest.mark.optimised
 def test_precise_readings_are_fitted_again_and_arviz_compares_the_result():
     import arviz as az
 

@@ -199,7 +199,9 @@ def test_mass_balance_as_a_ratio_is_another_conditional(proposal):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("copies", [1, 20], ids=["dense", "blocks"])
+@pytest.mark.parametrize(
+    "copies", [1, pytest.param(20, marks=pytest.mark.optimised)], ids=["dense", "blocks"]
+)
 def test_rows_in_a_plate(proposal, copies):
     def model(z):
         with numpyro.plate("rows", len(z)):

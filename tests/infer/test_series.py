@@ -15,6 +15,7 @@ from jax import lax
 from numpyro.contrib.control_flow import scan
 from numpyro.diagnostics import effective_sample_size
 from numpyro.infer import init_to_value
+from scipy.special import softmax
 from support import (
     assert_mean,
     assert_moments,
@@ -80,21 +81,23 @@ def oscillator_by_states(y, noise):
 
 
 def kalman_log_likelihood(y, noise, damping, s):
-    matrix = oscillator_matrix(damping)
-
-    def update(state, reading):
-        mean, covariance = state
+    """For arrays of parameters. Entry by entry, since batches of 2 × 2 products are slow."""
+    dt, keep = 0.2, 1 - damping
+    x = v = xx = xv = vv = total = np.zeros_like(s)
+    for reading in y:
         for _ in range(3):
-            mean, covariance = (
-                matrix @ mean,
-                matrix @ covariance @ matrix.T + jnp.diag(jnp.array([0, s**2])),
+            x, v = x + dt * v, keep * v - dt * x
+            xx, xv, vv = (
+                xx + 2 * dt * xv + dt**2 * vv,
+                (keep - dt**2) * xv + dt * (keep * vv - xx),
+                dt**2 * xx + keep * (keep * vv - 2 * dt * xv) + s**2,
             )
-        variance, is_read = covariance[0, 0] + noise**2, jnp.isfinite(reading)
-        error, gain = jnp.nan_to_num(reading) - mean[0], is_read * covariance[0] / variance
-        state = mean + gain * error, covariance - jnp.outer(gain, covariance[0])
-        return state, is_read * dist.Normal(0, variance**0.5).log_prob(error)
-
-    return lax.scan(update, (jnp.zeros(2), jnp.zeros((2, 2))), y)[1].sum()
+        if np.isfinite(reading):
+            error, variance = reading - x, xx + noise**2
+            total = total - (error**2 / variance + np.log(2 * np.pi * variance)) / 2
+            x, v = x + xx / variance * error, v + xv / variance * error
+            xx, xv, vv = xx - xx**2 / variance, xv - xx * xv / variance, vv - xv**2 / variance
+    return total
 
 
 @slow
@@ -111,7 +114,7 @@ def test_a_linear_model_agrees_with_its_kalman_likelihood(model, noise, num_read
     assert np.isfinite(y).sum() == num_readings
     midpoints = (np.arange(200) + 0.5) / 200
     grid = np.reshape(np.meshgrid(0.1 + 0.5 * midpoints, midpoints), (2, -1))
-    weights = jax.nn.softmax(jax.vmap(partial(kalman_log_likelihood, y, noise or 0))(*grid))
+    weights = softmax(kalman_log_likelihood(y, noise or 0, *grid))
 
     is_loose = noise == 1
     mcmc = run(model, y, noise, draws=2000 if is_loose else 500, warmup=300 if is_loose else 100)

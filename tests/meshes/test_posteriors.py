@@ -33,9 +33,9 @@ def source_model(mesh, y):
 def test_an_unknown_amplitude_and_length_meet_their_quadrature(tmp_path):
     mesh = box(11)
     y = np.asarray(readings(mesh, np.random.default_rng(1).normal(size=144), 0.8, 0.2))
-    logs, heights = np.linspace(-4, 2, 61), []
+    logs, heights, slopes = np.linspace(-4, 2, 61), [], jax.jit(jax.jacrev(readings, 1))
     for length in np.exp(logs):
-        root = jax.jit(jax.jacrev(readings, 1))(mesh, np.zeros(144), 1.0, length)
+        root = slopes(mesh, np.zeros(144), 1.0, length)
         misfit, log_det = y @ np.linalg.solve(root @ root.T, y), np.linalg.slogdet(root @ root.T)[1]
         heights.append(
             [-misfit / 2 * np.exp(-2 * logs) - c * (8 * logs + log_det / 2) for c in (1, 0)]
