@@ -8,6 +8,7 @@ from contextvars import ContextVar
 from functools import wraps
 from typing import ParamSpec, TypeVar
 
+from tqdm import tqdm as plain_tqdm
 from tqdm.auto import tqdm
 
 DELAY = 3  # seconds of work before anything is shown
@@ -44,6 +45,6 @@ def set_up_bar(label: str, total: int | None = None) -> tqdm:
 
 def announce(text: str, seconds: float) -> None:
     """A lasting line about work that took so long, if a bar would have been shown for it."""
-    with tqdm(file=io.StringIO()) as bar:
+    with plain_tqdm(file=io.StringIO()) as bar:  # in a notebook, the other would show a widget
         if _IS_SHOWN.get() and seconds >= DELAY and not bar.disable:
             tqdm.write(textwrap.fill(text, 96), file=sys.stderr)

@@ -1,4 +1,4 @@
-"""Weighted draws: their effective sample size, and which to keep."""
+"""Draws: the effective sample size of their weights, and which to keep."""
 
 import jax
 import numpy as np
@@ -34,6 +34,17 @@ def pareto_smoothed(log_weights: np.ndarray) -> tuple[np.ndarray, float]:
         levels = (np.arange(count) + 0.5) / count
         weights[tail] = np.minimum(floor + unit * stats.genpareto.ppf(levels, shape, 0, scale), 1)
     return weights / weights.sum(), float(shape)
+
+
+def far_apart(points: np.ndarray, count: int) -> list[int]:
+    """Each is the farthest from those before, so that a small part of the posterior gets one."""
+    points = points.astype(float)
+    scores = (points - points.mean(axis=0)) / (points.std(axis=0) + np.finfo(float).tiny)
+    scores, chosen, gaps = np.nan_to_num(scores), [0], np.full(len(points), np.inf)
+    while len(chosen) < min(count, len(points)):
+        gaps = np.minimum(gaps, np.linalg.norm(scores - scores[chosen[-1]], axis=1))
+        chosen.append(int(gaps.argmax()))
+    return chosen
 
 
 def resample(key: Array, log_weights: np.ndarray) -> np.ndarray:

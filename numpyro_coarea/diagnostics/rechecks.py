@@ -6,6 +6,7 @@ from itertools import chain
 
 import numpy as np
 
+from numpyro_coarea._util.weights import far_apart
 from numpyro_coarea.diagnostics.findings import Finding
 from numpyro_coarea.diagnostics.replay import Replay
 from numpyro_coarea.infer.checks import redundancy, refusals, ties
@@ -27,7 +28,8 @@ def rechecked(prepared: Prepared, draws: Replay, is_asked: bool = False) -> list
     if prepared.polytope is not None:  # all of it was read from the program
         return []
     latents, found = np.concatenate(draws.latents).astype(prepared.start.dtype), []
-    few = _far_apart(latents)
+    thinned = latents[:: max(len(latents) // 1000, 1)]
+    few = thinned[far_apart(thinned, _NUM_DRAWS)]
     for check in (
         partial(_tied, prepared, few),
         partial(_wrongly_differentiated, prepared, few),
@@ -37,17 +39,6 @@ def rechecked(prepared: Prepared, draws: Replay, is_asked: bool = False) -> list
         with ignoring_solver_errors():
             found += check()
     return found
-
-
-def _far_apart(latents: np.ndarray) -> np.ndarray:
-    """Each is the farthest from those before, so that a small part of the posterior gets one."""
-    points = latents[:: max(len(latents) // 1000, 1)].astype(float)
-    scores = (points - points.mean(axis=0)) / (points.std(axis=0) + np.finfo(float).tiny)
-    chosen, gaps = [0], np.full(len(points), np.inf)
-    while len(chosen) < _NUM_DRAWS:
-        gaps = np.minimum(gaps, np.linalg.norm(scores - scores[chosen[-1]], axis=1))
-        chosen.append(int(gaps.argmax()))
-    return points[chosen].astype(latents.dtype)
 
 
 def _affordable(prepared: Prepared, latents: np.ndarray) -> Iterator[np.ndarray]:

@@ -29,7 +29,7 @@ from numpyro_coarea.infer.loops import LoopGuard
 from numpyro_coarea.infer.mass import parsed_dense_mass
 from numpyro_coarea.infer.options import DEFAULT_DEPTH, Options
 from numpyro_coarea.infer.planning.budget import Budget, predicted_budget
-from numpyro_coarea.infer.planning.charting import are_charted
+from numpyro_coarea.infer.planning.charting import are_charted, proposed_starts
 from numpyro_coarea.infer.planning.choice import Choice
 from numpyro_coarea.infer.planning.decisions import (
     Means,
@@ -44,7 +44,7 @@ from numpyro_coarea.infer.prepare.prepared import Prepared
 from numpyro_coarea.infer.prepare.request import Request
 from numpyro_coarea.infer.sampler import FIELDS, Sampler
 from numpyro_coarea.infer.search import chain_starts
-from numpyro_coarea.infer.search.starts import flat_params, words_of
+from numpyro_coarea.infer.search.starts import FIXED_KEY, flat_params, words_of
 from numpyro_coarea.infer.warm_start import WarmStart
 from numpyro_coarea.manifold.surface import AnyArray, Surface
 from numpyro_coarea.model.bound import BoundModel
@@ -205,16 +205,17 @@ class CoCoS(MCMCKernel):
         self._loops.check(request.model, prepared)
         before = spent_by(prepared.solvers)
         given = flat_params(prepared.table.own, init_params, batch)
-        if self._warm_start and given is None and request.is_default and not prepared.may_search:
-            given = np.tile(prepared.own_latents, (*batch, 1))  # where the earlier fit had to stay
         is_free = given is None and prepared.search.is_default
         is_searched = is_free or not (
             is_traced(prepared.start) or prepared.evaluator.traits.may_hang
         )
         with setting_up(prepared.solvers):
             choice = self._choice(prepared, num_warmup, is_searched)
+            choice = choice._replace(is_tuned=choice.is_tuned and is_free)
             if choice.plan.is_billiard and is_free:  # one basin, and this is its centre
                 positions = np.tile(prepared.start, (*batch, 1))
+            elif choice.is_tuned and choice.starts is None:
+                choice, positions = self._proposed_starts(prepared, choice, rng_key)
             else:
                 positions = self._starts(prepared, choice, rng_key, given, is_free)
         if choice.plan.is_low_budget and not (is_free or are_charted(choice, prepared, positions)):
@@ -393,6 +394,21 @@ class CoCoS(MCMCKernel):
         else:
             positions = chain_starts.searched(mode_search, *inputs)
         return positions.reshape(*words.shape[:-1], -1)
+
+    def _proposed_starts(
+        self, prepared: Prepared, choice: Choice, keys: Array
+    ) -> tuple[Choice, AnyArray]:
+        """A chain that skips warm-up must begin at a draw of its own."""
+        words = words_of(keys)
+        if is_traced(words):  # as parallel chains' are. They share a draw, and then warm up.
+            own, choice = FIXED_KEY[None], choice._replace(is_tuned=False)
+        else:
+            own = words.reshape(-1, 2)
+        if (starts := proposed_starts(prepared, choice, own)) is None:
+            choice = choice.for_any_start()
+            return choice, self._starts(prepared, choice, keys, None, is_free=True)
+        starts = np.broadcast_to(starts, (words.size // 2, starts.shape[1]))
+        return choice, starts.reshape(*words.shape[:-1], -1)
 
     def _resumed(
         self, state: CoCoSState, args: tuple, kwargs: dict | None

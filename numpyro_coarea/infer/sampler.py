@@ -41,7 +41,6 @@ FIELDS = (  # that every run records
 )
 _MIN_POOLED_CHAINS = 16
 _SHORT_DEPTH, _SHORT_STEPS = 3, 1
-_FEW_TO_LEARN_FROM = 100  # iterations, whose scales would be worse than an earlier run's
 _AXIS = "cocos_chains"
 _CHAIN_AXES: Any = CoCoSState._make(
     None if name in SHARED_FIELDS else 0 for name in CoCoSState._fields
@@ -78,8 +77,6 @@ class Sampler:
         length, first = (0, -num_warmup) if choice.is_tuned else (num_warmup, 0)
         num_idle = max(length - num_moving(length, is_low_budget=plan.is_low_budget), 0)
         schedule = Schedule.of(length, is_early=table.is_series, num_idle=is_short * int(num_idle))
-        if choice.step_size and length - is_short * num_idle < _FEW_TO_LEARN_FROM:
-            schedule = schedule._replace(window_ends=0 * schedule.window_ends)
         shared = (
             replace(surface, scale=scale, mass_factors=mass_factors),
             np.asarray(choice.step_size or self.options.step_size, positions.dtype),
@@ -93,7 +90,8 @@ class Sampler:
             np.asarray(choice.correlation, positions.dtype) if choice.correlation else None,
         )
         code = self._code(table, plan, choice.batch_size, chains)
-        return quick_jit(_Code.init)(code, shared, positions, keys)
+        state = quick_jit(_Code.init)(code, shared, positions, keys)
+        return quick_jit(_Code.evaluated)(code, shared[0], state) if choice.is_tuned else state
 
     def stepper(self, state: CoCoSState, program: Program | None = None) -> Partial:
         """One iteration of states like this one. `program` is on other data than were prepared."""
@@ -182,6 +180,12 @@ class _Code:
 
         state = (jax.vmap(init) if self.is_vectorized else init)(positions, keys)
         return state._replace(atlas=atlas, polytope=polytope, slope=slope)
+
+    def evaluated(self, surface: Surface, state: CoCoSState) -> CoCoSState:
+        evaluate: Callable = self.chain.evaluated
+        if self.is_vectorized:
+            evaluate = jax.vmap(evaluate, (None, _CHAIN_AXES), _CHAIN_AXES)
+        return explaining_solver_errors(evaluate, self.chain.table.site_names())(surface, state)
 
     def step(
         self,

@@ -26,6 +26,7 @@ from numpyro_coarea.model.solver_errors import SolverRaised, catching_solver_err
 from numpyro_coarea.model.traces import Message, Trace, draw_of, is_hard, is_latent, transform_of
 
 _MAX_ATTEMPTS = 48
+_IS_SIMULATED = "coarea_simulated"
 
 
 @dataclass(frozen=True, eq=False)
@@ -144,6 +145,15 @@ class _reseed(handlers.seed):
         )
 
 
+def is_simulated_error(site: Message) -> bool:
+    """Whether this latent is the error of a reading without `obs`."""
+    return _IS_SIMULATED in site.get("infer", ())
+
+
+def error_name(reading: str) -> str:
+    return f"{reading}_decentered"
+
+
 def _simulation(site: Message) -> Callable | None:
     if not is_latent(site) or site["infer"].get(TAG) is not True:
         return None
@@ -160,7 +170,8 @@ def _simulate(name: str, fn: dist.Distribution, value: Any) -> tuple[None, Array
     if isinstance(base, Exact):
         return None, base.loc
     with unweighted():
-        standard = numpyro.sample(f"{name}_decentered", dist.Normal().expand(shape))
+        prior = dist.Normal().expand(shape)
+        standard = numpyro.sample(error_name(name), prior, infer={_IS_SIMULATED: True})
     return None, base.loc + base.scale * standard
 
 

@@ -85,7 +85,7 @@ def test_a_model_in_jax_has_no_budget():
 def test_doubtful_basins_get_no_charts_unless_the_heaviest_is_worth_one(
     monkeypatch, cost, num_sure, is_forced, charted
 ):
-    def jumping_through(key, prepared, plan, scale, seeds, is_forced, effort):
+    def jumping_through(key, prepared, plan, scale, seeds, is_forced, **means):
         counts.append(len(seeds))
         return SimpleNamespace(cost=cost, num_basins=len(seeds)), None
 
@@ -93,7 +93,8 @@ def test_doubtful_basins_get_no_charts_unless_the_heaviest_is_worth_one(
     monkeypatch.setattr(decisions, "jumping_through", jumping_through)
     mode_search = SimpleNamespace(num_sure_basins=num_sure, field=SimpleNamespace(is_field=True))
     prepared = SimpleNamespace(mode_search=mode_search, table=SimpleNamespace(num_latents=900))
-    choice = decisions._charted(prepared, None, None, np.zeros((28, 900)), is_forced, 1.0)
+    seeds, means = np.zeros((28, 900)), decisions.Means(1.0)
+    choice = decisions._charted(prepared, None, None, seeds, is_forced, means)
     assert counts == charted
     assert choice.num_basins == charted[-1]
 

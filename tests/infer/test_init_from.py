@@ -15,6 +15,7 @@ from support import (
     assert_mean,
     assert_moments,
     chains_of,
+    conditional_gaussian,
     curve,
     draws_of,
     driven,
@@ -63,6 +64,12 @@ def test_the_tuning_of_an_unlike_run_is_dropped():
     assert_moments(draws_of(mcmc)["x"], 1, (2 / 3) ** 0.5)
 
 
+def test_scales_that_a_narrower_prior_has_outdated_are_dropped(earlier):
+    mcmc = run(scaled_plane, 2.7, 0.2, draws=2000, warmup=0, proposal="nuts", init_from=earlier)
+    assert_moments(draws_of(mcmc)["x"], 0.9, 0.2 * (2 / 3) ** 0.5)
+    assert not mcmc.get_extra_fields()["diverging"].any()
+
+
 def test_sites_that_do_not_match_are_named(earlier):
     def other():
         constraint("total", normal("x", 4).sum() + normal("shift"), obs=1.0)
@@ -71,6 +78,22 @@ def test_sites_that_do_not_match_are_named(earlier):
         run(other, init_from=earlier)
     with pytest.raises(ConstraintError, match="'x' is not in this model"):
         run(lambda: constraint("c", normal("w", 2).sum(), obs=1.0), init_from=earlier)
+
+
+@pytest.mark.slow
+def test_a_simulated_reading_may_be_taken_and_a_warm_up_has_shapes_too():
+    def model(reading, size=3):
+        x = normal("x", size)
+        constraint("total", x.sum(), obs=3.0)
+        constraint("next", x[0], obs=reading, noise=1.0)
+
+    (before := chains_of(CoCoS(model, proposal="nuts"), warmup=50)).warmup(KEY, None)
+    after = run(model, 3.5, draws=2000, warmup=100, proposal="nuts", init_from=before)
+    assert_moments(draws_of(after)["x"][..., 0], 2, 0.4**0.5)
+    again = run(model, None, draws=2000, warmup=100, proposal="nuts", init_from=after)
+    assert_moments(draws_of(again)["x"], 1, (2 / 3) ** 0.5)
+    with pytest.raises(ConstraintError, match=r"'x' had shape \(3,\), and now has \(4,\)"):
+        run(model, 3.5, 4, init_from=before)
 
 
 @pytest.mark.parametrize(
@@ -119,9 +142,48 @@ def test_a_mode_that_a_costly_field_opens_is_found():
     def model(solver):
         constraint("c", solver(normal("z", 140)), obs=1.0)
 
-    one = run(model, wrapped_square(1), draws=100, warmup=100)
+    # That this run kept to its initial values says nothing of the next.
+    one = run(model, wrapped_square(1), draws=100, warmup=100, init_params={"z": np.ones(140)})
     two = run(model, wrapped_square(2), draws=1000, warmup=100, init_from=one)
     assert_mean(draws_of(two)["z"][..., 0] > 0, 0.5, unlike=1)
+
+
+@pytest.mark.slow
+def test_a_second_root_just_beneath_an_old_chart_gets_its_own():
+    def model(bend):
+        def row(z):
+            return (1 - bend) * z[:1] / 10 + bend * z[:1] ** 2 * np.exp(0.1 * z[1])
+
+        def vjp(z, w):
+            growth = bend * z[0] * np.exp(0.1 * z[1])
+            return w * np.r_[(1 - bend) / 10 + 2 * growth, 0.1 * z[0] * growth]
+
+        solver = ExternalModel(row, 1, vjp=vjp)
+        return lambda: constraint("c", solver(normal("z", 2)), obs=0.01)
+
+    one = run(model(0), draws=100, warmup=100)
+    two = run(model(1), draws=600, warmup=100, init_from=one)
+    assert_mean(draws_of(two)["z"][..., 0] > 0, 0.5, unlike=1)
+
+
+def wide(solver, readings, scale=1.0):
+    constraint("y", solver(normal("z", 200, scale=scale)), obs=readings)
+
+
+@pytest.mark.slow
+def test_chains_that_skip_warm_up_begin_apart_and_notice_other_data():
+    solver, readings = linear(matrix := MATRIX[:16].reshape(8, 200)), np.ones(8)
+    old = run(wide, solver, readings, draws=100, warmup=100)
+    mcmc = chains_of(CoCoS(wide, init_from=old), draws=400, warmup=100, chains=2)
+    mcmc.warmup(KEY, solver, readings, 0.3)
+    assert mcmc.sampler.budget.warm_up.solves == 0
+    starts = mcmc.post_warmup_state.z["z"]
+    assert np.std(starts[0] - starts[1]) == pytest.approx(0.3 * 2**0.5, rel=0.3)
+    for data in (readings, 3 * readings):
+        mcmc.run(KEY, solver, data, 0.3)
+        mean, covariance = conditional_gaussian(np.zeros(200), 0.09 * np.eye(200), matrix, data)
+        assert_moments(draws_of(mcmc)["z"][..., :3], mean[:3], np.diag(covariance)[:3] ** 0.5)
+        assert not mcmc.get_extra_fields()["diverging"].any()
 
 
 def needle(y):

@@ -52,7 +52,8 @@ class JumpingChain:
         since_warmup = max_over_lanes(i - state.adapt_state.schedule.num_warmup)
         # On a low budget the first draw is a local move, so that it waits for no batch.
         lead = int(self.is_low_budget)
-        is_carried = (i > 1) & (since_warmup > 0) & ~jumps.is_sparse
+        is_known = (i > 1) | ~jnp.isnan(point.plain_potential)
+        is_carried = is_known & (since_warmup > 0) & ~jumps.is_sparse
         has_batch = is_carried & (since_warmup > 2 * lead)
         # The factor is of the point at which the batch began, which a costly solver remembers.
         cached = compare(surface, select(has_batch, jumps.point_at(0, point), point))

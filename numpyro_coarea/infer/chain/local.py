@@ -9,13 +9,14 @@ import numpy as np
 from jax import Array, lax
 
 from numpyro_coarea._util.noise import key_at
-from numpyro_coarea._util.trees import joined, max_over_lanes
+from numpyro_coarea._util.trees import joined, max_over_lanes, select
 from numpyro_coarea.infer.chain.state import CoCoSState, CutLatents, Statistics
 from numpyro_coarea.manifold.adaptation import Adaptation, AdaptState, Schedule
 from numpyro_coarea.manifold.failures import Failure
 from numpyro_coarea.manifold.polytope.billiard import Billiard
 from numpyro_coarea.manifold.reprojection import (
     compare,
+    reproject,
     reproject_and_move,
     rounding_at,
     stale_point,
@@ -69,6 +70,13 @@ class Chain:
             ),
             statistics=Statistics(zero, count, zero, count, count, zero, counts, count, count),
         )
+
+    def evaluated(self, surface: Surface, state: CoCoSState) -> CoCoSState:
+        """In place of a warm-up, so that the first draw can tell whether the data have changed."""
+        surface, _ = self.as_adapted(surface, state.point.position, state)
+        point = reproject(surface, state.point.position, with_force=self.transition.with_force)
+        point = select(jnp.isnan(point.position[0]), state.point, point)
+        return state._replace(point=point, z=self._sites(surface.latents_of(point), True))
 
     def step(
         self, surface: Surface, start: Array, state: CoCoSState, groups: Groups | None = None

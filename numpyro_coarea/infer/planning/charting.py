@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import jax
 import numpy as np
 from jax import Array
 
@@ -25,6 +26,7 @@ from numpyro_coarea.manifold.atlas.reuse import Precedent
 from numpyro_coarea.manifold.laplace.derivatives import Derivatives
 from numpyro_coarea.manifold.laplace.hyperparameters import Mode
 from numpyro_coarea.manifold.surface import AnyArray, Surface
+from numpyro_coarea.model.solver_errors import ignoring_solver_errors
 from numpyro_coarea.model.table import SiteTable
 
 FORCED_ROWS = 256
@@ -34,7 +36,7 @@ _SMOOTH = 3  # the inefficiency that would call for no correlation between propo
 _LONG_TAILS, _HEAVY_TAILS = 4.5, 8.0  # kurtosis, which is 3 for a normal
 _LONGEST_BATCH, _LONGEST_IF_SPLIT = 128, 64  # proposals, on a low budget
 _BATCH_ROWS, _BATCH_ENTRIES = 4096, 2**22  # of all a batch's Jacobians, and of all its positions
-_NUM_STARTS = 32
+_NUM_STARTS, _NUM_TRIES = 32, 4
 
 
 def require_chart_limits(
@@ -115,9 +117,8 @@ def jumping_through(
     if not surface.modes.curvature and surface.num_rows:
         choice = choice._replace(slope=fit.slope)
     if fit.sample is not None and fit.sample.weights.any():
-        drawn = plan.lifted_position(prepared.table, fit.sample.resampled(key, _NUM_STARTS))
-        starts = replace(prepared.surface, scale=scale).rescaled(drawn, prepared.surface.scale)
-        choice = choice._replace(starts=starts)
+        drawn = fit.sample.resampled(key, _NUM_STARTS)
+        choice = choice._replace(starts=_on_prepared_surface(prepared, choice, drawn))
     if prepared.solvers:
         derivatives = Derivatives(first_order(surface), priors)
         calls = budget.proposal_cost(prepared.solvers, derivatives, modes[0].position, fit.solves)
@@ -129,8 +130,28 @@ def jumping_through(
     is_low_budget &= fit.inefficiency < _MAX_FOR_LOW_BUDGET and not plan.has_long_tails
     # Only local moves go beyond a fold, unless refitted charts do and solves are counted.
     is_low_budget &= not fit.is_folded or (fit.atlas.is_refitted and surface.is_costly)
-    is_low_budget &= choice.starts is not None
+    is_low_budget &= choice.starts is not None or fit.is_inherited
     return _on_low_budget(choice, fit, surface) if is_low_budget else choice, fit
+
+
+def proposed_starts(prepared: Prepared, choice: Choice, words: AnyArray) -> np.ndarray | None:
+    """A proposal from each chain's key, for charts that had no pilot. None if they keep failing."""
+    assert choice.atlas is not None
+    plan, fitter = choice.plan, replace(fitter_for(prepared), batch_size=1)
+    surface = replace(plan.surface(prepared.table, prepared.surface), scale=choice.scale)
+    safe = prepared.surface.rescaled(prepared.start, choice.scale)
+    charted = choice.atlas, first_order(surface), plan.position(prepared.table, safe)
+
+    def proposed(own: AnyArray) -> np.ndarray | None:
+        key = jax.random.fold_in(jax.random.wrap_key_data(own, impl="threefry2x32"), 0)
+        samples = (fitter.batches(key, *charted, np.array([turn])) for turn in range(_NUM_TRIES))
+        return next((each.positions[0] for each in samples if each.weights.all()), None)
+
+    with jax.core.eval_context(), ignoring_solver_errors():
+        found = [proposed(own) for own in words]
+        if all(each is not None for each in found):
+            return _on_prepared_surface(prepared, choice, np.array(found))
+    return None
 
 
 def are_charted(choice: Choice, prepared: Prepared, positions: AnyArray) -> bool:
@@ -139,6 +160,11 @@ def are_charted(choice: Choice, prepared: Prepared, positions: AnyArray) -> bool
         return False
     positions = np.reshape(positions, (-1, len(prepared.start))) * units(prepared.surface)
     return bool(covers(choice.atlas, choice.plan.position(prepared.table, positions)).all())
+
+
+def _on_prepared_surface(prepared: Prepared, choice: Choice, positions: np.ndarray) -> np.ndarray:
+    lifted = choice.plan.lifted_position(prepared.table, positions)
+    return replace(prepared.surface, scale=choice.scale).rescaled(lifted, prepared.surface.scale)
 
 
 def _on_low_budget(choice: Choice, fit: Fit, surface: Surface) -> Choice:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import jax
 import numpy as np
@@ -9,33 +10,30 @@ from jax import Array, lax
 
 from numpyro_coarea._util.tracing import fetch
 from numpyro_coarea.errors import ConstraintError
-from numpyro_coarea.model.bound import BoundModel
+from numpyro_coarea.model.bound import BoundModel, error_name, is_simulated_error
 from numpyro_coarea.model.table import SiteTable
-from numpyro_coarea.model.traces import Message, Trace, is_latent, unconstrained
+from numpyro_coarea.model.traces import Message, Trace, is_constraint, is_latent, unconstrained
 
 
 @dataclass(frozen=True, eq=False)
 class Guesses:
-    """They are in the sites' own values, so a prior may change its support.
+    """Draws by latent site, in the sites' own values, so that a prior may change its support."""
 
-    Attributes:
-        shapes: of that fit's latent sites.
-        draws: of those, by site. It is empty if the fit did not keep them all.
-    """
-
-    shapes: dict[str, tuple[int, ...]]
     draws: dict[str, np.ndarray]
 
     def require_sites(self, trace: Trace) -> None:
         new = {name: np.shape(site["value"]) for name, site in trace.items() if is_latent(site)}
-        faults = []
-        for name in sorted({*new, *self.shapes}):
-            if name not in self.shapes:
+        old, faults = {name: each.shape[1:] for name, each in self.draws.items()}, []
+        # The errors of simulated readings come and go with the readings.
+        errors = {error_name(name) for name, site in trace.items() if is_constraint(site)}
+        errors |= {name for name in new if is_simulated_error(trace[name])}
+        for name in sorted({*new, *old} - errors):
+            if name not in old:
                 faults.append(f"'{name}' is not in that fit")
             elif name not in new:
                 faults.append(f"'{name}' is not in this model")
-            elif self.draws and new[name] != self.shapes[name]:
-                faults.append(f"'{name}' had shape {self.shapes[name]}, and now has {new[name]}")
+            elif new[name] != old[name]:
+                faults.append(f"'{name}' had shape {old[name]}, and now has {new[name]}")
         if faults:
             raise ConstraintError(
                 f"`init_from` needs the same latent sites, but {'; '.join(faults)}. Priors, data "
@@ -43,23 +41,22 @@ class Guesses:
             )
 
     def first(self, model: BoundModel) -> dict[str, Array]:
-        """As `init_params` would give it. The model runs nowhere else, since it might not end."""
-
-        def fill(site: Message) -> np.ndarray | None:
-            draws = self.draws.get(site["name"], np.zeros((0, 0)))
-            return draws[0] if draws.shape[1:] == site["fn"].shape() and len(draws) else None
-
-        self.require_sites(trace := model.trace(fill=fill, is_draw=True))
-        return unconstrained(trace)
+        """As `init_params` would give it."""
+        return _unconstrained(model, {name: each[0] for name, each in self.draws.items()})
 
     def latents(self, model: BoundModel, table: SiteTable) -> np.ndarray:
         """Unconstrained, without those that the new prior rules out."""
-        if not self.draws:
-            return np.zeros((0, table.num_latents))
         draws = jax.tree.map(lambda each: each.astype(jax.numpy.result_type(float)), self.draws)
         found = fetch(model.staged(partial(_flattened, table), draws)(draws))
         return found[np.isfinite(found).all(axis=1)]
 
 
 def _flattened(table: SiteTable, model: BoundModel, draws: dict[str, Array]) -> Array:
-    return lax.map(lambda draw: table.flatten(unconstrained(model.trace_with(draw))), draws)
+    return lax.map(lambda draw: table.flatten(_unconstrained(model, draw)), draws)
+
+
+def _unconstrained(model: BoundModel, draw: dict[str, Any]) -> dict[str, Array]:
+    def fill(site: Message) -> Array | None:
+        return None if is_simulated_error(site) else draw.get(site["name"])
+
+    return unconstrained(model.trace(fill=fill, is_draw=True))

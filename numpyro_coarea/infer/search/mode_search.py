@@ -128,7 +128,7 @@ class ModeSearch:
     @property
     def num_sure_basins(self) -> int:
         """One that was met only once may be a descent that stopped short."""
-        return sum(len(basin.members) > 1 for basin in self._searched_further[0])
+        return sum(basin.num_met > 1 for basin in self._searched_further[0])
 
     def typical_positions(self, *, among_roots: bool) -> np.ndarray:
         """A few, in the basins that have most of the mass."""
@@ -225,7 +225,7 @@ class ModeSearch:
         """Likewise. A basin that was seldom met suggests others."""
         basins, used = self._searched
         while 2 < used < _MAX_ROUNDS and len(basins) < MAX_CHARTS:
-            counts = np.array([len(each.members) for each in basins])
+            counts = np.array([each.num_met for each in basins])
             counts = counts[weighed(basins).shortfalls < _SOME_MASS]
             if len(counts) < 2 or (min(counts) > 8 and used >= _MAX_ROUNDS // 2):
                 break

@@ -35,13 +35,14 @@ def is_unimodal(
         return False
     # Most second modes are nearly a mirror image, so each origin has one, and so has the mode.
     images = centre - np.vstack([_BEYOND * (position - centre), origins - centre])
+    num_own = len(images) + len(origins)  # a guess that is lost says nothing of this model
     origins, ends = np.vstack([images, origins, *guesses]), []
     with set_up_bar("looking for other modes", len(origins)) as bar:
         for origin in origins:
             end = partial(_end, derivatives, known, origin)
             ends.append(recalled("look", derivatives.surface, (position, origin), end))
             bar.update()
-            if ends[-1] == _ELSEWHERE or ends.count(_LOST) > _MOST_LOST * len(origins):
+            if ends[-1] == _ELSEWHERE or ends[:num_own].count(_LOST) > _MOST_LOST * num_own:
                 return False
     return True
 

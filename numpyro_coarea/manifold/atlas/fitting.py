@@ -102,14 +102,17 @@ class Fitter:
         safe = modes[0].position.astype(surface.scale.dtype)
         most = most_products(surface, effort)
         derivatives = Derivatives(surface, priors)
-        if precedent and (moved := self._moved(key, derivatives, modes, precedent)):
+        # An old chart may seem to hold a second mode, which its solves would never reach.
+        if (
+            precedent
+            and len(modes) == 1
+            and (moved := self._moved(key, derivatives, modes[0], precedent))
+        ):
             return moved
         earlier = precedent.only_chart if precedent else None
         first, measured = first_charts(derivatives, modes, most, earlier=earlier)
         if not first[0].is_plain:
-            vouched = measured[0].is_familiar and self._vouched(
-                key, surface, first, safe, precedent
-            )
+            vouched = measured[0].is_familiar and _vouched(surface, first, precedent)
             fit, guesses = vouched or self._piloted(key, surface, first, safe, effort), None
             if fit.is_folded and _can_refit(first):
                 first = [ready_to_refit(first[0], derivatives, fit.sample)]
@@ -126,42 +129,23 @@ class Fitter:
         count = _padded(int(np.isfinite(fit.atlas.log_share).sum()))
         return fit._replace(atlas=jax.tree.map(lambda leaf: leaf[:count], fit.atlas))
 
-    def _vouched(
-        self,
-        key: Array,
-        surface: Surface,
-        first: list[Chart],
-        safe: np.ndarray,
-        old: Precedent | None,
-    ) -> Fit | None:
-        """A run's jumps say more of a like chart than a pilot would. One proposal gives a start."""
-        if not (old and old.inefficiency < _TRUSTED and old.unsolved < FEW_UNSOLVED):
-            return None
-        atlas = as_atlas(first, 1, charts.units(surface))
-        sample = replace(self, batch_size=1).batches(key, atlas, surface, safe, np.arange(1))
-        fit = Fit(atlas, old.inefficiency, old.solves, old.unsolved, 1, sample=sample)
-        return fit._replace(is_inherited=True) if sample.weights.all() else None
-
     def _moved(
-        self, key: Array, derivatives: Derivatives, modes: list[Mode], old: Precedent
+        self, key: Array, derivatives: Derivatives, mode: Mode, old: Precedent
     ) -> Fit | None:
         """Charts that a costly solver's proposals have shaped, if one round finds them as good."""
         surface = derivatives.surface
         if not (surface.is_costly and old.atlas.is_refitted and old.inefficiency < _HOPELESS):
             return None
-        if (atlas := moved_across(old.atlas, derivatives, modes)) is None:
+        if (atlas := moved_across(old.atlas, derivatives, mode)) is None:
             return None
-        safe, units = modes[0].position.astype(surface.scale.dtype), charts.units(surface)
+        safe = mode.position.astype(surface.scale.dtype)
         rough = atlas._replace(tolerance=np.maximum(atlas.tolerance, _ROUGHLY))
         with set_up_bar("trying charts") as bar:
             indices = np.arange(_EXPENSIVE_ROUNDS[0])
             sample = self.batches(key, rough, surface, safe, indices, bar.update)
-        fit = _judged(Fit(atlas, np.nan, np.nan, np.nan, len(modes), is_inherited=True), sample)
+        fit = _judged(Fit(atlas, np.nan, np.nan, np.nan, 1, is_inherited=True), sample)
         if not pilots.inefficiency_of(sample.log_weights) < _AS_GOOD * old.inefficiency:
             return None
-        if len(modes) > 1:
-            known = pilots.adjusted(as_charts(atlas, units), sample)
-            fit = fit._replace(atlas=as_atlas(known, len(atlas.depth), units))
         return fit._replace(solves=old.solves)
 
     def _piloted(
@@ -332,6 +316,14 @@ def _sample(
     solved = proposals.propose(atlas, surface, draws, safe, is_batched=fitter.is_batched)
     rest = solved.log_weight, solved.responsibilities, draws.chart, solved.num_solves
     return Sample._make([solved.point.position, solved.duals, solved.point.tolerance, *rest])
+
+
+def _vouched(surface: Surface, first: list[Chart], old: Precedent | None) -> Fit | None:
+    """A run's jumps say more of a like chart than a pilot would."""
+    if not (old and old.inefficiency < _TRUSTED and old.unsolved < FEW_UNSOLVED):
+        return None
+    atlas = as_atlas(first, 1, charts.units(surface))
+    return Fit(atlas, old.inefficiency, old.solves, old.unsolved, 1, is_inherited=True)
 
 
 def _suits(fit: Fit, cloud: shapes.Cloud, units: np.ndarray) -> bool:

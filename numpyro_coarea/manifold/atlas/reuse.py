@@ -88,8 +88,8 @@ def tilted_like(chart: Chart, earlier: Chart) -> Chart:
     return pilots.with_hyperparameters(chart, shift, earlier.axes[:count, fixed] @ turn)
 
 
-def moved_across(atlas: Atlas, derivatives: Derivatives, modes: list[Mode]) -> Atlas | None:
-    """Each chart, shifted along its normals to these data. None unless they hold all the modes."""
+def moved_across(atlas: Atlas, derivatives: Derivatives, mode: Mode) -> Atlas | None:
+    """Each chart, shifted along its normals to these data. None unless they hold the mode."""
     surface, units = derivatives.surface, charts.units(derivatives.surface)
     if atlas.normals.shape[1:] != (surface.num_rows, len(units)):
         return None
@@ -100,8 +100,7 @@ def moved_across(atlas: Atlas, derivatives: Derivatives, modes: list[Mode]) -> A
         miss = np.nan_to_num(derivatives.values(guess.position)[1], posinf=0, neginf=0)
         moved.append(chart._replace(centre=chart.centre - miss @ guess.inverse @ chart.normals))
     atlas = as_atlas(moved, len(atlas.depth), units)
-    positions = np.array([mode.position for mode in modes]) * units
-    return atlas if charts.covers(atlas, positions).all() else None
+    return atlas if charts.covers(atlas, mode.position[None] * units).all() else None
 
 
 def _at_mode(chart: Chart) -> AtMode:
