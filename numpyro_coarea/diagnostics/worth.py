@@ -17,7 +17,8 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _FALSE_ALARMS = 0.01  # the chance that any unrelated candidate gets a share
-_MIN_DRAWS, _MIN_BATCHES = 20, 10
+_MIN_DRAWS = 20
+_MIN_BATCHES, _LONG_BATCHES = 10, 32
 _DETERMINED = 1e-12  # of a variance: what is left below this is rounding error
 
 
@@ -162,6 +163,11 @@ def data_worth(candidates: ArrayLike, forecast: ArrayLike, noise: ArrayLike = 0.
         raise ConstraintError("The forecast is the same in every draw, so no reading can help it.")
     variances = (np.broadcast_to(noise, shape).ravel() / sds) ** 2
     prior = _Regression(readings, outcomes, variances, np.zeros((0, len(sds))), np.zeros(0))
+    if _num_batches(outcomes) < _MIN_BATCHES:
+        warn(
+            f"The {len(outcomes):,} draws of the forecast are too autocorrelated to show what any "
+            "reading is worth, so every share is 0. Check the run with `diagnose`, or lengthen it."
+        )
     return DataWorth(prior.shares()[0].reshape(shape), prior)
 
 
@@ -185,16 +191,18 @@ class _Regression:
         left = _squares(self.forecast) + _squares(self.forecast_errors)
         if left < _DETERMINED:
             return np.zeros(len(sizes)), np.zeros(len(sizes))
-        sums = _batch_sums(self.readings, self.forecast)
-        products = sums.sum(axis=0) + self.forecast_errors @ self.reading_errors
+        products = self.forecast @ self.readings + self.forecast_errors @ self.reading_errors
         squares = np.minimum(products**2 / (np.where(sizes > _DETERMINED, sizes, np.inf) * left), 1)
-        # Student's test of each covariance. A share fades in above its limit, since those just
-        # above it are mostly the lucky ones.
-        limit = stats.t.isf(_FALSE_ALARMS / 2 / len(sizes), len(sums) - 1)
-        errors = limit**2 * len(sums) * sums.var(axis=0, ddof=1)
-        is_sure = products**2 > errors
-        kept = squares * is_sure * (1 - (errors / np.where(is_sure, products**2, 1)) ** 2)
-        return np.divide(kept, kept + 1 - squares, out=0 * squares, where=kept > 0), squares
+        test = _Test(_num_batches(self.forecast), len(self.forecast_errors), len(sizes))
+        shares = test.shown(self.readings, self.forecast, products, squares)
+        # Long tails make a covariance noisy, however close the relation. Ranks have none.
+        (doubtful,) = np.nonzero((shares < 0.9 * squares) & test.might_show(squares))
+        if len(doubtful):
+            readings, forecast = _ranks(self.readings[:, doubtful]), _ranks(self.forecast)
+            products = forecast @ readings
+            by_rank = test.shown(readings, forecast, products, np.minimum(products**2, 1))
+            shares[doubtful] = np.clip(by_rank, shares[doubtful], squares[doubtful])
+        return shares, squares
 
     def given(self, index: int) -> "_Regression":
         errors = np.pad(self.reading_errors, ((0, 1), (0, 0)))
@@ -214,13 +222,50 @@ class _Regression:
         )
 
 
-def _batch_sums(readings: np.ndarray, forecast: np.ndarray) -> np.ndarray:
-    """Of their products, over runs of draws that are long enough to be nearly independent."""
-    # A product decorrelates at least as fast as the forecast does.
-    time = len(forecast) / effective_sample_size(forecast[None])
-    length = 1 + round(3 * np.clip(time - 1, 0, None))
-    count = max(len(forecast) // length, _MIN_BATCHES)
-    return np.add.reduceat(readings * forecast[:, None], np.arange(count) * len(forecast) // count)
+@dataclass(frozen=True)
+class _Test:
+    """Student's test of each covariance, by the spread of its sums over batches of draws."""
+
+    num_batches: int
+    num_fitted: int  # readings, each of which leaves the residuals less free
+    num_candidates: int
+
+    def shown(
+        self, readings: np.ndarray, forecast: np.ndarray, products: np.ndarray, squares: np.ndarray
+    ) -> np.ndarray:
+        """A share fades in above its limit, since those just above it are mostly the lucky ones."""
+        if (num_free := self.num_batches - self.num_fitted) < _MIN_BATCHES:
+            return 0 * squares
+        terms, errors = readings * forecast[:, None], 0 * squares
+        # Long batches see a slow drift, which may be too faint to show in the forecast alone.
+        for count in {self.num_batches, min(self.num_batches, _LONG_BATCHES)}:
+            sums = np.add.reduceat(terms, np.arange(count) * len(terms) // count)
+            variances = count * sums.var(axis=0, ddof=1) * self.num_batches / num_free
+            errors = np.maximum(errors, self._limit(min(count, num_free) - 1) ** 2 * variances)
+        is_sure = products**2 > errors
+        kept = squares * is_sure * (1 - (errors / np.where(is_sure, products**2, 1)) ** 2)
+        return np.divide(kept, kept + 1 - squares, out=0 * squares, where=kept > 0)
+
+    def might_show(self, squares: np.ndarray) -> np.ndarray:
+        """Whether they would pass, if the draws were normal."""
+        return squares * self.num_batches > self._limit(np.inf) ** 2
+
+    def _limit(self, freedom: float) -> float:
+        return stats.t.isf(_FALSE_ALARMS / 2 / self.num_candidates, freedom)
+
+
+def _num_batches(forecast: np.ndarray) -> int:
+    """Runs of draws that are long enough to be nearly independent."""
+    # A product decorrelates at least as fast as the forecast does, whose signs may alternate.
+    series = np.column_stack([forecast, forecast * (-1) ** np.arange(len(forecast))])
+    time = np.max(len(forecast) / effective_sample_size(series[None]))
+    return len(forecast) // (1 + round(3 * np.clip(time - 1, 0, None)))
+
+
+def _ranks(values: np.ndarray) -> np.ndarray:
+    """Centred, and of unit length."""
+    ranks = stats.rankdata(values, axis=0) - (len(values) + 1) / 2
+    return ranks / np.sqrt(_squares(ranks))
 
 
 def _squares(values: np.ndarray) -> Any:

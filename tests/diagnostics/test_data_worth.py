@@ -67,16 +67,45 @@ def unrelated(kind, rng):
         return lfilter([1], [1, -0.9], values, axis=0)
     if kind == "repeated":  # as a chain's draws are
         return values.repeat(rng.geometric(0.3, 400), axis=0)[:400]
+    if kind == "antithetic":
+        return lfilter([1], [1, 0.9], values, axis=0)
+    if kind == "drifting":  # the forecast only a little
+        return values * (np.arange(301) == 0) + 0.1 * lfilter([1], [1, -0.95], values[::-1], axis=0)
     return np.exp(1.5 * values) if kind == "skewed" else values
 
 
-@pytest.mark.parametrize("kind", ["independent", "autocorrelated", "repeated", "skewed"])
+@pytest.mark.filterwarnings("ignore:.*too autocorrelated")
+@pytest.mark.parametrize(
+    "kind", ["independent", "autocorrelated", "repeated", "antithetic", "drifting", "skewed"]
+)
 def test_unrelated_candidates_get_no_share(kind):
     rng = np.random.default_rng(0)
     sets = [unrelated(kind, rng) for _ in range(100)]
     largest = np.array([data_worth(each[:, 1:], each[:, 0]).share.max() for each in sets])
     assert np.sum(largest > 0) <= 5  # one is expected
     assert np.mean([np.corrcoef(each.T)[0, 1:].max() ** 2 for each in sets]) > 0.02
+
+
+def test_chains_that_have_not_mixed_show_no_share():
+    rng = np.random.default_rng(0)
+    draws = rng.normal(size=(4000, 301)) + rng.normal(0, 2, (4, 301)).repeat(1000, axis=0)
+    with pytest.warns(ConstraintWarning, match="too autocorrelated"):
+        assert not data_worth(draws[:, 1:], draws[:, 0]).share.any()
+
+
+def test_a_long_tail_does_not_hide_a_close_relation():
+    rng = np.random.default_rng(0)
+    draws = np.exp(2 * rng.normal(size=(2000, 50)))
+    worth = data_worth(draws, draws[:, 3] * np.exp(0.1 * rng.normal(size=2000)))
+    assert worth.share[3] == pytest.approx(0.99, abs=0.03)  # exp(-0.01), nearly
+    assert np.flatnonzero(worth.share).tolist() == [3]
+
+
+def test_nearly_as_many_readings_as_draws_explain_nothing():
+    rng = np.random.default_rng(0)
+    sets = rng.normal(size=(20, 60, 59))
+    found = [data_worth(each[:, 1:], each[:, 0]).share_of(np.arange(58)) for each in sets]
+    assert np.count_nonzero(found) <= 2
 
 
 def test_a_choice_by_noise_is_named_and_adds_nothing():
