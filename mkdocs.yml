@@ -32,8 +32,8 @@ nav:
   - Tutorial:
       - Home: index.md
       - Install: install.md
-      - A first model: tutorial.md
-      - From a mesh to a map: meshes.md
+      - From a mesh to the next well: meshes.md
+      - A small model: tutorial.md
       - Gallery: gallery.md
   - How to:
       - State a model:
@@ -53,6 +53,7 @@ nav:
           - Troubleshooting: troubleshooting.md
       - After the fit:
           - Save a run: saving.md
+          - Fit again: refit.md
           - The next reading: worth.md
           - Compare models: comparing.md
           - Measure a shortcut's error: baselines.md

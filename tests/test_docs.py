@@ -19,7 +19,9 @@ def run_page(name):
     return names
 
 
-def test_the_readme_model():
+@pytest.mark.optimised
+def test_the_readme_model(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     names = run_page("README.md")
     assert names["diagnose"](names["mcmc"]).ok
 

@@ -188,7 +188,7 @@ def _generalised_pcn(aquifer: Aquifer, seed: int) -> float:
     """Rudolf and Sprungk's, about the prior, with the Gauss–Newton Hessian at the mode.
 
     It is given that mode and a start for free, and a tenth more steps tune it to accept a quarter.
-    Returns the least effective size.
+    Returns the least effective sample size.
     """
     flow, rng, key = Flow(aquifer), np.random.default_rng(seed), jax.random.key(seed)
     solver = flow.wrapped()

@@ -22,7 +22,7 @@ from numpyro_coarea import CoCoS, constraint, pde, problems
 ROOT = Path(__file__).parents[2]
 NOISE = 1e-2  # for NUTS
 WORKS = {
-    "readme": "A first run of the README's example",
+    "sequential": "A first run on Darcy 1-D, 8 modes",
     "vectorized": "A first run on Darcy 1-D, 16 modes, vectorized",
 }
 
@@ -36,7 +36,7 @@ def first(seeds: Sequence[int]) -> Iterator[Measurement]:
         yield Measurement(work, "seconds", ours)
         yield Measurement(work, "NUTS at noise 1e-2: seconds", theirs)
         yield Measurement(work, "× the time of NUTS", ours / theirs)
-        if name == "readme":
+        if name == "sequential":
             with tempfile.TemporaryDirectory() as cache:
                 _, *cached = (_cold(name, "CoCoS", seed, cache) for seed in (seeds[0], *seeds))
             yield Measurement(work, "seconds, with the persistent cache", cached)
@@ -56,11 +56,11 @@ def _cold(name: str, kernel: str, seed: int, cache: str = "") -> float:
 def _seconds(name: str, kernel: str, seed: str) -> float:
     noise = NOISE if kernel == "NUTS" else None
 
-    def readme_model(forward: Any, y: Any) -> None:
+    def rod(forward: Any, y: Any) -> None:
         theta = numpyro.sample("theta", dist.Normal().expand([8]).to_event(1))
         constraint("pressure", forward(theta), obs=y, noise=noise)
 
-    model: Any = readme_model
+    model: Any = rod
     args: tuple = pde.Darcy1D(num_modes=8), np.array([0.090, 0.134, 0.114])
     options: dict[str, Any] = {"chain_method": "sequential"}
     if name == "vectorized":
