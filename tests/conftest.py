@@ -30,10 +30,12 @@ jax.config.update("jax_traceback_in_locations_limit", 0)  # which only a profile
 gc.set_threshold(100_000, 20, 20)  # tracing makes many objects, and few of them are garbage
 
 # JAX loads every MLIR dialect anew for each program, which is most of the work of lowering a small
-# one. Here the programs of a thread share a context.
+# one. Here the programs of a thread share a context, unless one is lowered inside another.
 _new_context = mlir.make_ir_context
 _context_of = cache(lambda thread: _new_context())
-mlir.make_ir_context = lambda: _context_of(threading.get_ident())
+mlir.make_ir_context = lambda: (
+    _context_of(threading.get_ident()) if mlir.ir.Context.current is None else _new_context()
+)
 
 
 def pytest_configure(config):
