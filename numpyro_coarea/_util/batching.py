@@ -45,7 +45,7 @@ def over_devices(fn: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
     """`fn(shared, row)` for every row, compiled, with the results in NumPy."""
 
     def on_one(shared: Any, rows: Any) -> Any:
-        size = _largest_divisor(num_rows(rows), BATCH)
+        size = largest_divisor(num_rows(rows), BATCH)
         batches = jax.tree.map(lambda a: a.reshape(len(a) // size, size, *a.shape[1:]), rows)
         # `lax.map` can batch by itself, but not when a result is empty, as a hard site's noise is.
         results = lax.map(jax.vmap(partial(fn, shared)), batches)
@@ -54,7 +54,7 @@ def over_devices(fn: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
     @jax.jit
     @full_precision
     def on_all(shared: Any, rows: Any) -> Any:
-        count = _largest_divisor(num_rows(rows), jax.local_device_count())
+        count = largest_divisor(num_rows(rows), jax.local_device_count())
         if count == 1:
             return on_one(shared, rows)
         mesh, split = Mesh(jax.local_devices()[:count], "devices"), PartitionSpec("devices")
@@ -74,5 +74,5 @@ def fast_key(key: Array) -> Array:
         return jax.random.wrap_key_data(words, impl="threefry2x32")
 
 
-def _largest_divisor(number: int, limit: int) -> int:
+def largest_divisor(number: int, limit: int) -> int:
     return next(divisor for divisor in range(limit, 0, -1) if number % divisor == 0)

@@ -1,5 +1,7 @@
 """Sparsity is read from the program, and each structured factor agrees with dense algebra."""
 
+import re
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -10,6 +12,7 @@ from jax import lax
 from scipy import sparse
 from support import slow_but
 
+from numpyro_coarea.manifold.jacobian.factors import Dense
 from numpyro_coarea.manifold.jacobian.layout import DenseLayout
 from numpyro_coarea.manifold.jacobian.sparsity import sparsity_pattern
 from numpyro_coarea.manifold.jacobian.structure import sparse_layout
@@ -217,3 +220,13 @@ def test_the_banded_factor_keeps_its_digits_on_a_fine_grid():
 
 def test_a_full_pattern_has_no_sparse_layout():
     assert sparse_layout(sparse.csr_array(np.ones((300, 400), bool)), 0) is None
+
+
+def test_a_large_batch_is_factorised_in_parts_that_cannot_deadlock_parallel_chains():
+    rows = np.random.default_rng(0).normal(size=(4, 32, 8, 200))
+    factorise = jax.jit(jax.vmap(jax.vmap(Dense.of)))
+    calls = re.findall(r"geqrf.*\(tensor<([0-9x]+)xf64>\)", factorise.lower(rows).as_text())
+    assert calls == ["2x200x8"]
+    factor, gram = factorise(rows), rows @ rows.mT
+    np.testing.assert_allclose(factor.duals, np.linalg.solve(gram, rows), atol=1e-12)
+    np.testing.assert_allclose(factor.half_log_det, np.linalg.slogdet(gram)[1] / 2)

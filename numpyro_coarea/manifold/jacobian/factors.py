@@ -5,18 +5,23 @@ of J's. Orthogonalisation is also blind to the units of a row.
 """
 
 from dataclasses import dataclass, field
+from functools import partial
+from math import prod
 from typing import Protocol
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.custom_batching import custom_vmap
 from jax.scipy.linalg import solve_triangular
 from jax.tree_util import register_dataclass
 
+from numpyro_coarea._util.batching import largest_divisor
 from numpyro_coarea._util.indices import Indices
 
 # Up to here Gram–Schmidt fuses into a few loops, and beats a LAPACK call for each matrix.
 _MAX_UNROLLED_ROWS = 4
+_MAX_LAPACK_WORK = 40_000  # rows² × columns in one call. JAX splits a batch from 200,000 flops
 
 
 class Factor(Protocol):
@@ -177,9 +182,25 @@ def combine(weights: Array, rows: Array) -> Array:
     return jnp.sum(weights[:, None] * rows, axis=0)
 
 
-def _householder(rows: Array) -> tuple[Array, Array, Array]:
-    q, r = jnp.linalg.qr(rows.T)
-    return q.T, solve_triangular(r, q.T), jnp.abs(jnp.diagonal(r))
+def _qr(rows: Array) -> tuple[Array, Array, Array]:
+    q, r = jnp.linalg.qr(rows.mT)
+    return q.mT, solve_triangular(r, q.mT), jnp.abs(jnp.linalg.diagonal(r))
+
+
+@custom_vmap
+def _qr_on_one_thread(rows: Array) -> tuple[Array, Array, Array]:
+    """JAX gives a large batch to XLA's threads and waits. Parallel chains may hold them all."""
+    *batch, height, width = rows.shape
+    most = max(_MAX_LAPACK_WORK // (height**2 * width), 1)
+    if prod(batch) <= most or jax.default_backend() != "cpu":
+        return _qr(rows)
+    parts = lax.map(_qr, rows.reshape(-1, largest_divisor(prod(batch), most), height, width))
+    return jax.tree.map(lambda leaf: leaf.reshape(*batch, *leaf.shape[2:]), parts)
+
+
+_qr_on_one_thread.def_vmap(lambda _, __, rows: (_qr_on_one_thread(rows), (True,) * 3))
+_householder = jax.custom_jvp(lambda rows: _qr_on_one_thread(rows))
+_householder.defjvp(partial(jax.jvp, _qr))  # a custom batching rule has no reverse mode
 
 
 @jax.jit  # so that it is traced and differentiated once
