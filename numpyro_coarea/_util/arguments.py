@@ -58,9 +58,9 @@ def as_shaped(name: str, values: Any, shape: tuple[int, ...]) -> Array:
     """In float32 or float64, and of exactly this shape."""
     array = jnp.asarray(values)
     if array.shape != shape:
-        raise ConstraintError(
-            f"Expected {name} of shape {shape}, got {array.shape}. For a batch, use jax.vmap."
-        )
+        is_batch = array.ndim > len(shape)
+        hint = "For a batch, use jax.vmap." if is_batch else "Is one for another mesh or grid?"
+        raise ConstraintError(f"Expected {name} of shape {shape}, got {array.shape}. {hint}")
     if jnp.iscomplexobj(array):
         raise ConstraintError(f"Expected real {name}, got {array.dtype}.")
     if not jnp.issubdtype(array.dtype, jnp.floating):

@@ -157,7 +157,7 @@ def share_map(
     """As a field if there is a candidate at each point of the domain, and else as dots."""
     sensors, is_line = _as_sensors(domain, sensors), isinstance(domain, Grid) and domain.ndim == 1
     points = _points(domain)
-    places = points if locations is None else np.array(PointSensors(domain, locations).locations)
+    places = points if locations is None else np.array(_as_sensors(domain, locations).locations)
     if len(places) != shares.size:
         raise ConstraintError(
             f"There are {shares.size:,} candidates for {len(places):,} places. Give `locations`, "
@@ -192,13 +192,18 @@ def _points(domain: Grid | Mesh) -> np.ndarray:
     return np.column_stack([each.ravel() for each in domain.coordinates])
 
 
-def _as_sensors(domain: Grid | Mesh, sensors: Any) -> PointSensors | None:
+def _as_sensors(domain: Grid | Mesh, sensors: Any) -> Any:
     return sensors if isinstance(sensors, PointSensors | None) else PointSensors(domain, sensors)
 
 
 def _maps(domain: Any, draws: Any, truth: Any, num_draws: int) -> dict[str, np.ndarray]:
     """By title. The single draws are far apart in the chain."""
     values = np.asarray(draws, float)
+    if values.shape == domain.shape:
+        raise ConstraintError(
+            f"These values, of shape {values.shape}, are a single field. Give many draws along a "
+            "first axis. One field can be shown beside them, as `truth`."
+        )
     if values.shape[1:] != domain.shape or (truth is not None and np.shape(truth) != domain.shape):
         raise ConstraintError(
             f"Each draw, and the truth, must have the {type(domain).__name__.lower()}'s shape "

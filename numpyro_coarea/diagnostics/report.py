@@ -2,6 +2,7 @@
 
 import textwrap
 from dataclasses import dataclass, replace
+from os import PathLike
 from typing import Any
 
 import numpy as np
@@ -282,7 +283,10 @@ def _spread(half_log_det: np.ndarray) -> float:
 
 def finished(mcmc: Any, subject: str, or_else: str = "") -> Run:
     if not isinstance(getattr(mcmc, "sampler", None), CoCoS):
-        raise ConstraintError(f"`{subject}` takes an MCMC object whose kernel is CoCoS{or_else}.")
+        hint = " Open a file with `load` first." * isinstance(mcmc, str | PathLike)
+        raise ConstraintError(
+            f"`{subject}` takes an MCMC object whose kernel is CoCoS{or_else}.{hint}"
+        )
     run = run_of(mcmc)
     if run.state is None or np.all(run.last.i <= run.last.adapt_state.schedule.num_warmup):
         raise ConstraintError(f"There are no draws for `{subject}`. Call `mcmc.run` first.")

@@ -79,10 +79,7 @@ class DataWorth:
             >>> round(worth.share_of([0, 1]), 2)
             1.0
         """
-        chosen, size = np.ravel(indices), self.share.size
-        if chosen.size and not (chosen.dtype.kind in "iu" and np.all(np.abs(chosen + 0.5) < size)):
-            raise ConstraintError(f"indices must be integers below {size}, got {indices!r}.")
-        regression, left, waiting = self._prior, 1.0, chosen.tolist()
+        regression, left, waiting = self._prior, 1.0, self._indices(indices).tolist()
         while waiting:  # the best first, so that the order given does not matter
             shares, squares = (each[waiting] for each in regression.shares())
             turn = np.lexsort((-squares, -shares))[0]
@@ -93,7 +90,7 @@ class DataWorth:
         self,
         domain: Grid | Mesh,
         *,
-        locations: ArrayLike | None = None,
+        locations: PointSensors | ArrayLike | None = None,
         sensors: PointSensors | ArrayLike | None = None,
         chosen: ArrayLike = (),
     ) -> "Figure":
@@ -101,7 +98,7 @@ class DataWorth:
 
         Args:
             domain: the `Grid` or the `Mesh`.
-            locations: those of the candidates, unless there is one at each of its points.
+            locations: the candidates' sensors or places, unless there is one at each of its points.
             sensors: readings already taken, or their locations, to mark.
             chosen: indices of candidates to number, as from `best`.
 
@@ -111,7 +108,15 @@ class DataWorth:
         Examples:
             >>> figure = worth.plot(pde.Grid(16), locations=[0.2, 0.5, 0.8], chosen=worth.best(2))
         """
-        return share_map(domain, self.share, locations, sensors, np.ravel(chosen).astype(int))
+        return share_map(domain, self.share, locations, sensors, self._indices(chosen))
+
+    def _indices(self, indices: ArrayLike) -> np.ndarray:
+        chosen, size = np.ravel(indices), self.share.size
+        if chosen.size and not (chosen.dtype.kind in "iu" and np.all(np.abs(chosen + 0.5) < size)):
+            raise ConstraintError(
+                f"Candidates are chosen by integers below {size}, as `best` gives, not {indices!r}."
+            )
+        return chosen.astype(int)
 
     def __repr__(self) -> str:
         if not self.share.any():
@@ -283,6 +288,8 @@ def _standardised(values: np.ndarray, given: Any) -> tuple[np.ndarray, np.ndarra
 
 
 def _checked(candidates: ArrayLike, forecast: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
+    if isinstance(candidates, str) or isinstance(forecast, str):
+        raise ConstraintError("data_worth takes draws, as in mcmc.get_samples()[name], not names.")
     readings = as_fixed_array("candidates", candidates)
     outcomes = as_fixed_array("forecast", forecast)
     readings = readings[:, None] if readings.ndim == 1 else readings

@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 
 from numpyro_coarea._util.arguments import as_fixed_array, as_shaped
 from numpyro_coarea.pde.grid import Grid
-from numpyro_coarea.pde.meshes.mesh import Mesh
+from numpyro_coarea.pde.meshes.mesh import Mesh, not_a_mesh
 
 Locations: TypeAlias = tuple[tuple[float, ...], ...]
 
@@ -39,7 +39,7 @@ class PointSensors(eqx.Module):
 
     def __init__(self, grid: Grid | Mesh, locations: ArrayLike) -> None:
         if not isinstance(grid, Grid | Mesh):
-            raise ValueError(f"grid must be a Grid or a Mesh, got {grid!r}.")
+            raise not_a_mesh("grid", grid, "a Grid or a Mesh")
         self.grid = grid
         self.locations = as_locations("sensor", locations, grid)
 

@@ -152,6 +152,7 @@ def test_units_types_and_shapes_do_not_matter():
     ("change", "message"),
     [
         (lambda x, f: (x.T, f), "must be .draws, candidates."),
+        (lambda x, f: (x, "flow"), "not names"),
         (lambda x, f: (x, x), "one forecast at a time"),
         (lambda x, f: (x[:10], f[:10]), "at least 20 draws"),
         (lambda x, f: (np.where(x > 2, np.nan, x), f), "candidates must be finite"),
@@ -172,6 +173,8 @@ def test_bad_choices_are_named():
         worth.best(41)
     with pytest.raises(ConstraintError, match="integers below 40"):
         worth.share_of([40])
+    with pytest.raises(ConstraintError, match="integers below 40"):
+        worth.plot(pde.Grid(39), chosen=[0.5])
     with pytest.raises(ConstraintError, match="40 candidates for 17 places"):
         worth.plot(pde.Grid(16))
 
@@ -183,7 +186,7 @@ def test_the_map_numbers_the_best_place(ndim, is_everywhere):
     places = points if is_everywhere else points[1:8]
     draws = np.random.default_rng(0).normal(size=(200, len(places)))
     worth = data_worth(draws, draws[:, 5])
-    locations = None if is_everywhere else places
+    locations = None if is_everywhere else pde.PointSensors(domain, places)
     figure = worth.plot(domain, locations=locations, sensors=points[:1], chosen=worth.best(1))
     (label,) = figure.axes[0].texts
     np.testing.assert_allclose(label.get_position(), np.r_[places[5], 1][:2])

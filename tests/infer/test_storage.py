@@ -191,6 +191,7 @@ def test_what_cannot_be_saved_is_refused(stored, tmp_path):
         (chains_of(NUTS(walled)), "not NUTS"),
         (unrun(), "Call `run` first"),
         (CoCoSMC(walled), "Call `run` first"),
+        ("run.npz", "The run comes first"),
         (changed, "have changed since this run"),
     ]:
         with pytest.raises(ConstraintError, match=cause):

@@ -49,6 +49,18 @@ def test_a_vtu_file_holds_the_same(mesh, tmp_path):
 def test_wrong_draws_and_names_are_refused(tmp_path):
     with pytest.raises(ConstraintError, match=r"mesh's shape \(25,\)"):
         diagnostics.plot_field(box(4), np.zeros((9, 24)))
+    with pytest.raises(ConstraintError, match="a single field"):
+        diagnostics.plot_field(box(4), np.zeros(25))
     with pytest.raises(ConstraintError, match=r"\.vtu"):
         diagnostics.write_field(tmp_path / "mesh.msh", box(4), np.zeros((9, 25)))
     assert not list(tmp_path.iterdir())
+
+
+def test_another_kind_of_mesh_is_named():
+    theirs = meshio.Mesh(box(2).points, {"triangle": box(2).cells})
+    with pytest.raises(ValueError, match=r"got meshio\.Mesh\. pde\.Mesh\.read"):
+        pde.Diffusion(theirs, fixed=[0])
+    with pytest.raises(ValueError, match=r"got str\. pde\.Mesh\.read"):
+        pde.MaternField("valley.msh")
+    with pytest.raises(ConstraintError, match="another mesh"):
+        pde.PointSensors(box(2), [[0.5, 0.5]])(np.zeros(25))

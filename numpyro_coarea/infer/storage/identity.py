@@ -107,8 +107,9 @@ class Identity:
 
 def mismatch(path: PathLike, cause: str) -> ConstraintError:
     return ConstraintError(
-        f"{path} is of another run: {cause}. It has been left as it is. Restore what has changed, "
-        "or name another file."
+        f"{path} is of another run: {cause}. It has been left as it is. Give the model and all the "
+        "arguments of that run, or name another file. To fit other data, load the run with its "
+        "own, and pass it to CoCoS as `init_from`."
     )
 
 

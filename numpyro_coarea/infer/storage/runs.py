@@ -1,5 +1,6 @@
 """A finished run in a file."""
 
+import os
 from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
@@ -49,6 +50,8 @@ def save(run: MCMC | CoCoSMC, path: PathLike) -> None:
         draws = run.get_samples(group_by_chain=True)
         options = {"num_particles": run.num_particles, "progress_bar": run.progress_bar}
         contents = {"options": options, "samples": run.get_samples(), "record": run._record}
+    elif isinstance(run, str | os.PathLike):
+        raise ConstraintError("The run comes first, and then the file: `save(mcmc, path)`.")
     elif not isinstance(run, MCMC) or type(kernel) is not kernel_class(name):
         raise ConstraintError(
             f"`save` takes a CoCoSMC, or an MCMC with CoCoS or one of its baselines, not {name}. "

@@ -15,7 +15,7 @@ from numpyro_coarea._util.arguments import as_nodal
 from numpyro_coarea.external.calls import Calls
 from numpyro_coarea.pde.meshes import elements
 from numpyro_coarea.pde.meshes.dirichlet import Dirichlet, dirichlet, on_nodes
-from numpyro_coarea.pde.meshes.mesh import Entries, Mesh
+from numpyro_coarea.pde.meshes.mesh import Entries, Mesh, not_a_mesh
 from numpyro_coarea.pde.sensors import Locations, as_locations
 
 ByName: TypeAlias = ArrayLike | Mapping[str, ArrayLike]
@@ -60,7 +60,7 @@ class Diffusion(eqx.Module):
 
     def __init__(self, mesh: Mesh, fixed: Any, wells: ArrayLike | None = None) -> None:
         if not isinstance(mesh, Mesh):
-            raise ValueError(f"mesh must be a Mesh, got {type(mesh).__name__}.")
+            raise not_a_mesh("mesh", mesh)
         self.mesh = mesh
         self.fixed = fixed if isinstance(fixed, str) else mesh._entries("fixed", fixed)
         self.wells = None if wells is None else as_locations("well", wells, mesh)

@@ -22,7 +22,7 @@ from numpyro_coarea._util.arguments import as_nodal, as_shaped, require_positive
 from numpyro_coarea._util.progress import set_up_bar
 from numpyro_coarea.pde.grid import Grid
 from numpyro_coarea.pde.meshes import simplices
-from numpyro_coarea.pde.meshes.mesh import Mesh
+from numpyro_coarea.pde.meshes.mesh import Mesh, not_a_mesh
 from numpyro_coarea.pde.meshes.sparse_system import SparseSystem
 from numpyro_coarea.pde.meshes.variances import dissected, inverse_diagonal
 
@@ -57,7 +57,7 @@ class MaternField(eqx.Module):
 
     def __init__(self, domain: Mesh | Grid) -> None:
         if not isinstance(domain, Mesh | Grid):
-            raise ValueError(f"domain must be a Mesh or a Grid, got {type(domain).__name__}.")
+            raise not_a_mesh("domain", domain, "a Mesh or a Grid")
         self.domain = domain
 
     def __call__(self, z: ArrayLike, *, sd: ArrayLike = 1.0, length: ArrayLike) -> Array:

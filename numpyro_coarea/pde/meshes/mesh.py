@@ -63,7 +63,9 @@ class Mesh:
         self.facets = facets = Facets.of(self.points, self.cells)
         crowding = facets.num_cells + np.linalg.norm(facets.normals, axis=1)
         if (crowded := facets.nodes[crowding > 2.5]).size:
-            raise ValueError(f"Cells overlap, beside the nodes {crowded[0].tolist()}.")
+            raise ValueError(
+                f"Cells overlap, beside the nodes {crowded[0].tolist()}. Nodes count from 0."
+            )
         given = (boundaries or {}).items()
         self._given = {str(k): self._nodes(f"the boundary {k!r}", v) for k, v in given}
         self._parts = {k: self._part(f"the boundary {k!r}", v) for k, v in self._given.items()}
@@ -146,7 +148,10 @@ class Mesh:
 
     def _named(self, name: str) -> Part:
         if name not in self._parts:
-            raise ValueError(f"The mesh has no boundary {name!r}. It has {list(self._parts)}.")
+            raise ValueError(
+                f"The mesh has no boundary {name!r}. It has {list(self._parts)}. To name one, give "
+                f"its nodes: Mesh(mesh.points, mesh.cells, {{{name!r}: mask}})."
+            )
         return self._parts[name]
 
     def _nodes(self, name: str, selection: Any) -> np.ndarray:
@@ -225,6 +230,14 @@ def _checked(points: np.ndarray, given: ArrayLike) -> tuple[np.ndarray, np.ndarr
             "triangulation left on a straight boundary may simply be dropped."
         )
     return points, cells[np.sort(np.unique(np.sort(cells), axis=0, return_index=True)[1])]
+
+
+def not_a_mesh(name: str, value: Any, wanted: str = "a Mesh") -> ValueError:
+    """It may be meshio's, whose class has the same name, or the path of a file."""
+    kind = f"{type(value).__module__.split('.')[0]}.{type(value).__name__}".removeprefix(
+        "builtins."
+    )
+    return ValueError(f"{name} must be {wanted} of `pde`, got {kind}. pde.Mesh.read opens a file.")
 
 
 def _as_indices(name: str, values: np.ndarray, count: int) -> np.ndarray:
