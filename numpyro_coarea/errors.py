@@ -30,9 +30,9 @@ class ConstraintWarning(UserWarning):
     Examples:
         >>> import warnings
         >>> with warnings.catch_warnings(action="error", category=ConstraintWarning):
-        ...     diagnostics.data_worth(np.eye(20), np.arange(20.0)).best(1)  # doctest: +ELLIPSIS
+        ...     diagnostics.data_worth(np.eye(20), np.arange(20.0))  # doctest: +ELLIPSIS
         Traceback (most recent call last):
-        numpyro_coarea.errors.ConstraintWarning: Only the first 0 of these 1 candidates ...
+        numpyro_coarea.errors.ConstraintWarning: The 20 draws of the forecast are too auto...
     """
 
 

@@ -54,8 +54,8 @@ def spoilt_run(monkeypatch):
     """Two charts, off centre and of the wrong widths, and autoregressive jumps between them."""
     first_charts, jumping_through = fitting.first_charts, charting.jumping_through
 
-    def spoilt(*args):
-        (chart,), shapes = first_charts(*args)
+    def spoilt(*args, **kwargs):
+        (chart,), shapes = first_charts(*args, **kwargs)
         rank, pair = len(chart.axes), []
         for shift, width, spread in ((0.3, 0.9, 1.02), (-0.2, 1.15, 0.97)):
             widths = np.r_[np.full(rank, width), np.ones(len(chart.normals))][:, None]
