@@ -56,13 +56,13 @@ def warm_start(seeds: Sequence[int]) -> Iterator[Measurement]:
 
 def next_wells(seeds: Sequence[int]) -> Iterator[Measurement]:
     """Five more wells in the aquifer, by `data_worth` and at random, each fitted again."""
-    found = np.array([_with_next_wells(seed) for seed in seeds])
+    found = np.transpose([_with_next_wells(seed) for seed in seeds])
     names = "predicted for the best five", "after the best five", "after five at random"
-    for name, values in zip(names, found.T, strict=True):
-        yield Measurement("Five more wells", f"share of a forecast's variance left, {name}", values)
-    yield Measurement(
-        "Five more wells", "the best five's, over the others'", found[:, 1] / found[:, 2]
-    )
+    for forecast, left in zip(("the mean head", "ln K in the middle"), found, strict=True):
+        work = f"Five more wells, for {forecast}"
+        for name, values in zip(names, left, strict=True):
+            yield Measurement(work, f"share of its variance left, {name}", values)
+        yield Measurement(work, "the best five's, over the others'", left[1] / left[2])
 
 
 def _two_runs(seed: int) -> tuple[float, float, float]:
@@ -104,24 +104,30 @@ def _fitted(aquifer: Aquifer, seed: int, num_draws: int, init_from: MCMC | None 
     return mcmc
 
 
-def _with_next_wells(seed: int) -> tuple[float, float, float]:
-    """The forecast is the mean ln K of the middle 8 × 8 cells. A posterior draw is the truth."""
+def _with_next_wells(seed: int) -> np.ndarray:
+    """By stage and forecast. One posterior draw is the truth."""
     aquifer = _with_wells(Aquifer.named("aquifer_n32_m50"), slice(_FEW_WELLS))
     places, rng = lattice(np.linspace(0.06, 0.94, 12)), np.random.default_rng(seed)
+    cells = lattice((np.arange(aquifer.cells) + 0.5) / aquifer.cells)
+    flow = Flow(replace(aquifer, wells=np.vstack([places, cells])))
 
-    def fields_and_forecast(mcmc: MCMC) -> tuple[np.ndarray, np.ndarray]:
+    def heads_and_forecasts(mcmc: MCMC) -> tuple[np.ndarray, np.ndarray]:
         log_k = aquifer.log_k(np.asarray(mcmc.get_samples()["z"]), aquifer.amplitude, 8.0)
-        return log_k, log_k[:, 12:20, 12:20].mean(axis=(1, 2))
+        heads, everywhere = np.split(np.array([*map(flow.forward, log_k)]), [len(places)], axis=1)
+        return heads, np.array([everywhere.mean(axis=1), log_k[:, 12:20, 12:20].mean(axis=(1, 2))])
 
-    log_k, forecast = fields_and_forecast(before := _fitted(aquifer, seed, 2 * _DRAWS))
-    heads = np.array([*map(Flow(replace(aquifer, wells=places)).forward, log_k)])
-    worth, truth = diagnostics.data_worth(heads, forecast), rng.choice(heads)
+    heads, forecasts = heads_and_forecasts(before := _fitted(aquifer, seed, 2 * _DRAWS))
+    truth = rng.choice(heads)
 
-    def left_after(chosen: np.ndarray) -> float:
+    def left_after(chosen: np.ndarray) -> np.ndarray:
         wells = np.vstack([aquifer.wells, places[chosen]])
         more = replace(aquifer, wells=wells, observed=np.r_[aquifer.observed, truth[chosen]])
-        return fields_and_forecast(_fitted(more, seed, _DRAWS, before))[1].var() / forecast.var()
+        after = heads_and_forecasts(_fitted(more, seed, _DRAWS, before))[1]
+        return after.var(axis=1) / forecasts.var(axis=1)
 
-    best = worth.best(_NUM_NEW)
     others = [rng.choice(len(places), _NUM_NEW, replace=False) for _ in range(_NUM_RANDOM)]
-    return 1 - worth.share_of(best), left_after(best), np.mean([*map(left_after, others)])
+    at_random, found = np.mean([*map(left_after, others)], axis=0), []
+    for index, forecast in enumerate(forecasts):
+        best = (worth := diagnostics.data_worth(heads, forecast)).best(_NUM_NEW)
+        found.append([1 - worth.share_of(best), left_after(best)[index], at_random[index]])
+    return np.transpose(found)
