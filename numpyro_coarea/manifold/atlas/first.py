@@ -61,7 +61,9 @@ def shape_at(
     old = reuse.slope_from(earlier, plane, size)
     change = plane.tangent(slope * plane.spread) - old
     is_familiar = misfit < _ALIKE_MISFIT and change @ change < _ALIKE_SLOPE + old @ old / 4
-    return Shape(plane, slope, stretch if misfit < _KEPT_MISFIT else measured(), is_familiar)
+    # Hyperparameters take proposals to where a curvature's errors count for more than at the mode.
+    is_kept = misfit < _KEPT_MISFIT and not len(derivatives.fixed)
+    return Shape(plane, slope, stretch if is_kept else measured(), is_familiar)
 
 
 def chart_of(shape: Shape, rank: int, tolerance: float) -> Chart:
