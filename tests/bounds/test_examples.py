@@ -20,6 +20,7 @@ def test_the_curves_are_positive_and_rise_through_their_points(tmp_path):
     assert standard_error(curves[None, :, -1]) < 0.1 * curves[:, -1].std()
 
 
+@pytest.mark.optimised
 def test_a_failure_in_a_heavy_tail_has_the_probability_of_importance_sampling(tmp_path):
     smc, centre = failure_probability.main(tmp_path), np.array([0, -4, 0, -1, 0, 0, 0, 0])
     theta = centre + np.random.default_rng(0).normal(size=(500_000, 8))

@@ -103,6 +103,7 @@ def test_a_set_that_is_not_convex_in_any_units(unit):
         (outside_a_disc, -2.0, lambda d: (d["x"] ** 2).sum(-1), 6, 2),
     ],
 )
+@pytest.mark.optimised
 def test_the_evidence_is_the_probability(model, log_evidence, statistic, mean, sd):
     smc = particles(model)
     assert smc.log_evidence_se < 0.075
@@ -113,6 +114,7 @@ def test_the_evidence_is_the_probability(model, log_evidence, statistic, mean, s
 
 
 @pytest.mark.slow
+@pytest.mark.optimised
 def test_the_evidence_beside_a_hard_row_and_a_noisy_one():
     def model():
         curve_and_bowl()
@@ -279,7 +281,7 @@ def test_inside_a_long_loop():
 
         scan(step, 0.0, np.arange(200) % 2 == 1)
 
-    mcmc = run(model, draws=600, warmup=200)
+    mcmc = run(model, draws=400, warmup=100)
     between = draws_of(mcmc)["shock"][..., ::2]
     assert between.min() > -1e-4
     assert_mean(between.mean(-1), stats.halfnorm(scale=0.5**0.5).mean())

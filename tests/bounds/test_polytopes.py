@@ -268,6 +268,7 @@ def test_a_run_resumes_on_the_polytope_of_other_traced_data():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("side", [1, -1])
+@pytest.mark.optimised
 def test_a_pinned_entry_keeps_its_latent_end(side):
     def model():
         cap, v = normal("cap", 3, loc=0.5), normal("v", 3)

@@ -211,6 +211,7 @@ def test_intervals_and_bounded_latents_count_by_their_probability():
 
 
 @slow
+@pytest.mark.optimised
 def test_darcy_agrees_with_particles():
     model, y = problems.darcy1d(), np.array(reference("darcy1d_d8_0")["observed"])
     mcmc, smc = run(model, y, draws=1000), CoCoSMC(model, progress_bar=False)

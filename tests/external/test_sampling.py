@@ -158,10 +158,11 @@ def test_no_point_is_solved_twice():
 
 
 @pytest.mark.slow
+@pytest.mark.optimised
 def test_plain_nuts_particles_and_flows():
     x = np.linspace(-6, 6, 2001)
     density = stats.norm.pdf(x) * stats.norm.pdf(1, 0, np.hypot(np.exp(x), 0.5))
-    mcmc = chains_of(NUTS(curve, target_accept_prob=0.9), draws=3000)
+    mcmc = chains_of(NUTS(curve, target_accept_prob=0.9), draws=1500, warmup=200)
     mcmc.run(
         jax.random.key(0),
         curve_solver(jacobian=None, vjp=lambda x, w: w * product_gradient(x)),

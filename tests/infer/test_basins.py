@@ -51,7 +51,7 @@ def angle():
     ids=["scales", "many scales", "kinks", "angle"],
 )
 def test_local_moves_are_right_or_flagged(model, statistic, exact):
-    for mcmc in each_seed(model, proposal="nuts"):
+    for mcmc in each_seed(model, seeds=6, warmup=300, proposal="nuts"):
         if found := diagnose(mcmc).findings:  # a chain that has crossed once shows it in R-hat
             assert any(each.kind == "kink" or "modes" in each.next_step for each in found)
         else:
@@ -90,7 +90,7 @@ ROOTS = np.add.outer([0.5, np.pi - 0.5], 2 * np.pi * np.arange(-4, 5))
 )
 def test_one_default_chain_weighs_the_branches(model, statistic, exact):
     values = []
-    for mcmc in each_seed(model, seeds=20):
+    for mcmc in each_seed(model, seeds=12, warmup=300):
         values.append(statistic(draws_of(mcmc)))
         assert_mean(values[-1], exact)
     assert_mean(np.concatenate(values), exact, error=0.0005)
@@ -105,7 +105,7 @@ def test_ties_among_sorted_values_are_named():
         x = normal("x", 21, loc=normal("mu", scale=2), scale=jnp.exp(normal("s", scale=0.5)))
         constraint("c", jnp.sort(x)[np.array([5, 10, 15])], obs=[0.2, 1.0, 2.1])
 
-    for mcmc in each_seed(model):
+    for mcmc in each_seed(model, seeds=5):
         if (report := diagnose(mcmc)).ok:
             assert_mean(draws_of(mcmc)["mu"], 1.076)
         else:

@@ -161,7 +161,7 @@ def test_orthogonal_matrices_drop_three_rows(proposal):
         constraint("gram", x.T @ x, obs=np.eye(3))
 
     with pytest.warns(ConstraintWarning, match=r"'gram'\[1, 0\], 'gram'\[2, 0\], 'gram'\[2, 1\]:"):
-        mcmc = run(model, proposal=proposal)
+        mcmc = run(model, proposal=proposal, draws=2000, warmup=300)
     assert_mean(np.asarray(mcmc.get_samples(True)["x"]) ** 2, 1 / 3)
     assert diagnose(mcmc).sites["gram"].max_residual < 1e-8
 
@@ -208,7 +208,9 @@ def test_rows_in_a_plate(proposal, copies):
             b = numpyro.sample("b", dist.LogNormal())
             constraint("c", numpyro.sample("a", dist.Normal()) + b, obs=z)
 
-    b = sample(model, np.tile([0, 2, 5], copies), proposal=proposal)["b"]
+    b = sample(
+        model, np.tile([0, 2, 5], copies), proposal=proposal, draws=4000 if copies == 1 else 1000
+    )["b"]
     assert_mean(b.reshape(1, -1, copies, 3).mean(axis=2), [0.6654, 1.4296, 4.4249])
 
 
@@ -224,7 +226,7 @@ def test_hierarchy_at_any_noise(proposal, noise):
     mu, tau = np.meshgrid(np.linspace(-1, 3, 200), np.linspace(0.5, 4, 200))
     log_density = stats.norm.logpdf(y[:, None, None], mu, np.hypot(tau, noise)).sum(axis=0)
     weights = np.exp(log_density - log_density.max() - mu**2 / 50 - tau**2 / 8)
-    draws = sample(model, proposal=proposal)
+    draws = sample(model, proposal=proposal, draws=2000, warmup=300)
     for name, grid in {"mu": mu, "tau": tau}.items():
         mean = np.average(grid, weights=weights)
         assert_moments(draws[name], mean, np.average((grid - mean) ** 2, weights=weights) ** 0.5)

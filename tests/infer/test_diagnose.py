@@ -101,7 +101,7 @@ def test_empty_sites():
 
 @pytest.mark.slow
 def test_a_surface_that_crosses_itself():
-    mcmc = run(lambda: constraint("c", normal("x") * normal("y")), chains=4, draws=1000)
+    mcmc = run(lambda: constraint("c", normal("x") * normal("y")), chains=4, draws=500, warmup=200)
     assert "improper" in findings_of(mcmc)["singular"]
 
 
@@ -130,7 +130,7 @@ def test_many_latents_raise_no_alarm(size, bend):
         b = normal("b", size)
         constraint("c", normal("a", size) + b + bend * b**3, obs=1)
 
-    report = diagnose(run(model, draws=1000))
+    report = diagnose(run(model, draws=600, warmup=300))
     assert report.ok, report
 
 

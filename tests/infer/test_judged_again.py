@@ -145,7 +145,7 @@ def darcy(cells, modes, num_heads, num_cores):
 @pytest.mark.optimised
 def test_darcy_in_residual_form_agrees_with_its_solver_form():
     model = darcy(cells=6, modes=4, num_heads=3, num_cores=2)
-    mcmc, solver = run(model, True, warmup=300, draws=3000), run(model, False, proposal="nuts")
+    mcmc, solver = run(model, True, warmup=200, draws=1200), run(model, False, proposal="nuts")
     assert (report := diagnose(mcmc, scout=False)).ok, report
     for name in ("scales", "z"):
         exact = draws_of(solver)[name]

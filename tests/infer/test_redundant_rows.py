@@ -84,8 +84,10 @@ def arm(rows, target):
 @pytest.mark.parametrize("last", [0.5, np.pi / 2 - 1.5], ids=["oblique", "upright"])
 def test_a_pose_is_its_position_and_its_angle(last):
     target = [0.3, 0.5, 0.2, 0.5, last]
-    whole = checked_runs(arm(pose, target), ".* 3 independent", seeds=3)["q"]
-    plain = run(arm(lambda q: jnp.append(pose(q)[:2, 3], q.sum()), target), draws=20_000)
+    whole = checked_runs(arm(pose, target), ".* 3 independent", seeds=3, warmup=200)["q"]
+    plain = run(
+        arm(lambda q: jnp.append(pose(q)[:2, 3], q.sum()), target), draws=20_000, warmup=200
+    )
     exact = draws_of(plain)["q"][0]
     assert_mean(whole, exact.mean(axis=0), error=exact.std(axis=0) / 100)
     assert_mean((whole - exact.mean(axis=0)) ** 2, exact.var(axis=0), error=exact.var(axis=0) / 50)

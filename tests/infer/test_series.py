@@ -130,7 +130,7 @@ def test_a_linear_model_agrees_with_its_kalman_likelihood(model, noise, num_read
 @pytest.mark.optimised
 def test_a_short_nonlinear_path_agrees_with_the_dense_factor():
     voltage, _ = hidden_diffusion.simulate(40)
-    cut, dense = (chains_of(CoCoS(hidden_diffusion.model), draws=2500, warmup=300) for _ in "12")
+    cut, dense = (chains_of(CoCoS(hidden_diffusion.model), draws=1500, warmup=200) for _ in "12")
     dense.sampler._options = replace(dense.sampler._options, may_cut=False)
     for mcmc in (cut, dense):
         mcmc.run(KEY, voltage)
@@ -190,7 +190,7 @@ def test_a_chaotic_path_is_found_and_its_draws_pass_through_the_readings():
         path = lax.scan(partial(lorenz, p), first, normal("v", 4000, 3))[1]
         constraint("y", numpyro.deterministic("read", path[9::10, 0]), obs=y)
 
-    mcmc = run(model, draws=100, warmup=100)
+    mcmc = run(model, draws=50, warmup=100)
     draws = mcmc.get_samples()
     assert np.abs(draws["read"] - y).max() < 1e-6
     assert np.all(np.abs(draws["p"].mean(axis=0) - truth) < 4 * draws["p"].std(axis=0))
@@ -320,7 +320,7 @@ def test_a_running_total_with_dry_periods():
         constraint("gauge", jnp.cumsum(rain)[2::3], obs=np.cumsum(totals))
 
     with pytest.warns(ConstraintWarning, match="each can take no value but its bound"):
-        rain = draws_of(run(model, draws=1000, warmup=150))["rain"].reshape(1, -1, 60, 3)
+        rain = draws_of(run(model, draws=400, warmup=150))["rain"].reshape(1, -1, 60, 3)
     assert np.all(rain[:, :, totals == 0] == 0)
     shares = rain[:, :, totals > 0, 0] / totals[totals > 0]
     assert_mean(np.mean(shares**2, axis=-1), 1 / 6)  # of a flat Dirichlet

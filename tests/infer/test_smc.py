@@ -57,6 +57,7 @@ def test_isolated_points():
 
 
 @pytest.mark.slow
+@pytest.mark.optimised
 def test_aliases_of_an_oscillator_match_quadrature(tmp_path):
     for name, smc in aliased_oscillator.main(tmp_path).items():
         assert_case(smc, evidence.aliases(name == "damped"))
