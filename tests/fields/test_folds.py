@@ -33,7 +33,7 @@ def behind_a_solver():
 
 @pytest.mark.parametrize("is_outside", [False, True])
 def test_charts_of_low_rank_are_split_to_go_round(is_outside):
-    mcmc = run(ring, behind_a_solver() if is_outside else None, draws=3000, warmup=200)
+    mcmc = run(ring, behind_a_solver() if is_outside else None, draws=5000, warmup=200)
     x, atlas = hidden(draws_of(mcmc)["z"]), mcmc.last_state.atlas
     assert_mean(x[..., 0] < 0, FAR_SIDE, unlike=0)
     assert_mean((x[..., 2:] ** 2).mean(axis=-1), 1)

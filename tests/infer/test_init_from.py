@@ -250,7 +250,8 @@ def test_an_unknown_amplitude_after_a_change_of_solver(tmp_path):
     run_with_checkpoints(mcmc, tmp_path / "run.npz", KEY, solver)
     assert_moments(np.log(draws_of(mcmc)["a"]), *amplitude_moments()[:2])
     assert kernel.budget.warm_up.solves == 0
-    assert kernel.budget.spent.solves < 0.7 * old.sampler.budget.spent.solves
+    # The pilot proposals are spared. With a hyperparameter the curvature is measured again.
+    assert kernel.budget.spent.solves < old.sampler.budget.spent.solves - 60
     assert diagnose(mcmc).ok
 
 
