@@ -36,6 +36,7 @@ from numpyro_coarea.manifold.surface import AnyArray, Surface
 MAX_CHARTS = 32
 _BATCH, _SMALL_BATCH = 128, 16
 ROUNDS = (2, 4, 4, 8, 8, 16)  # batches, for each eight seeds
+_ROUNDS_ABOUT_A_FOLD = (2, 4, 4, *[8] * 6, 16)  # a field's charts get only a little further in each
 _ROUNDS_FROM_DRAWS = (1, 4, 4, 8, 8)  # where rough draws have placed the charts
 _EXPENSIVE_ROUNDS = (6, 8, 10, 14, 16)
 _ROUGHLY, _LAST_SOLVES = 1e-2, 3  # a solve's tolerance in those, and the solves that it spares
@@ -208,11 +209,12 @@ class Fitter:
         fit = Fit(as_atlas(first, size, units), np.nan, np.nan, np.nan, len(first))
         share = size // USUAL_CHARTS * (4 if self._is_cheap(surface) else 1)
         cloud = None if guesses is None else self._cloud(surface, guesses, safe)
-        rounds = np.array(ROUNDS if cloud is None else _ROUNDS_FROM_DRAWS)
+        is_low_rank = not first[0].is_plain
+        planned = _ROUNDS_ABOUT_A_FOLD if is_low_rank else ROUNDS
+        rounds = np.array(planned if cloud is None else _ROUNDS_FROM_DRAWS)
         rounds = np.minimum(share * rounds, _most_batches(surface))
         # Proposals that cost nothing go on until the rare heavy weights are gone too. In many
         # dimensions they would only blur a good chart.
-        is_low_rank = not first[0].is_plain
         good = _GOOD_IF_CHEAP if self._is_cheap(surface) or is_low_rank else _GOOD_ENOUGH
         is_wide = surface.dimension > MANY_DIMENSIONS and not is_low_rank
         with set_up_bar("fitting charts", rounds.sum() * _BATCH) as bar:
