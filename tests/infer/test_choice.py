@@ -234,9 +234,11 @@ def test_a_tail_that_no_chart_reaches_keeps_its_mass(df, chains):
         plane()
 
     # An excursion is too rare for a chain to know its own error, so the chains' spread gives it.
-    w = draws_of(run(model, draws=2000, chains=chains))["w"]
-    for share in (0.05, 0.02):
-        shares = np.mean(np.abs(w) > stats.t.isf(share / 2, df), axis=1)
+    # One past `far` can outlast the run, as under any NUTS, and then that spread has no bound.
+    w, far = np.abs(draws_of(run(model, draws=2000, chains=chains))["w"]), 100
+    for tail in (0.05, 0.02):
+        shares = np.mean((w > stats.t.isf(tail / 2, df)) & (w < far), axis=1)
+        share = tail - 2 * stats.t.sf(far, df)
         assert 4 * stats.sem(shares) < share / 1.5
         assert shares.mean() == pytest.approx(share, abs=4 * stats.sem(shares))
 
